@@ -10,6 +10,8 @@
 
 namespace spool::detail {
 
+inline constexpr int dtype_count = static_cast<int>(DType::complex128) + 1;
+
 template <class... T>
 struct Types {
   template <class... U>

@@ -30,4 +30,9 @@ constexpr std::int64_t ceil_div(std::int64_t count, std::int64_t divisor) {
   return (count + divisor - 1) / divisor;
 }
 
+/// The position in [0, period) of a cell on an axis that repeats.
+constexpr std::int64_t wrapped(std::int64_t cell, std::int64_t period) {
+  return cell % period + (cell % period < 0 ? period : 0);
+}
+
 }  // namespace spool::detail

@@ -52,6 +52,16 @@ Tensor narrow_view(const Tensor& x, std::int64_t axis, std::int64_t start, std::
   return view(x, shape, x.strides(), start * x.strides()[axis]);
 }
 
+Tensor permuted_view(const Tensor& x, const Shape& axes) {
+  Shape shape;
+  Strides strides;
+  for (const std::int64_t axis : axes) {
+    shape.push_back(x.shape()[axis]);
+    strides.push_back(x.strides()[axis]);
+  }
+  return view(x, shape, strides);
+}
+
 Tensor broadcast_view(const Tensor& x, const Shape& shape) {
   return view(x, shape, broadcast_strides(x.shape(), x.strides(), shape));
 }

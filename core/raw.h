@@ -22,6 +22,8 @@ Tensor view(const Tensor& x, const Shape& shape, const Strides& strides, std::in
 Tensor view(const Tensor& x, const Shape& shape);
 /// `length` entries of x along `axis`, from `start`.
 Tensor narrow_view(const Tensor& x, std::int64_t axis, std::int64_t start, std::int64_t length);
+/// The view whose axis i is x's `axes[i]`.
+Tensor permuted_view(const Tensor& x, const Shape& axes);
 /// x stretched to `shape`, to which it must broadcast.
 Tensor broadcast_view(const Tensor& x, const Shape& shape);
 /// A complex x as reals, with a last axis of size 2 for the parts.

@@ -28,11 +28,23 @@ struct Plan {
     std::swap(shape[a], shape[b]);
     for (Strides& steps : strides) std::swap(steps[a], steps[b]);
   }
+
+  /// For runs that cross the rows of one of the arrays.
+  void cut_into_squares() {
+    tile_rows = std::min(shape[shape.rank() - 2], crossing_side);
+    tile_columns = std::min(shape.back(), crossing_side * crossing_side / tile_rows);
+  }
+
+  /// Turns the runs the other way if they are short, and would then be longer.
+  void lengthen_runs() {
+    const std::int64_t last = shape.rank() - 1;
+    if (shape[last] >= short_run || shape[last - 1] <= shape[last]) return;
+    swap_axes(last - 1, last);
+    cut_into_squares();
+  }
 };
 
-/// A tile's rows are turned to run the other way if they would be shorter than `shortest_run`.
-Plan make_plan(const Tensor& out, const Strides& in_strides,
-               std::int64_t shortest_run = short_run) {
+Plan make_plan(const Tensor& out, const Strides& in_strides) {
   Plan plan{.shape = out.shape(), .strides = {out.strides(), in_strides}};
   auto& [out_steps, in_steps] = plan.strides;
   for (std::int64_t axis = 1; axis < plan.shape.rank(); ++axis) {  // Into the output's order.
@@ -52,13 +64,9 @@ Plan make_plan(const Tensor& out, const Strides& in_strides,
     const std::int64_t step = std::abs(in_steps[axis]);
     if (step != 0 && step < std::abs(in_steps[densest])) densest = axis;
   }
-  if (densest != last) plan.swap_axes(densest, last - 1);
-  const bool is_turned = plan.shape[last] < shortest_run && plan.shape[last - 1] > plan.shape[last];
-  if (is_turned) plan.swap_axes(last - 1, last);
-
-  if (densest != last || is_turned) {
-    plan.tile_rows = std::min(plan.shape[last - 1], crossing_side);
-    plan.tile_columns = std::min(plan.shape[last], crossing_side * crossing_side / plan.tile_rows);
+  if (densest != last) {
+    plan.swap_axes(densest, last - 1);
+    plan.cut_into_squares();
   } else {
     plan.tile_columns = std::min(plan.shape[last], elements_per_tile);
     plan.tile_rows = std::min(plan.shape[last - 1], elements_per_tile / plan.tile_columns);
@@ -115,8 +123,9 @@ std::int64_t pitch_of(const Strides& steps, DType dtype) {
   return steps[steps.rank() - 2] * size_of(dtype);
 }
 
-void walk_by(const Plan& plan, const Tensor& out, const Source& in, RunKernel kernel,
+void walk_by(Plan plan, const Tensor& out, const Source& in, RunKernel kernel,
              TransposeKernel transpose = nullptr) {
+  plan.lengthen_runs();
   const std::int64_t out_pitch = pitch_of(plan.strides[0], out.dtype());
   const std::int64_t in_pitch = pitch_of(plan.strides[1], in.dtype);
   const std::int64_t out_step = plan.strides[0].back();
@@ -158,7 +167,7 @@ void walk(const Tensor& out, const Source& in, RunKernel kernel) {
 void walk_copying(const Tensor& out, const Tensor& in, RunKernel kernel) {
   if (out.is_contiguous() && in.is_contiguous()) return walk(out, in, kernel);
   const Source source{in.raw_data(), in.dtype(), in.strides()};
-  Plan plan = make_plan(out, in.strides(), 0);
+  const Plan plan = make_plan(out, in.strides());
   const std::int64_t bytes = plan.shape.back() * size_of(in.dtype());
   const bool has_dense_rows = plan.strides[0].back() == 1 && plan.strides[1].back() == 1 &&
                               plan.tile_columns == plan.shape.back();
@@ -166,7 +175,6 @@ void walk_copying(const Tensor& out, const Tensor& in, RunKernel kernel) {
     return bytes < 16 ? copy_in_pieces<8>(plan, out, source)
                       : copy_in_pieces<16>(plan, out, source);
   }
-  if (plan.shape.back() < short_run) plan = make_plan(out, in.strides());
   walk_by(plan, out, source, kernel, transpose_kernel(size_of(in.dtype())));
 }
 

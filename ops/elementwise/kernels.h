@@ -3,13 +3,12 @@
 #include <cstdint>
 
 #include <spool/core/backend.h>
+#include <spool/core/dispatch.h>
 #include <spool/core/tensor.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/functions.h>
 
 namespace spool::detail {
-
-inline constexpr int dtype_count = static_cast<int>(DType::complex128) + 1;
 
 /// One of fn::AllFunctions, as a value.
 struct Function {

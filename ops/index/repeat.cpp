@@ -4,6 +4,7 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
+#include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/shape/shape.h>
@@ -58,7 +59,7 @@ Tensor roll(const Tensor& x, int64_t shift, int64_t axis) {
   const OpScope scope("roll");
   check_defined("roll", "the input", x);
   const int64_t size = x.size(normalize_axis("roll", axis, x.rank()));
-  const int64_t leaving = size > 0 ? (shift % size + size) % size : 0;
+  const int64_t leaving = size > 0 ? wrapped(shift, size) : 0;
   const std::vector<Tensor> parts = split(x, {size - leaving, leaving}, axis);
   return scope.checked(concat({parts[1], parts[0]}, axis), x);
 }

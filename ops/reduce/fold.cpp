@@ -68,16 +68,8 @@ Shape after_largest_run(const Shape& shape, const Shape& kept) {
 
 /// A contiguous copy of x as [results, count].
 Tensor reduced_axes_last(const Tensor& x, const Shape& kept) {
-  Shape shape;
-  Strides strides;
-  for (const bool reduced : {false, true}) {
-    for (std::int64_t i = 0; i < x.rank(); ++i) {
-      if ((kept[i] == 1) != reduced) continue;
-      shape.push_back(x.shape()[i]);
-      strides.push_back(x.strides()[i]);
-    }
-  }
-  return view(packed(view(x, shape, strides)), {kept.numel(), x.numel() / kept.numel()});
+  const Tensor arranged = permuted_view(x, with_reduced_last(kept));
+  return view(packed(arranged), {kept.numel(), x.numel() / kept.numel()});
 }
 
 DType widest_of_kind(DType dtype) {
@@ -128,6 +120,16 @@ ReducedAxes::ReducedAxes(const char* op, const Tensor& x, const Shape& axes, boo
     kept.push_back(is_reduced ? 1 : size);
     if (keepdims || !is_reduced) result.push_back(kept.back());
   }
+}
+
+Shape with_reduced_last(const Shape& kept) {
+  Shape axes;
+  for (const bool reduced : {false, true}) {
+    for (std::int64_t axis = 0; axis < kept.rank(); ++axis) {
+      if ((kept[axis] == 1) == reduced) axes.push_back(axis);
+    }
+  }
+  return axes;
 }
 
 void fold_into(const FoldTask& task, const Tensor& out, const Tensor& x, const Shape& kept) {

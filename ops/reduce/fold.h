@@ -22,4 +22,7 @@ struct ReducedAxes {
 /// elements as `kept`. Not recorded. Only sums and products may be of nothing.
 void fold_into(const FoldTask& task, const Tensor& out, const Tensor& x, const Shape& kept);
 
+/// The axes in order, but with those that `kept` reduces after the others.
+Shape with_reduced_last(const Shape& kept);
+
 }  // namespace spool::detail

@@ -2,6 +2,7 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
+#include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
 #include <spool/ops/index/lookup.h>
 #include <spool/ops/shape/selection.h>
@@ -13,7 +14,8 @@ namespace {
 using namespace detail;
 using std::int64_t;
 
-struct PickBox {
+/// A box within a larger tensor.
+struct Box {
   Shape corner;
   Shape shape;
 
@@ -24,19 +26,14 @@ struct PickBox {
   }
 };
 
-/// Where x lies in the result, and the result's shape.
-struct Frame {
-  Shape corner;
-  Shape shape;
-};
-
-Frame checked_frame(const Tensor& x, const Ints& before, const Ints& after) {
+/// The result's shape, and the corner at which x lies in it.
+Box checked_frame(const Tensor& x, const Ints& before, const Ints& after) {
   check_defined("pad", "the input", x);
   if (before.rank() != after.rank() || before.rank() > x.rank()) {
     fail("pad: before, {}, and after, {}, must be equally long, and no longer than shape {}",
          before, after, x.shape());
   }
-  Frame frame{Shape::filled(x.rank(), 0), x.shape()};
+  Box frame{Shape::filled(x.rank(), 0), x.shape()};
   for (int64_t i = 0; i < before.rank(); ++i) {
     if (before[i] < 0 || after[i] < 0) {
       fail("pad: before, {}, and after, {}, must not be negative; slice crops", before, after);
@@ -53,8 +50,6 @@ Frame checked_frame(const Tensor& x, const Ints& before, const Ints& after) {
   return frame;
 }
 
-int64_t wrapped(int64_t cell, int64_t period) { return (cell % period + period) % period; }
-
 int64_t source_of(int64_t cell, int64_t size, PadMode mode) {
   if (mode == PadMode::replicate || size == 1) return std::clamp<int64_t>(cell, 0, size - 1);
   if (mode == PadMode::circular) return wrapped(cell, size);
@@ -62,7 +57,7 @@ int64_t source_of(int64_t cell, int64_t size, PadMode mode) {
   return std::min(wrapped(cell, period), wrapped(-cell, period));
 }
 
-Tensor pad_with_own_cells(const Tensor& x, const Frame& frame, PadMode mode) {
+Tensor pad_with_own_cells(const Tensor& x, const Box& frame, PadMode mode) {
   Tensor y = x;
   for (int64_t axis = x.rank() - 1; axis >= 0; --axis) {
     const int64_t size = x.size(axis);
@@ -82,9 +77,9 @@ Tensor pad_with_own_cells(const Tensor& x, const Frame& frame, PadMode mode) {
 
 Tensor pad(const Tensor& x, const Ints& before, const Ints& after, const PadOptions& options) {
   const OpScope scope("pad");
-  const Frame frame = checked_frame(x, before, after);
+  const Box frame = checked_frame(x, before, after);
   if (options.mode == PadMode::constant) {
-    return embed("pad", x, frame.shape, PickBox{frame.corner, x.shape()}, options.value);
+    return embed("pad", x, frame.shape, Box{frame.corner, x.shape()}, options.value);
   }
   if (options.value.real() != 0 || options.value.imag() != 0) {
     fail("pad: a value is given, but only the constant mode has one");

@@ -129,15 +129,9 @@ Tensor permute(const Tensor& x, const Shape& axes) {
     fail("permute: {} must name each axis of shape {} once", axes, x.shape());
   }
   const Shape order = normalize_axes("permute", axes, x.rank());
-  Shape shape = order;
-  Strides strides = order;
   Shape inverse = order;
-  for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
-    shape[axis] = x.shape()[order[axis]];
-    strides[axis] = x.strides()[order[axis]];
-    inverse[order[axis]] = axis;
-  }
-  Tensor y = view(x, shape, strides);
+  for (std::int64_t axis = 0; axis < x.rank(); ++axis) inverse[order[axis]] = axis;
+  Tensor y = permuted_view(x, order);
   if (is_recorded(x)) {
     record("permute", {x}, y,
            [inverse](Backward& tape) { tape.set(0, permute(tape.grad(), inverse)); });
