@@ -4,6 +4,7 @@
 #include <dnnl.h>
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 
 #include <spool/core/check.h>
@@ -12,6 +13,7 @@
 #include <spool/core/layout.h>
 #include <spool/core/numbers.h>
 #include <spool/core/raw.h>
+#include <spool/core/threads.h>
 #include <spool/ops/matmul/gemm_methods.h>
 
 namespace spool::detail::cpu {
@@ -94,6 +96,46 @@ void run_in_parts(const Gemm<T>& g, void (*method)(const Gemm<T>&)) {
                });
 }
 
+/// With AVX2, where that was measured, blocks beat the libraries if enough rows repay the copy of
+/// b, and the sums are long enough to hide the writing of the result in strips.
+template <class T>
+bool suits_blocks(const Gemm<T>& g) {
+  return g.a.transform == Transform::none && g.m >= 48 && g.n >= 64 && g.k >= 256 &&
+         g.m * g.n >= 128 * 256 && tiles_use_avx2();
+}
+
+/// Threads take pieces of the result as they come free. That changes no bits, since the order of a
+/// sum depends only on k.
+template <class T>
+void run_in_blocks(const Gemm<T>& g) {
+  constexpr std::int64_t block_size = (256 << 10) / sizeof(T);
+  constexpr std::int64_t column_unit = 256 / sizeof(T);
+  constexpr std::int64_t row_unit = 48;
+  const std::int64_t depth = ceil_div(g.k, ceil_div(g.k, block_size / column_unit));
+  // Each cut through the rows copies b once more, so the columns are cut first unless a is tall.
+  const std::int64_t wanted = std::int64_t{4} * thread_count();
+  const std::int64_t cheap_cuts = ceil_div(g.m, 1024);
+  const std::int64_t units = ceil_div(g.n, column_unit) * cheap_cuts / wanted;
+  const std::int64_t width =
+      column_unit * std::clamp<std::int64_t>(units, 1, block_size / column_unit / depth);
+  const std::int64_t across = ceil_div(g.n, width);
+  const std::int64_t cuts =
+      std::clamp(g.m / 256, ceil_div(thread_count(), across), ceil_div(wanted, across));
+  const std::int64_t height = ceil_div(g.m, cuts * row_unit) * row_unit;
+  const std::int64_t pieces = across * ceil_div(g.m, height);
+
+  std::atomic<std::int64_t> next = 0;
+  parallel_for(pieces, work_per_thread, [&](std::int64_t /*begin*/, std::int64_t /*end*/) {
+    const Tensor scratch = allocate({depth, width}, dtype_of<T>, Device::cpu());
+    for (std::int64_t i = next++; i < pieces; i = next++) {
+      const Gemm<T> piece = g.rows(i / across * height, height).columns(i % across * width, width);
+      for (std::int64_t step = 0; step < g.k; step += depth) {
+        block_gemm(piece.terms(step, depth), scratch.data<T>());
+      }
+    }
+  });
+}
+
 /// The libraries add only to what `out` holds.
 template <class T>
 void copy_addend(const Gemm<T>& g) {
@@ -169,6 +211,7 @@ void gemm(const Gemm<T>& problem) {
     if (is_vector(problem) && suits_rows(as_row(problem))) {
       return run_in_parts(as_row(problem), row_gemm);
     }
+    if (suits_blocks(problem)) return run_in_blocks(problem);
     if (suits_tiles(problem) || !fits_library(problem)) return run_in_parts(problem, tiled_gemm);
   } else if (!fits_library(problem)) {
     fail(

@@ -9,6 +9,14 @@ namespace spool::detail::cpu {
 void tiled_gemm(const Gemm<float>& problem);
 void tiled_gemm(const Gemm<double>& problem);
 
+/// For a b that fits the second-level cache, and many rows of a that are each contiguous. `scratch`
+/// has room for b.
+void block_gemm(const Gemm<float>& problem, float* scratch);
+void block_gemm(const Gemm<double>& problem, double* scratch);
+
+/// Whether those two run their AVX2 kernels here.
+bool tiles_use_avx2();
+
 /// The bytes in a row of tiled_gemm's tiles. It never copies a b whose rows are just that long.
 std::int64_t tile_row_bytes();
 

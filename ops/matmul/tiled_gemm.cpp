@@ -1,5 +1,5 @@
-// A matrix product with no set-up. A tile of the result stays in registers while it sums elements
-// of a, read in place, times rows of a panel of b that is small enough for the first-level cache.
+// Matrix products in which a tile of the result stays in registers while it sums elements of a,
+// read in place, times the rows of a narrow panel of b.
 #include <spool/core/cpu/simd.h>
 
 #include <algorithm>
@@ -41,6 +41,7 @@ HWY_INLINE void multiply_tile(const Gemm<T>& g, std::int64_t first_row) {
   const std::int64_t column_stride = g.a.column_stride();
   const T* a = g.a.data + first_row * row_stride;
   const T* b = g.b.data;
+#pragma GCC unroll 2
   for (std::int64_t step = 0; step < g.k; ++step, a += column_stride, b += g.b.pitch) {
     hn::Vec<Tag<T>> b_row[Vectors];
 #pragma GCC unroll 4
@@ -67,6 +68,10 @@ HWY_INLINE void multiply_tile(const Gemm<T>& g, std::int64_t first_row) {
   for (int v = 0; v < Vectors; ++v) {
     const std::int64_t column = v * lanes<T>;
     if (v + 1 < Vectors || column + lanes<T> == g.n) {
+      finish(simd::WholePortion<Tag<T>>{column}, v);
+    } else if (Vectors == 1 && g.addend == nullptr && g.out_pitch == g.n &&
+               (g.m - first_row - Rows) * g.n >= lanes<T>) {
+      // A masked store is slow, and later rows will overwrite what a whole one spoils.
       finish(simd::WholePortion<Tag<T>>{column}, v);
     } else {
       finish(simd::PartialPortion<Tag<T>>{column, g.n - column}, v);
@@ -147,6 +152,7 @@ void multiply_panel(Gemm<T> g) {
   multiply_rows<tile_rows, Vectors>(g, 0);
 }
 
+/// One panel at a time, which stays in the first-level cache while all of a passes by.
 template <class T>
 void multiply(const Gemm<T>& g) {
   constexpr std::int64_t width = widest_tile * lanes<T>;
@@ -158,6 +164,33 @@ void multiply(const Gemm<T>& g) {
   }
 }
 
+/// Several deep panels at a time, which stay in the second-level cache while a passes by once.
+template <class T>
+void multiply_block(const Gemm<T>& g, T* panels) {
+  constexpr std::int64_t width = widest_tile * lanes<T>;
+  constexpr int tile_rows = 6;
+  const std::int64_t whole = g.n - g.n % width;
+  // This reads b in the order in which it lies.
+  const std::int64_t strip = g.b.transform == Transform::none ? 8 : g.k;
+  for (std::int64_t step = 0; step < g.k; step += strip) {
+    for (std::int64_t column = 0; column < whole; column += width) {
+      pack_panel(g.columns(column, width).terms(step, strip), panels + column * g.k + step * width,
+                 width);
+    }
+  }
+  for (std::int64_t row = 0; row < g.m; row += tile_rows) {
+    for (std::int64_t column = 0; column < whole; column += width) {
+      Gemm<T> tile = g.rows(row, tile_rows).columns(column, width);
+      tile.b = {panels + column * g.k, width};
+      multiply_rows<tile_rows, widest_tile>(tile, 0);
+    }
+  }
+  if (whole < g.n) multiply(g.columns(whole, width));
+}
+
+void multiply_float_block(const Gemm<float>& g, float* panels) { multiply_block(g, panels); }
+void multiply_double_block(const Gemm<double>& g, double* panels) { multiply_block(g, panels); }
+bool is_avx2() { return HWY_TARGET == HWY_AVX2; }
 void multiply_floats(const Gemm<float>& g) { multiply(g); }
 void multiply_doubles(const Gemm<double>& g) { multiply(g); }
 std::int64_t row_bytes() { return widest_tile * lanes<float> * sizeof(float); }
@@ -171,12 +204,22 @@ namespace spool::detail {
 
 HWY_EXPORT(multiply_floats);
 HWY_EXPORT(multiply_doubles);
+HWY_EXPORT(multiply_float_block);
+HWY_EXPORT(multiply_double_block);
+HWY_EXPORT(is_avx2);
 HWY_EXPORT(row_bytes);
 
 void cpu::tiled_gemm(const Gemm<float>& problem) { HWY_DYNAMIC_DISPATCH(multiply_floats)(problem); }
 void cpu::tiled_gemm(const Gemm<double>& problem) {
   HWY_DYNAMIC_DISPATCH(multiply_doubles)(problem);
 }
+void cpu::block_gemm(const Gemm<float>& problem, float* scratch) {
+  HWY_DYNAMIC_DISPATCH(multiply_float_block)(problem, scratch);
+}
+void cpu::block_gemm(const Gemm<double>& problem, double* scratch) {
+  HWY_DYNAMIC_DISPATCH(multiply_double_block)(problem, scratch);
+}
+bool cpu::tiles_use_avx2() { return HWY_DYNAMIC_DISPATCH(is_avx2)(); }
 std::int64_t cpu::tile_row_bytes() { return HWY_DYNAMIC_DISPATCH(row_bytes)(); }
 
 }  // namespace spool::detail
