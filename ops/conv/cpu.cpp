@@ -37,6 +37,26 @@ bool suits_direct(ConvPass pass, const Convolution& conv) {
   return fits_direct(pass, conv) && onednn_uses_avx2();
 }
 
+/// The transforms must be repaid: those of the images by many channels, and the weight's by many
+/// cells. Squares that overhang a narrow image waste too much.
+bool suits_winograd(const Convolution& conv, const ConvTensors& tensors) {
+  if (tensors.x.dtype() != DType::float32 || !fits_winograd(conv)) return false;
+  const auto& [depth, height, width] = conv.window.axes;
+  return std::min(conv.window.channels, conv.filters) >= 16 &&
+         std::min(height.output, width.output) >= 4 && tensors.y.numel() / conv.filters >= 192;
+}
+
+void convolve_natively(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+  if (suits_winograd(conv, tensors) && convolve_by_winograd(pass, conv, tensors)) return;
+  if (!fits_onednn(conv, tensors) || suits_patches(pass, conv, tensors)) {
+    convolve_by_patches(pass, conv, tensors);
+  } else if (suits_direct(pass, conv)) {
+    convolve_directly(pass, conv, tensors);
+  } else {
+    convolve_with_onednn(pass, conv, tensors);
+  }
+}
+
 struct CpuConv final : ConvKernels {
   void convolve(ConvPass pass, const Convolution& conv, ConvTensors tensors) const override {
     const Tensor result = tensors.result(pass);
@@ -47,13 +67,7 @@ struct CpuConv final : ConvKernels {
         *x = x->is(result) ? allocate(x->shape(), dtype, x->device()) : packed(*x, dtype);
       }
     }
-    if (!fits_onednn(conv, tensors) || suits_patches(pass, conv, tensors)) {
-      convolve_by_patches(pass, conv, tensors);
-    } else if (suits_direct(pass, conv)) {
-      convolve_directly(pass, conv, tensors);
-    } else {
-      convolve_with_onednn(pass, conv, tensors);
-    }
+    convolve_natively(pass, conv, tensors);
     if (dtype != result.dtype()) copy(result, tensors.result(pass));
   }
 };

@@ -10,6 +10,7 @@
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
 #include <spool/ops/conv/cpu_methods.h>
+#include <spool/ops/conv/cpu_volumes.h>
 #include <spool/ops/conv/gathered_gemm.h>
 #include <spool/ops/matmul/gemm.h>
 
@@ -18,28 +19,6 @@ namespace {
 
 using std::int64_t;
 using Offsets = std::vector<int64_t>;
-
-Tensor permuted(const Tensor& x, const Shape& axes) {
-  Shape shape;
-  Strides strides;
-  for (const int64_t axis : axes) {
-    shape.push_back(x.shape()[axis]);
-    strides.push_back(x.strides()[axis]);
-  }
-  return view(x, shape, strides);
-}
-
-/// x or y as [batch, depth, height, width, channels].
-Tensor as_volumes(const Tensor& images, const WindowGeometry& window, int64_t WindowAxis::* size) {
-  const auto& [depth, height, width] = window.axes;
-  const int64_t channels =
-      images.numel() / (window.batch * depth.*size * height.*size * width.*size);
-  if (window.layout == Layout::channels_last) {
-    return view(images, {window.batch, depth.*size, height.*size, width.*size, channels});
-  }
-  return permuted(view(images, {window.batch, channels, depth.*size, height.*size, width.*size}),
-                  {0, 2, 3, 4, 1});
-}
 
 /// A contiguous copy of the volumes among zeros, unless they are that already.
 Tensor padded(const Tensor& volumes, const WindowGeometry& window) {
@@ -168,16 +147,6 @@ void weight_gradient(const Tensor& weight, const Patches& patches, const Tensor&
   copy(weight, view(sums, weight.shape(), contiguous_strides(weight.shape())));
 }
 
-/// The window under which y, with the taps reversed, gives x.
-WindowGeometry reversed(WindowGeometry window) {
-  for (WindowAxis& axis : window.axes) {
-    std::swap(axis.input, axis.output);
-    axis.before = axis.extent() - 1 - axis.before;
-    axis.after = axis.output - 1 + axis.extent() - axis.input - axis.before;
-  }
-  return window;
-}
-
 }  // namespace
 
 bool fits_direct(ConvPass pass, const Convolution& conv) {
@@ -190,22 +159,10 @@ bool fits_direct(ConvPass pass, const Convolution& conv) {
 }
 
 void convolve_directly(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
-  const WindowGeometry& window = conv.window;
-  const Tensor x = as_volumes(tensors.x, window, &WindowAxis::input);
-  const Tensor y = as_volumes(tensors.y, window, &WindowAxis::output);
-  const int64_t taps = tensors.weight.numel() / (conv.filters * window.channels);
-  const Tensor weight = view(tensors.weight, {conv.filters, window.channels, taps});
-  switch (pass) {
-    case ConvPass::forward:
-      return correlate(y, Patches(x, window), permuted(weight, {2, 1, 0}), tensors.bias);
-    case ConvPass::input_gradient: {
-      const Tensor flipped = view(weight, {taps, conv.filters, window.channels},
-                                  {-1, window.channels * taps, taps}, taps - 1);
-      return correlate(x, Patches(y, reversed(window)), flipped, {});
-    }
-    case ConvPass::weight_gradient:
-      return weight_gradient(permuted(weight, {2, 1, 0}), Patches(x, window), y);
-  }
+  const Correlation job = as_correlation(pass, conv, tensors);
+  const Patches patches(job.input, job.window);
+  if (pass == ConvPass::weight_gradient) return weight_gradient(job.weight, patches, job.output);
+  correlate(job.output, patches, job.weight, tensors.bias);
 }
 
 }  // namespace spool::detail::cpu

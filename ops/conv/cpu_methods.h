@@ -1,4 +1,4 @@
-// The CPU's three ways to convolve.
+// The CPU's ways to convolve.
 #pragma once
 
 #include <spool/ops/conv/kernels.h>
@@ -17,6 +17,13 @@ bool onednn_uses_avx2();
 /// Multiplies the patches without unfolding them. For the float32 passes that fit it.
 void convolve_directly(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
 bool fits_direct(ConvPass pass, const Convolution& conv);
+
+/// Winograd's method, which takes 16 multiplications for a square of four cells in place of 36. For
+/// the float32 problems that fit it. It subtracts neighbouring cells, and so cannot tell an
+/// infinity from a NaN: it returns false, leaving the result undefined, if a value of that is not
+/// finite.
+bool convolve_by_winograd(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
+bool fits_winograd(const Convolution& conv);
 
 /// Whether each output cell reads just the input cell at its own position.
 inline bool is_pointwise(const WindowGeometry& window) {

@@ -227,6 +227,8 @@ TEST_CASE("conv at sizes that take the tuned kernels", "[conv]") {
   check_passes({.x = {6, 1, 28, 28}, .weight = {32, 1, 3, 3}, .before = 1});
   check_passes({.x = {2, 3, 45, 47}, .weight = {10, 3, 5, 5}, .stride = 2, .before = 2});
   check_passes({.x = {3, 32, 9, 7}, .weight = {32, 32, 3, 3}, .before = 1});
+  check_passes({.x = {3, 16, 9, 11}, .weight = {24, 16, 3, 3}, .before = 1});
+  check_passes({.x = {2, 16, 9, 8}, .weight = {16, 16, 3, 3}, .before = {4, 0}, .after = {0, 5}});
   check_passes({.x = {5, 32, 14, 14}, .weight = {16, 32, 1, 1}});
   check_passes({.x = {2, 19, 12, 13},
                 .weight = {21, 19, 3, 2},
@@ -297,6 +299,18 @@ TEST_CASE("a NaN stays in its own image", "[conv]") {
   const Tensor y = conv(x, weight, {}, options);
   CHECK_THAT(select(y, 0, 0), equals(select(x, 0, 0)));
   CHECK_THAT(select(y, 0, 1), equals(select(conv(clean, weight, {}, options), 0, 1)));
+}
+
+TEST_CASE("on the CPU, an infinity stays infinite and within its windows", "[conv]") {
+  const TensorOptions host{.device = Device::cpu()};
+  const auto with_center = [&](double value) {
+    const Tensor cell = full({1, 1, 1, 1}, value, host);
+    return pad(cell, {7, 7}, {8, 8}) + ones({1, 16, 16, 16}, host);
+  };
+  const Tensor weight = ones({16, 16, 3, 3}, host);
+  const Tensor finite = conv(with_center(1e6), weight, {}, {.padding = 1});
+  CHECK_THAT(conv(with_center(inf), weight, {}, {.padding = 1}),
+             equals(where(finite > 1e6, inf, finite)));
 }
 
 TEST_CASE("conv rounds to TF32 only on request", "[conv]") {
