@@ -45,6 +45,44 @@ void narrow(Half* to, const float* from, int64_t count) {
   for (; i < count; ++i) to[i] = Half(from[i]);
 }
 
+/// Fills `count` elements, at least a vector's worth, with `vector_at(i)` from each i. The last
+/// vector may overlap the one before.
+template <class T, class VectorAt>
+HWY_INLINE void fill_with(T* to, int64_t count, const VectorAt& vector_at) {
+  const hn::ScalableTag<T> d;
+  const int64_t last = count - hn::MaxLanes(d);
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < last; i += hn::MaxLanes(d)) hn::StoreU(vector_at(i), d, to + i);
+  hn::StoreU(vector_at(last), d, to + last);
+}
+
+template <class T>
+void gather(void* out, const void* in, int64_t rows, int64_t row_stride, int64_t columns,
+            int64_t stride) {
+  auto* to = static_cast<T*>(out);
+  const auto* from = static_cast<const T*>(in);
+  const hn::ScalableTag<T> d;
+  constexpr int64_t lanes = hn::MaxLanes(d);
+  for (; rows > 0; --rows, to += columns, from += row_stride) {
+    if (columns >= lanes && stride == 0) {
+      fill_with(to, columns, [value = *from, d](int64_t) HWY_ATTR { return hn::Set(d, value); });
+    } else if (columns >= lanes && stride == 1) {
+      fill_with(to, columns, [=](int64_t i) HWY_ATTR { return hn::LoadU(d, from + i); });
+#if SPOOL_HAS_VECTORS
+    } else if (columns > lanes && stride == 2) {
+      // A pair of vectors ends one past its last element, which for the row's last may not exist.
+      fill_with(to, columns - 1, [=](int64_t i) HWY_ATTR {
+        return hn::ConcatEven(d, hn::LoadU(d, from + 2 * i + lanes), hn::LoadU(d, from + 2 * i));
+      });
+      to[columns - 1] = from[2 * (columns - 1)];
+#endif
+    } else {
+      const T* element = from;
+      for (T* next = to; next != to + columns; element += stride) *next++ = *element;
+    }
+  }
+}
+
 /// The last square along each side may overlap the one before.
 template <class T>
 bool transpose(std::byte* out, int64_t out_pitch, const std::byte* in, int64_t in_pitch,
@@ -72,6 +110,11 @@ void widen_bfloat16(float* to, const BFloat16* from, int64_t count) { widen(to, 
 void narrow_float16(Float16* to, const float* from, int64_t count) { narrow(to, from, count); }
 void narrow_bfloat16(BFloat16* to, const float* from, int64_t count) { narrow(to, from, count); }
 
+cpu::GatherKernel gatherer(int64_t element_size) {
+  if (element_size == 4) return gather<std::uint32_t>;
+  return element_size == 8 ? gather<std::uint64_t> : nullptr;
+}
+
 cpu::TransposeKernel transposer(int64_t element_size) {
   if (element_size == 4) return transpose<std::uint32_t>;
   return element_size == 8 ? transpose<std::uint64_t> : nullptr;
@@ -88,6 +131,7 @@ HWY_EXPORT(widen_float16);
 HWY_EXPORT(widen_bfloat16);
 HWY_EXPORT(narrow_float16);
 HWY_EXPORT(narrow_bfloat16);
+HWY_EXPORT(gatherer);
 HWY_EXPORT(transposer);
 
 void cpu::convert_run(float* to, const Float16* from, std::int64_t count) {
@@ -101,6 +145,10 @@ void cpu::convert_run(Float16* to, const float* from, std::int64_t count) {
 }
 void cpu::convert_run(BFloat16* to, const float* from, std::int64_t count) {
   HWY_DYNAMIC_DISPATCH(narrow_bfloat16)(to, from, count);
+}
+
+cpu::GatherKernel cpu::gather_kernel(std::int64_t element_size) {
+  return HWY_DYNAMIC_DISPATCH(gatherer)(element_size);
 }
 
 cpu::TransposeKernel cpu::transpose_kernel(std::int64_t element_size) {

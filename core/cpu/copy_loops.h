@@ -14,6 +14,13 @@ void convert_run(float* to, const BFloat16* from, std::int64_t count);
 void convert_run(Float16* to, const float* from, std::int64_t count);
 void convert_run(BFloat16* to, const float* from, std::int64_t count);
 
+/// to[row * columns + column] = from[row * row_stride + column * stride]
+using GatherKernel = void (*)(void* to, const void* from, std::int64_t rows,
+                              std::int64_t row_stride, std::int64_t columns, std::int64_t stride);
+
+/// For elements of that many bytes, or null if there is none.
+GatherKernel gather_kernel(std::int64_t element_size);
+
 /// out[row * out_pitch + column] = in[column * in_pitch + row], where the pitches count elements.
 /// Returns false, having done nothing, if the matrix is too small for it.
 using TransposeKernel = bool (*)(std::byte* out, std::int64_t out_pitch, const std::byte* in,

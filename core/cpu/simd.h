@@ -7,5 +7,13 @@
 //   #include <spool/core/cpu/simd_math-inl.h>  // if it needs exp, log and the like
 #pragma once
 
-#define HWY_DISABLED_TARGETS \
-  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+// Not every release of Highway names all of these. A better target has a lower bit.
+#define SPOOL_TARGETS_BEYOND_AVX3 (HWY_AVX3 - 1)
+#define SPOOL_TARGET_SSE2 (HWY_SSSE3 << 2)
+
+#define HWY_DISABLED_TARGETS                                                                   \
+  (SPOOL_TARGETS_BEYOND_AVX3 | HWY_SSE4 | HWY_SSSE3 | SPOOL_TARGET_SSE2 | HWY_SVE | HWY_SVE2 | \
+   HWY_SVE_256 | HWY_SVE2_128)
+
+/// Whether the target being compiled has real vectors.
+#define SPOOL_HAS_VECTORS (HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)

@@ -1,5 +1,5 @@
 // The 16-bit floats in memory, as vectors of float. Highway converts them wrongly with its
-// pretended vectors, and on x86 before AVX2, so these exist only where SPOOL_HAS_VECTORS is true.
+// pretended vectors, so these exist only where SPOOL_HAS_VECTORS is true.
 //
 // Highway compiles a file once for each target, hence the toggling include guard.
 #if defined(SPOOL_SIMD_HALVES_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -15,9 +15,6 @@
 #include <cstdint>
 
 #include <spool/core/float16.h>
-
-#define SPOOL_HAS_VECTORS \
-  (HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX2 : HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
 
 #if SPOOL_HAS_VECTORS
 HWY_BEFORE_NAMESPACE();

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
+#include <numeric>
 
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
@@ -30,6 +32,28 @@ bool is_crossed(const Tensor* x) {
   if (x == nullptr || x->is_contiguous() || x->numel() < block_bytes) return false;
   if (x->shape().back() < 16 || x->strides().back() < 16) return false;
   return std::ranges::count(x->strides(), 1) > 0 && std::ranges::count(x->strides(), 0) == 0;
+}
+
+/// Whether the tensors have one shape and one set of strides.
+bool lie_alike(const Operands& in) {
+  const Tensor* first = nullptr;
+  for (int i = 0; i < in.size(); ++i) {
+    const Tensor* x = in[i].tensor();
+    if (x == nullptr) continue;
+    if (first == nullptr) first = x;
+    if (x->shape() != first->shape() || x->strides() != first->strides()) return false;
+  }
+  return true;
+}
+
+/// From the axis with the longest stride to that with the shortest, and then those of size 1.
+Shape axes_by_stride(const Tensor& x) {
+  Shape axes = Shape::filled(x.rank(), 0);
+  std::iota(axes.begin(), axes.end(), 0);
+  std::ranges::sort(axes, std::greater(), [&](std::int64_t axis) {
+    return x.shape()[axis] == 1 ? 0 : std::abs(x.strides()[axis]);
+  });
+  return axes;
 }
 
 /// Hands out an operand's elements in the order of the output's, from `begin` to `end`.
@@ -211,7 +235,9 @@ class Kernels final : public ElementwiseKernels {
     if (is_simple) return row.kernel(out.raw_data(), direct[0], direct[1], direct[2], out.numel());
 
     for (int i = 0; i < in.size(); ++i) {
-      if (is_crossed(in[i].tensor())) return map_with_copy_of(i, function, dtype, out, in);
+      if (!is_crossed(in[i].tensor())) continue;
+      if (lie_alike(in)) return map_in_order_of(*in[i].tensor(), function, dtype, out, in);
+      return map_with_copy_of(i, function, dtype, out, in);
     }
 
     // Threads meet at multiples of 64 elements, so that no two write one cache line.
@@ -222,13 +248,43 @@ class Kernels final : public ElementwiseKernels {
   }
 
  private:
-  [[gnu::noinline]] void map_with_copy_of(int index, Function function, DType dtype,
-                                          const Tensor& out, const Operands& in) const {
-    const Tensor copy = copy_of(*in[index].tensor());
-    const auto at = [&](int i) { return i == index ? Operand(copy) : in[i]; };
+  /// Maps the operands `at(i)` in place of `in[i]`.
+  void map_others(Function function, DType dtype, const Tensor& out, const Operands& in,
+                  FunctionRef<Operand(int)> at) const {
     if (in.size() == 1) return map(function, dtype, out, {at(0)});
     if (in.size() == 2) return map(function, dtype, out, {at(0), at(1)});
     map(function, dtype, out, {at(0), at(1), at(2)});
+  }
+
+  [[gnu::noinline]] void map_with_copy_of(int index, Function function, DType dtype,
+                                          const Tensor& out, const Operands& in) const {
+    const Tensor copy = copy_of(*in[index].tensor());
+    map_others(function, dtype, out, in, [&](int i) { return i == index ? Operand(copy) : in[i]; });
+  }
+
+  /// Computes slabs in the order in which `lead` lies, and transposes each while it is in the
+  /// cache.
+  [[gnu::noinline]] void map_in_order_of(const Tensor& lead, Function function, DType dtype,
+                                         const Tensor& out, const Operands& in) const {
+    const Shape axes = axes_by_stride(lead);
+    const Tensor turned = permuted_view(out, axes);
+    const std::int64_t height = turned.shape()[0];
+    const std::int64_t layer = out.numel() / height;
+    const std::int64_t slab = 16 * ceil_div(1024, layer);
+    parallel_for(height, layer * table_.at(function, dtype).cost, [&](auto begin, auto end) {
+      for (std::int64_t first = begin; first < end; first += slab) {
+        const std::int64_t count = std::min(slab, end - first);
+        const Tensor target = narrow_view(turned, 0, first, count);
+        const Tensor results = allocate(target.shape(), out);
+        Tensor parts[Operands::most];
+        map_others(function, dtype, results, in, [&](int i) {
+          if (in[i].tensor() == nullptr) return in[i];
+          parts[i] = narrow_view(permuted_view(*in[i].tensor(), axes), 0, first, count);
+          return Operand(parts[i]);
+        });
+        copy(target, results);
+      }
+    });
   }
 
   [[gnu::noinline]] void map_range(RowKernel kernel, DType dtype, const Tensor& out,

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include <spool/core/cpu/copy_loops.h>
 #include <spool/ops/elementwise/kernels.h>
 
 namespace spool::detail::cpu {
@@ -10,10 +11,6 @@ namespace spool::detail::cpu {
 /// `out` may be one of the inputs. Inputs past the function's arity are not read.
 using RowKernel = void (*)(void* out, const void* a, const void* b, const void* c,
                            std::int64_t count);
-
-/// to[row * columns + column] = convert(from[row * row_stride + column * stride])
-using GatherKernel = void (*)(void* to, const void* from, std::int64_t rows,
-                              std::int64_t row_stride, std::int64_t columns, std::int64_t stride);
 
 struct Row {
   RowKernel kernel = nullptr;

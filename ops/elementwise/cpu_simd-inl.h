@@ -9,8 +9,9 @@
 #include <hwy/highway.h>
 
 #include <cstdint>
-#include <cstring>
+#include <type_traits>
 
+#include <spool/core/cpu/simd_portion-inl.h>
 #include <spool/ops/elementwise/cpu_rows.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -18,46 +19,34 @@ namespace spool::detail::HWY_NAMESPACE::rows {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-/// The first `count` lanes, which may be all of them, from memory that may end there.
-template <class D, class T>
-HWY_INLINE hn::Vec<D> load(D d, const T* from, std::size_t count) {
-  if (HWY_LIKELY(count >= hn::Lanes(d))) return hn::LoadU(d, from);
-#if HWY_MEM_OPS_MIGHT_FAULT
-  HWY_ALIGN T padded[hn::MaxLanes(D())] = {};
-  std::memcpy(padded, from, count * sizeof(T));
-  return hn::Load(d, padded);
-#else
-  return hn::MaskedLoad(hn::FirstN(d, count), d, from);
-#endif
-}
-
-template <class D, class T>
-HWY_INLINE void store(hn::Vec<D> values, D d, T* to, std::size_t count) {
-  if (HWY_LIKELY(count >= hn::Lanes(d))) return hn::StoreU(values, d, to);
-#if HWY_MEM_OPS_MIGHT_FAULT
-  HWY_ALIGN T padded[hn::MaxLanes(D())];
-  hn::Store(values, d, padded);
-  std::memcpy(to, padded, count * sizeof(T));
-#else
-  hn::BlendedStore(values, hn::FirstN(d, count), d, to);
-#endif
+template <class Forms, class F, class T>
+HWY_NOINLINE void map_vectors(T* out, const T* a, const T* b, const T* c, std::int64_t count) {
+  constexpr auto d = Forms::d;
+  for (std::int64_t i = 0; i < count; i += hn::Lanes(d)) {
+    const auto read = [&](const T* from) HWY_ATTR { return hn::LoadU(d, from + i); };
+    hn::Vec<decltype(d)> y;
+    if constexpr (F::arity == 1) y = Forms::of(F(), read(a));
+    if constexpr (F::arity == 2) y = Forms::of(F(), read(a), read(b));
+    if constexpr (F::arity == 3) y = Forms::of(F(), read(a), read(b), read(c));
+    hn::StoreU(y, d, out + i);
+  }
 }
 
 /// The last, partial vector runs the same instructions as the others, and so rounds alike.
 template <class Forms, class F>
 void map_row(void* out, const void* a, const void* b, const void* c, std::int64_t count) {
-  constexpr auto d = Forms::d;
-  using T = hn::TFromD<decltype(d)>;
-  for (std::int64_t i = 0; i < count; i += hn::Lanes(d)) {
-    const auto left = static_cast<std::size_t>(count - i);
-    const auto read = [&](const void* from)
-                          HWY_ATTR { return load(d, static_cast<const T*>(from) + i, left); };
-    hn::Vec<decltype(d)> y;
-    if constexpr (F::arity == 1) y = Forms::of(F(), read(a));
-    if constexpr (F::arity == 2) y = Forms::of(F(), read(a), read(b));
-    if constexpr (F::arity == 3) y = Forms::of(F(), read(a), read(b), read(c));
-    store(y, d, static_cast<T*>(out) + i, left);
-  }
+  using D = std::remove_const_t<decltype(Forms::d)>;
+  using T = hn::TFromD<D>;
+  constexpr std::int64_t lanes = hn::MaxLanes(D());
+  const T* const in[] = {static_cast<const T*>(a), static_cast<const T*>(b),
+                         static_cast<const T*>(c)};
+  const simd::PartialPortion<D> rest{count - count % lanes, count % lanes};
+  map_vectors<Forms, F>(static_cast<T*>(out), in[0], in[1], in[2], rest.offset);
+  if (rest.count == 0) return;
+  T padded[3][lanes];
+  for (int i = 0; i < F::arity; ++i) hn::StoreU(rest.load(in[i]), D(), padded[i]);
+  map_vectors<Forms, F>(padded[0], padded[0], padded[1], padded[2], lanes);
+  rest.store(hn::LoadU(D(), padded[0]), static_cast<T*>(out));
 }
 
 /// `Forms::of(F(), ...)` is F on vectors of `Forms::d`. It serves every dtype computed in that

@@ -16,7 +16,7 @@ HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
-#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
+#if !SPOOL_HAS_VECTORS
 
 // The portable rows are faster than pretended vectors.
 void replace_rows(cpu::RowTable& /*table*/) {}
@@ -60,10 +60,9 @@ struct Forms {
   static HWY_INLINE V of(fn::Sign, V x) {
     return hn::IfThenElseZero(x > all(0), all(1)) - hn::IfThenElseZero(x < all(0), all(1));
   }
-  // Where Highway has no instruction for these, it loses the sign of a zero.
-  static HWY_INLINE V of(fn::Floor, V x) { return hn::CopySign(hn::Floor(x), x); }
-  static HWY_INLINE V of(fn::Ceil, V x) { return hn::CopySign(hn::Ceil(x), x); }
-  static HWY_INLINE V of(fn::Round, V x) { return hn::CopySign(hn::Round(x), x); }
+  static HWY_INLINE V of(fn::Floor, V x) { return hn::Floor(x); }
+  static HWY_INLINE V of(fn::Ceil, V x) { return hn::Ceil(x); }
+  static HWY_INLINE V of(fn::Round, V x) { return hn::Round(x); }
   static HWY_INLINE V of(fn::Sqrt, V x) { return hn::Sqrt(x); }
   static HWY_INLINE V of(fn::Rsqrt, V x) { return all(1) / hn::Sqrt(x); }
   static HWY_INLINE V of(fn::Exp, V x) { return simd::exp(d, x); }
@@ -162,6 +161,9 @@ HWY_EXPORT(replace_rows);
 void cpu::add_simd_rows(RowTable& table) {
   HWY_DYNAMIC_DISPATCH(replace_rows)(table);
   add_rare_rows(table);
+  for (const DType dtype : {DType::int32, DType::int64, DType::float32, DType::float64}) {
+    table.gather_own[static_cast<int>(dtype)] = gather_kernel(size_of(dtype));
+  }
 }
 }  // namespace spool::detail
 #endif

@@ -1,8 +1,10 @@
-// Vector forms of the rarer functions. float32 is computed in double, where the textbook formulas
-// neither overflow nor lose a digit that a float has. float64 has those that stay within a few
-// units.
+// Vector forms of the rarer functions. For most, float32 is computed in double, where the textbook
+// formulas neither overflow nor lose a digit that a float has. float64 has those that stay within a
+// few units.
 #include <spool/core/cpu/simd.h>
 
+#include <array>
+#include <limits>
 #include <numbers>
 
 #include <spool/ops/elementwise/cpu_rows.h>
@@ -27,13 +29,15 @@ void replace_rare_rows(cpu::RowTable& /*table*/) {}
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-/// Each `of` is NaN, or right to the precision of T.
-template <class T>
+/// Each `of` is NaN, or right to the precision of T. Only Sin, Cos and Log2 are so with float
+/// lanes.
+template <class T, class Lane>
 struct Formulas {
-  static constexpr hn::ScalableTag<double> d{};
+  static constexpr bool is_single = std::same_as<Lane, float>;
+  static constexpr hn::ScalableTag<Lane> d{};
   using V = hn::Vec<decltype(d)>;
 
-  static HWY_INLINE V all(double value) { return hn::Set(d, value); }
+  static HWY_INLINE V all(double value) { return hn::Set(d, static_cast<Lane>(value)); }
   /// y where |x| is at most `limit`, and NaN elsewhere.
   static HWY_INLINE V within(V x, double limit, V y) {
     return hn::IfThenElse(hn::Abs(x) <= all(limit), y, hn::NaN(d));
@@ -45,17 +49,18 @@ struct Formulas {
     V sine;
     V cosine;
   };
-  static constexpr double widest_angle = 1e9;
+  static constexpr double widest_angle = is_single ? 1e5 : 1e9;
+  /// A quarter turn, as a sum of numbers that a Lane holds.
+  static constexpr std::array quarter_turn =
+      is_single ? std::array{0x1.921fb6p+0, -0x1.777a5cp-25, -0x1.ee59dap-50}
+                : std::array{0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54, -0x1.f1976b7ed8fbcp-110};
 
   static HWY_INLINE Turn turn_of(V x) {
     // Adding this rounds to an integer, and leaves that in the low bits.
-    const V shifter = all(0x1.8p52);
+    const V shifter = all(is_single ? 0x1.8p23 : 0x1.8p52);
     const V shifted = hn::MulAdd(x, all(2 * std::numbers::inv_pi), shifter);
     V r = x;
-    for (const double piece_of_quarter :
-         {0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54, -0x1.f1976b7ed8fbcp-110}) {
-      r = hn::NegMulAdd(shifted - shifter, all(piece_of_quarter), r);
-    }
+    for (const double piece : quarter_turn) r = hn::NegMulAdd(shifted - shifter, all(piece), r);
     const V square = r * r;
     return {hn::BitCast(hn::RebindToUnsigned<decltype(d)>(), shifted),
             hn::MulAdd(r * square, series<3>(square), r),
@@ -82,7 +87,7 @@ struct Formulas {
     const hn::RebindToUnsigned<decltype(d)> du;
     const auto quarters = turn.quarters + hn::Set(du, ahead);
     const auto is_odd = hn::RebindMask(d, hn::TestBit(quarters, hn::Set(du, 1)));
-    const V sign = hn::BitCast(d, hn::ShiftLeft<62>(quarters)) & hn::SignBit(d);
+    const V sign = hn::BitCast(d, hn::ShiftLeft<8 * sizeof(Lane) - 2>(quarters)) & hn::SignBit(d);
     return hn::IfThenElse(is_odd, turn.cosine, turn.sine) ^ sign;
   }
 
@@ -110,7 +115,18 @@ struct Formulas {
     return within(length, 1e150, hn::IfThenElse(length < all(1e-140), hn::NaN(d), length));
   }
 
-  static HWY_INLINE V of(fn::Log2, V x) { return simd::log(d, x) * all(std::numbers::log2e); }
+  /// Taking the exponent out first makes it exact for a power of two.
+  static HWY_INLINE V of(fn::Log2, V x) {
+    using Limits = std::numeric_limits<Lane>;
+    const hn::RebindToUnsigned<decltype(d)> du;
+    const V power = (x * all(std::numbers::sqrt2)) & all(Limits::infinity());
+    // As the low bits of this number, the biased exponent needs no conversion.
+    const V whole = all(1 / Limits::epsilon());
+    const V biased = hn::BitCast(d, hn::ShiftRight<Limits::digits - 1>(hn::BitCast(du, power)));
+    const V exponent = (biased | whole) - (whole + all(Limits::max_exponent - 1));
+    const V y = hn::MulAdd(hn::Log(d, x / power), all(std::numbers::log2e), exponent);
+    return within(x, Limits::max() / 2, hn::IfThenElse(x >= all(Limits::min()), y, hn::NaN(d)));
+  }
   static HWY_INLINE V of(fn::Log10, V x) { return simd::log(d, x) * all(std::numbers::log10e); }
   static HWY_INLINE V of(fn::Sinh, V x) {
     const V growth = simd::expm1(d, hn::Abs(x));
@@ -142,16 +158,16 @@ struct Formulas {
 };
 
 /// Leaves the lanes for which a formula gives NaN to the function's own definition.
-template <class T>
+template <class T, class Lane = double>
 struct Mended {
-  using Wide = Formulas<T>;
+  using Wide = Formulas<T, Lane>;
   static constexpr hn::Rebind<T, decltype(Wide::d)> d{};
   using V = hn::Vec<decltype(d)>;
 
   template <class F, class... Rest>
   static HWY_INLINE V of(F, V x, Rest... rest) {
     V y;
-    if constexpr (std::same_as<T, double>) {
+    if constexpr (std::same_as<T, Lane>) {
       y = Wide::of(F(), x, rest...);
     } else {
       y = hn::DemoteTo(d,
@@ -175,10 +191,13 @@ struct Mended {
 
 void replace_rare_rows(cpu::RowTable& table) {
   using namespace fn;
-  const List<Sin, Cos, Tan, Asin, Acos, Atan2, Hypot, Sinh, Cosh, Remainder> both;
-  rows::replace<Mended<float> >(table, 8, both);
-  rows::replace<Mended<double> >(table, 8, both);
-  rows::replace<Mended<float> >(table, 8, List<Atan, Log2, Log10, Pow, FloorDivide>());
+  const List<Sin, Cos, Log2> in_own_lanes;
+  const List<Tan, Asin, Acos, Atan2, Hypot, Sinh, Cosh, Remainder> in_doubles;
+  rows::replace<Mended<float, float> >(table, 4, in_own_lanes);
+  rows::replace<Mended<double> >(table, 8, in_own_lanes);
+  rows::replace<Mended<float> >(table, 8, in_doubles);
+  rows::replace<Mended<double> >(table, 8, in_doubles);
+  rows::replace<Mended<float> >(table, 8, List<Atan, Log10, Pow, FloorDivide>());
 }
 
 #endif

@@ -40,7 +40,8 @@ struct SumLanes {
     return hn::Zero(Out());
   }
   static HWY_INLINE Total lift(Input x, Total /*center*/) { return to_doubles(x); }
-  static HWY_INLINE Total merge(Total a, Total b) { return hn::Add(a, b); }
+  /// The same as a + b, but it leaves AMD's adders to the conversions, which run on them too.
+  static HWY_INLINE Total merge(Total a, Total b) { return hn::MulAdd(a, hn::Set(Out(), 1), b); }
   static HWY_INLINE double across(Total total) { return hn::GetLane(hn::SumOfLanes(Out(), total)); }
 };
 
@@ -114,7 +115,7 @@ HWY_INLINE typename Reducer::Total lift_run(const T* x, typename Reducer::Total 
 }
 
 template <class Reducer, class T>
-HWY_INLINE auto fold_row(const T* x, std::int64_t size, double row_center) {
+HWY_INLINE auto fold_lanes(const T* x, std::int64_t size, double row_center) {
   const typename Reducer::In in;
   const typename Reducer::Out out;
   constexpr std::int64_t step = count_of<typename Reducer::In>;
@@ -134,7 +135,12 @@ HWY_INLINE auto fold_row(const T* x, std::int64_t size, double row_center) {
     const auto lifted = Reducer::lift(load_first(in, x + i, count), center);
     total = Reducer::merge(total, keep_first(out, lifted, count, identity));
   }
-  return Reducer::across(total);
+  return total;
+}
+
+template <class Reducer, class T>
+HWY_INLINE auto fold_row(const T* x, std::int64_t size, double center) {
+  return Reducer::across(fold_lanes<Reducer>(x, size, center));
 }
 
 /// Merges `Rows` rows, eight or one, into the totals of `count` columns.
@@ -160,16 +166,36 @@ HWY_INLINE void merge_rows(const Tile& tile, const T* rows, Total* totals) {
   }
 }
 
+/// Folds a row whose elements lie apart, through a buffer.
+template <class Reducer, class T>
+auto fold_strided_row(const T* x, std::int64_t size, std::int64_t stride, double center) {
+  constexpr std::int64_t stretch = 1024;
+  const typename Reducer::Out out;
+  const cpu::GatherKernel gather = cpu::gather_kernel(sizeof(T));
+  auto total = hn::Set(out, Reducer::identity);
+  for (std::int64_t start = 0; start < size; start += stretch) {
+    T buffer[stretch];
+    const std::int64_t count = std::min(stretch, size - start);
+    gather(buffer, x + start * stride, 1, 0, count, stride);
+    total = Reducer::merge(total, fold_lanes<Reducer>(buffer, count, center));
+  }
+  return Reducer::across(total);
+}
+
 /// The tile is a copy so that the compiler knows that stores cannot change it.
 template <class Reducer>
 bool fold_tile(const Tile tile, void* untyped_totals) {
   using Out = typename Reducer::Out;
   const auto* x = static_cast<const hn::TFromD<typename Reducer::In>*>(tile.data);
   auto* totals = static_cast<hn::TFromD<Out>*>(untyped_totals);
-  if (tile.size_stride == 1) {
-    for (std::int64_t i = 0; i < tile.width; ++i) {
+  const bool has_long_rows =
+      tile.size >= 64 && (tile.width == 1 || tile.size_stride < tile.width_stride);
+  if (tile.size_stride == 1 || has_long_rows) {
+    for (std::int64_t i = 0; i < tile.width; ++i, x += tile.width_stride) {
       const double center = tile.centers != nullptr ? tile.centers[i] : 0;
-      totals[i] = fold_row<Reducer>(x + i * tile.width_stride, tile.size, center);
+      totals[i] = tile.size_stride == 1
+                      ? fold_row<Reducer>(x, tile.size, center)
+                      : fold_strided_row<Reducer>(x, tile.size, tile.size_stride, center);
     }
     return true;
   }

@@ -8,9 +8,10 @@
 
 #include <hwy/highway.h>
 
-#include <algorithm>
 #include <concepts>
 #include <cstdint>
+
+#include <spool/core/cpu/simd_portion-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE::lanes {
@@ -20,33 +21,16 @@ namespace hn = hwy::HWY_NAMESPACE;
 template <class D>
 inline constexpr auto count_of = static_cast<std::int64_t>(hn::MaxLanes(D()));
 
-/// Whether a masked access leaves the memory of the other lanes alone.
-inline constexpr bool has_masked_access = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
-
 /// `count` elements, at most a vector's worth, and zeros after them.
 template <class D, class T>
 HWY_INLINE hn::Vec<D> load_first(D d, const T* from, std::int64_t count) {
-  if (count == count_of<D>) return hn::LoadU(d, from);
-  if constexpr (has_masked_access) {
-    return hn::MaskedLoad(hn::FirstN(d, count), d, from);
-  } else {
-    T padded[count_of<D>] = {};
-    std::copy_n(from, count, padded);
-    return hn::LoadU(d, padded);
-  }
+  return count == count_of<D> ? hn::LoadU(d, from) : simd::PartialPortion<D>{0, count}.load(from);
 }
 
 template <class D, class T>
 HWY_INLINE void store_first(hn::Vec<D> values, D d, T* to, std::int64_t count) {
-  if (count == count_of<D>) {
-    hn::StoreU(values, d, to);
-  } else if constexpr (has_masked_access) {
-    hn::BlendedStore(values, hn::FirstN(d, count), d, to);
-  } else {
-    T padded[count_of<D>];
-    hn::StoreU(values, d, padded);
-    std::copy_n(padded, count, to);
-  }
+  if (count == count_of<D>) return hn::StoreU(values, d, to);
+  simd::PartialPortion<D>{0, count}.store(values, to);
 }
 
 /// `values` in the first `count` lanes, and `padding` in the others.

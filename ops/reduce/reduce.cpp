@@ -1,10 +1,15 @@
 // The reductions that are one fold each, and cumsum.
 #include <spool/ops/reduce/reduce.h>
 
+#include <algorithm>
+#include <cmath>
+#include <span>
+
 #include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/create.h>
+#include <spool/core/dispatch.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
@@ -44,18 +49,27 @@ Tensor product_of_others(const Tensor& rows) {
 
 Tensor product_of_others(const Tensor& x, const Shape& kept) {
   if (x.numel() == 0) return x;
-  Shape order;
-  Shape inverse = kept;
-  for (const bool reduced : {false, true}) {
-    for (std::int64_t axis = 0; axis < kept.rank(); ++axis) {
-      if ((kept[axis] == 1) != reduced) continue;
-      inverse[axis] = order.rank();
-      order.push_back(axis);
-    }
-  }
+  const Shape order = with_reduced_last(kept);
+  Shape inverse = order;
+  for (std::int64_t axis = 0; axis < order.rank(); ++axis) inverse[order[axis]] = axis;
   const Tensor arranged = permute(x, order);
   const Tensor others = product_of_others(reshape(arranged, {kept.numel(), -1}));
   return permute(reshape(others, arranged.shape()), inverse);
+}
+
+/// Whether dividing these products by a factor gives the product of the others, as it does unless
+/// one has left the normal range. Asking a GPU would make the host wait.
+bool can_divide(const Tensor& products) {
+  const DType dtype = products.dtype();
+  if (!products.device().is_cpu() || (dtype != DType::float32 && dtype != DType::float64)) {
+    return false;
+  }
+  bool are_normal = false;
+  dispatch<NativeFloats>(dtype, [&]<class T>() {
+    const std::span values(products.data<T>(), products.numel());
+    are_normal = std::ranges::all_of(values, [](T value) { return std::isnormal(value); });
+  });
+  return are_normal;
 }
 
 ReducedAxes ordered_axes(const char* op, const Tensor& x, const ReduceOptions& options) {
@@ -135,9 +149,12 @@ Tensor prod(const Tensor& x, const ReduceOptions& options) {
   if (is_recorded(x)) {
     record("prod", {x}, y, [kept = axes.kept](Backward& tape) {
       const DType dtype = tape.input(0).dtype;
-      const Tensor others = product_of_others(astype(tape.saved(0), compute_dtype(dtype)), kept);
+      const Tensor input = astype(tape.saved(0), compute_dtype(dtype));
+      const Tensor others = !grad_enabled() && can_divide(tape.saved(1))
+                                ? reshape(tape.saved(1), kept) / input
+                                : product_of_others(input, kept);
       tape.set(0, astype(reshape(tape.grad(), kept) * conj(others), dtype));
-    }).save(x);
+    }).save(x, y);
   }
   scope.check(y, x);
   return y;

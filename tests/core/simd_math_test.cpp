@@ -229,6 +229,7 @@ TEST_CASE("The rarer rows of doubles agree with <cmath> over the whole range") {
     check_everywhere<Acos, double>(table, "acos", 3);
     check_everywhere<Atan2, double>(table, "atan2", 3);
     check_everywhere<Hypot, double>(table, "hypot");
+    check_everywhere<Log2, double>(table, "log2");
     check_everywhere<Sinh, double>(table, "sinh", 3);
     check_everywhere<Cosh, double>(table, "cosh");
     check_everywhere<Remainder, double>(table, "remainder", 0.51);
@@ -237,7 +238,7 @@ TEST_CASE("The rarer rows of doubles agree with <cmath> over the whole range") {
   });
 }
 
-TEST_CASE("The rows that compute floats in double agree with <cmath> over the whole range") {
+TEST_CASE("The rarer rows of floats agree with <cmath> over the whole range") {
   for_each_target([] {
     using namespace fn;
     const cpu::RowTable table = rows_for_target();

@@ -8,6 +8,7 @@
 #include <spool/ops/conv/cpu_methods.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/arithmetic.h>
+#include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/norm/norm.h>
 #include <spool/ops/recurrent/recurrent.h>
@@ -160,8 +161,56 @@ TEST_CASE("every SIMD target multiplies thin and tiny matrices exactly", "[matmu
   });
 }
 
+TEST_CASE("every SIMD target multiplies large matrices exactly", "[matmul]") {
+  const DType dtype = GENERATE(DType::float32, DType::float64);
+  const Shape size = GENERATE(Shape{49, 1100, 677}, Shape{601, 257, 70}, Shape{2101, 256, 150},
+                              Shape{700, 3, 3}, Shape{27, 5, 1});
+  const Tensor a = small_integers({size[0], size[1]}, dtype);
+  const Tensor b = small_integers({size[1], size[2]}, dtype);
+  const Tensor bias = small_integers({size[2]}, dtype);
+  // Complex products always go to OpenBLAS.
+  const Tensor expected =
+      astype(real(matmul(astype(a, DType::complex128), astype(b, DType::complex128))), dtype);
+  on_every_target([&] {
+    CAPTURE(size, dtype);
+    CHECK_THAT(matmul(a, b), equals(expected));
+    CHECK_THAT(linear(a, contiguous(transpose(b)), bias), equals(expected + bias));
+  });
+}
+
+TEST_CASE("every SIMD target reads strided and repeated operands") {
+  const DType dtype = GENERATE(DType::float32, DType::float64, DType::int32);
+  const std::int64_t columns = GENERATE(3, 8, 9, 17, 70, 1500);
+  const std::int64_t step = GENERATE(2, 3);
+  // The last element read is the last of the storage.
+  const Tensor whole = small_integers({5, (columns - 1) * step + 1}, dtype);
+  const Tensor x = slice(whole, 1, 0, whole.size(1), step);
+  const Tensor factors = small_integers({5, 1}, dtype);
+  const Tensor dense = contiguous(x);
+  const Tensor expected = dense * contiguous(broadcast_to(factors, x.shape()));
+  on_every_target([&] {
+    CAPTURE(dtype, columns, step);
+    CHECK_THAT(x * factors, equals(expected));
+    CHECK_THAT(sum(x, {.axes = 1}), equals(sum(dense, {.axes = 1})));
+    CHECK_THAT(max(x, {.axes = 1}), equals(max(dense, {.axes = 1})));
+  });
+}
+
+TEST_CASE("operands that are transposed alike give a contiguous result") {
+  const Shape shape = GENERATE(Shape{1, 130, 101}, Shape{3, 700, 40}, Shape{20, 17, 19});
+  const Shape axes = GENERATE(Shape{0, 2, 1}, Shape{2, 1, 0}, Shape{2, 0, 1});
+  const DType dtype = GENERATE(DType::float32, DType::bfloat16);
+  const Tensor a = small_integers(shape, dtype);
+  const Tensor b = small_integers(shape, dtype);
+  const Tensor found = where(permute(a > 0, axes), permute(a, axes) - permute(b, axes), 7);
+  CHECK(found.is_contiguous());
+  CHECK_THAT(found, equals(permute(where(a > 0, a - b, 7), axes)));
+  CHECK_THAT(permute(a, axes) < permute(b, axes), equals(permute(a < b, axes)));
+  CHECK_THAT(clamp(permute(a, axes), -1, permute(b, axes)), equals(permute(clamp(a, -1, b), axes)));
+}
+
 // Which method `conv` takes depends on the processor, so this calls them by name.
-TEST_CASE("every SIMD target convolves directly as unfolded patches do", "[conv]") {
+TEST_CASE("every SIMD target convolves by its own methods as unfolded patches do", "[conv]") {
   using namespace detail;
   struct Case {
     Shape x;  ///< Channels first.
@@ -173,6 +222,11 @@ TEST_CASE("every SIMD target convolves directly as unfolded patches do", "[conv]
   };
   const Case cases[] = {
       {.x = {3, 40, 5, 7}, .filters = 24, .kernel = {3, 3}, .padding = 1},
+      {.x = {4, 8, 21, 26}, .filters = 16, .kernel = {3, 3}},
+      {.x = {2, 16, 1, 4},
+       .filters = 8,
+       .kernel = {3, 3},
+       .padding = Padding::uneven({2, 0}, {1, 2})},
       {.x = {5, 8, 19, 17},
        .filters = 8,
        .kernel = {2, 3},
@@ -202,6 +256,11 @@ TEST_CASE("every SIMD target convolves directly as unfolded patches do", "[conv]
         on_every_target([&] {
           tensors.result(pass) = full_like(expected, nan);
           cpu::convolve_directly(pass, problem, tensors);
+          CHECK_THAT(tensors.result(pass), equals(expected));
+          REQUIRE(cpu::fits_winograd(problem) == (given.kernel == Shape{3, 3}));
+          if (!cpu::fits_winograd(problem)) return;
+          tensors.result(pass) = full_like(expected, nan);
+          CHECK(cpu::convolve_by_winograd(pass, problem, tensors));
           CHECK_THAT(tensors.result(pass), equals(expected));
         });
       }

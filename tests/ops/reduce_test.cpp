@@ -342,6 +342,9 @@ TEST_CASE("gradients are defined at ties, zeros and infinities") {
   CHECK_THAT(gradient(multiplied, {2, 0, 3}), equals(values({0, 6, 0})));
   CHECK_THAT(gradient(multiplied, {0, 0, 3}), equals(values({0, 0, 0})));
   check_reduction(prod, product, values({2, 0, 3, 0, 5}), {});
+  // These products underflow and overflow, although those of the other factors do not.
+  CHECK_THAT(gradient(multiplied, {0x1p-600, 0x1p-700}), equals(values({0x1p-700, 0x1p-600})));
+  CHECK_THAT(gradient(multiplied, {0x1p600, 0x1p700}), equals(values({0x1p700, 0x1p600})));
   const auto softened = [](const Tensor& x) { return logsumexp(x); };
   CHECK_THAT(gradient(softened, {-inf, 2}), equals(values({0, 1})));
   CHECK_THAT(gradient(softened, {-inf, -inf}), equals(values({0, 0})));

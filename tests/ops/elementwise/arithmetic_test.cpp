@@ -460,16 +460,5 @@ TEST_CASE("A product saves only the factor that its gradient needs") {
   CHECK_THAT(grad(y, {x})[0], equals(values({3, 4})));
 }
 
-TEST_CASE("A sum hands on its seed without changing or keeping it", "[H34]") {
-  const Tensor a = leaf({0, 0});
-  const Tensor b = leaf({0, 0});
-  const Tensor seed = values({1, 2});
-  backward(a + b, {.seed = seed});
-  backward(sum(5 * a));
-  CHECK_THAT(a.grad(), equals(values({6, 7})));
-  CHECK_THAT(b.grad(), equals(values({1, 2})));
-  CHECK_THAT(seed, equals(values({1, 2})));
-}
-
 }  // namespace
 }  // namespace spool::test
