@@ -91,6 +91,9 @@ foreach(source ${sources})
   endforeach()
 endforeach()
 
+list(JOIN CMAKE_CROSSCOMPILING_EMULATOR " " launcher)
+target_compile_definitions(test_conformance_runner PRIVATE SPOOL_LAUNCHER="${launcher}")
+
 # The stored checkpoint is compiled in, so that its test also runs from the bundle.
 file(READ train/checkpoint_v1.safetensors bytes HEX)
 string(REGEX REPLACE "(..)" "'\\\\x\\1'," bytes ${bytes})

@@ -60,8 +60,8 @@ class CaseFolder {
   Outcome run(std::string_view arguments = "") const {
     const fs::path runner =
         fs::read_symlink("/proc/self/exe").replace_filename("spool_conformance");
-    const std::string command =
-        fmt::format("'{}' '{}'{} >'{}' 2>&1", runner.string(), path_, arguments, file("log"));
+    const std::string command = fmt::format(SPOOL_LAUNCHER " '{}' '{}'{} >'{}' 2>&1",
+                                            runner.string(), path_, arguments, file("log"));
     const int status = std::system(command.c_str());
     REQUIRE(WIFEXITED(status));
     Outcome outcome{WEXITSTATUS(status), ""};
