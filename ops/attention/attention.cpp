@@ -6,6 +6,7 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/create.h>
 #include <spool/core/factory.h>
 #include <spool/core/op_scope.h>
@@ -60,9 +61,7 @@ void check_options(const char* op, const Tensor& query, const Shape& scores,
     check_mask("the bias", options.bias);
     check_floating(op, "the bias", options.bias);
   }
-  if (std::isnan(options.dropout) || options.dropout < 0 || options.dropout > 1) {
-    fail("{}: dropout is {}, but must be from 0 to 1", op, options.dropout);
-  }
+  check_fraction(op, "dropout", options.dropout);
 }
 
 /// All the masks as one term for the scores, and no larger than they are. Unset if there are none.

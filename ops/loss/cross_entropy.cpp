@@ -1,10 +1,10 @@
 // Losses over classes. Class indices without weights take the fused kernels; the other cases are
 // built from log_softmax.
-#include <cmath>
 #include <limits>
 
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/ops/elementwise/math.h>
@@ -183,9 +183,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets,
   const char* op = "cross_entropy";
   const OpScope scope(op);
   check_scores(op, logits, targets, options.weight);
-  if (const double share = options.label_smoothing; std::isnan(share) || share < 0 || share > 1) {
-    fail("cross_entropy: label_smoothing is {}, and must be in [0, 1]", share);
-  }
+  check_fraction("cross_entropy", "label_smoothing", options.label_smoothing);
   const Tensor loss = is_floating(targets.dtype()) ? probability_loss(logits, targets, options)
                                                    : class_loss(op, logits, targets, options);
   return scope.checked(astype(loss, logits.dtype()), logits, targets);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/op_scope.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/loss/shared.h>
@@ -28,9 +29,7 @@ Tensor reduced(const Tensor& losses, Reduction reduction, DType dtype) {
 
 /// In x's compute_dtype.
 Tensor directions(const char* op, const Tensor& x, const DirectionOptions& options) {
-  if (!std::isfinite(options.eps) || options.eps < 0) {
-    fail("{}: eps is {}, but must be finite and not negative", op, options.eps);
-  }
+  check_not_negative(op, "eps", options.eps);
   const Tensor wide = widened(x);
   const std::int64_t axis = normalize_axis(op, options.axis.value, x.rank());
   return wide / maximum(norm(wide, {.axes = axis, .keepdims = true}), options.eps);

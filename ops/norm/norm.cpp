@@ -1,11 +1,11 @@
 #include <spool/ops/norm/norm.h>
 
 #include <cfloat>
-#include <cmath>
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/recompute.h>
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/arithmetic.h>
@@ -21,9 +21,7 @@ using Over = NormDerivative::Over;
 
 void check_input(std::string_view op, const Tensor& x, double eps) {
   check_floating(op, "the input", x);
-  if (!std::isfinite(eps) || eps < 0) {
-    fail("{}: eps is {}, but must be finite and not negative", op, eps);
-  }
+  check_not_negative(op, "eps", eps);
 }
 
 void check_parameter(std::string_view op, std::string_view name, const Tensor& given,
@@ -55,9 +53,7 @@ NormForward prepare(std::string_view op, const Tensor& x, const Tensor& weight, 
 }
 
 void check_running(const Tensor& mean, const Tensor& variance, const BatchNormOptions& options) {
-  if (std::isnan(options.momentum) || options.momentum < 0 || options.momentum > 1) {
-    fail("batch_norm: momentum is {}, but must be from 0 to 1", options.momentum);
-  }
+  check_fraction("batch_norm", "momentum", options.momentum);
   if (mean.defined() != variance.defined()) {
     fail("batch_norm: running_{} is an unset tensor; give both running statistics, or neither",
          mean.defined() ? "var" : "mean");

@@ -6,6 +6,7 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
@@ -76,9 +77,7 @@ Tensor squares(const Tensor& x, const ReducedAxes& axes, About center, double di
 }
 
 Tensor variance(const char* op, const Tensor& x, const ReducedAxes& axes, double correction) {
-  if (!std::isfinite(correction)) {
-    fail("{}: the correction is {}, and must be finite", op, correction);
-  }
+  check_finite(op, "the correction", correction);
   const double divisor = std::max(static_cast<double>(axes.count) - correction, 0.0);
   // float32 would round large integers before their mean is taken away.
   const Tensor values = is_differentiable(x.dtype()) ? x : astype(x, DType::float64);

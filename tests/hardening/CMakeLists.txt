@@ -1,4 +1,5 @@
-add_library(spool_test_calls STATIC calls.cpp draw.cpp program.cpp steps.cpp)
+add_library(spool_test_calls STATIC calls.cpp draw.cpp program.cpp steps.cpp
+  steps/arithmetic.cpp steps/layer.cpp steps/matrix.cpp steps/moving.cpp)
 target_link_libraries(spool_test_calls PUBLIC spool_test_device spool_test_options fmt::fmt)
 spool_warnings(spool_test_calls)
 

@@ -1,5 +1,6 @@
 // Every function is called with each of its arguments spoiled in many ways. It may accept the
 // result, but if it refuses, it must do so in its own name.
+#include <spool/core/dispatch.h>
 #include <spool/spool.h>
 
 #include "hardening/calls.h"
@@ -24,7 +25,7 @@ std::vector<Spoiled> spoiled_forms(const Tensor& original) {
     forms.emplace_back("shorter on axis " + std::to_string(axis), slice(x, axis, 1));
     forms.emplace_back("empty on axis " + std::to_string(axis), slice(x, axis, 0, 0));
   }
-  for (int index = 0; index <= static_cast<int>(DType::complex128); ++index) {
+  for (int index = 0; index < detail::dtype_count; ++index) {
     const auto dtype = static_cast<DType>(index);
     forms.emplace_back("as " + std::string(to_string(dtype)), astype(x, dtype));
   }

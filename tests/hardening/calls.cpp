@@ -47,6 +47,8 @@ Tensor main_result(const Result& result) {
     return result.labels;
   } else if constexpr (requires { result.output; }) {
     return result.output;
+  } else if constexpr (requires { result.hidden; }) {
+    return result.hidden;
   } else {
     return result.values;
   }
@@ -349,12 +351,105 @@ std::vector<Call> matrix_calls() {
   };
 }
 
+template <class Layer>
+Layer placed(Layer layer) {
+  layer.move_to(device());
+  return layer;
+}
+
+/// A module that only hands its tensors to one function leaves the checks, and the name, to that.
+#define APPLY(name, layer, ...) \
+  #name, [](const Tensors& a) { return main_result(placed(layer)(__VA_ARGS__)); }
+
+std::vector<Call> module_calls() {
+  using namespace nn;
+  const Tensor images = reals({2, 4, 5, 5});
+  const Tensor sequences = reals({3, 2, 4});
+  const Tensor rows = reals({2, 4});
+  const Tensor state = reals({1, 2, 4});
+  const Tensor lengths = integers({3, 2}, {2});
+  const Tensor padding = booleans({2, 3});
+  const Tensor mask = reals({3, 3});
+  return {
+      {{rows}, APPLY(linear, Linear(4, 2), a[0])},
+      {{images}, APPLY(conv, Conv(4, 2, {3, 3}), a[0])},
+      {{images}, APPLY(conv_transpose, ConvTranspose(4, 2, {3, 3}), a[0])},
+      {{lengths}, APPLY(Embedding, Embedding(5, 2), a[0])},
+      {{rows}, APPLY(dropout, Dropout(0.5), a[0])},
+      {{images}, APPLY(batch_norm, BatchNorm(4), a[0])},
+      {{rows}, APPLY(LayerNorm, LayerNorm(4), a[0])},
+      {{rows}, APPLY(RmsNorm, RmsNorm(4), a[0])},
+      {{images}, APPLY(group_norm, GroupNorm(2, 4), a[0])},
+      {{images}, APPLY(max_pool, MaxPool({.kernel = 2}), a[0])},
+      {{images}, APPLY(avg_pool, AvgPool({.kernel = 2}), a[0])},
+      {{images}, APPLY(adaptive_max_pool, AdaptiveMaxPool(2), a[0])},
+      {{images}, APPLY(adaptive_avg_pool, AdaptiveAvgPool(2), a[0])},
+      {{images}, APPLY(Upsample, Upsample(2), a[0])},
+      {{images}, APPLY(flatten, Flatten(), a[0])},
+      {{sequences, state, state, lengths},
+       APPLY(Lstm, Lstm(4, 4), a[0], {.hidden = a[1], .cell = a[2], .lengths = a[3]}),
+       1},
+      {{sequences, state, lengths},
+       APPLY(Gru, Gru(4, 4), a[0], {.hidden = a[1], .lengths = a[2]}),
+       1},
+      {{rows, rows, rows}, APPLY(LstmCell, LstmCell(4, 4), a[0], {a[1], a[2]}), 1},
+      {{rows, rows}, APPLY(GruCell, GruCell(4, 4), a[0], a[1]), 1},
+      {{sequences, sequences, sequences, padding, mask},
+       APPLY(MultiheadAttention, MultiheadAttention(4, 2), a[0], a[1], a[2],
+             {.key_padding_mask = a[3], .attn_mask = a[4]}),
+       3},
+      {{sequences, padding},
+       APPLY(TransformerEncoderLayer, TransformerEncoderLayer(4, 2, {.feedforward = 4}), a[0],
+             {.key_padding_mask = a[1]}),
+       1},
+      {{sequences, sequences, mask},
+       APPLY(TransformerDecoderLayer,
+             TransformerDecoderLayer(4, 2, {.feedforward = 4, .norm_first = true}), a[0], a[1], {},
+             {.attn_mask = a[2]}),
+       2},
+  };
+}
+
+/// Runs statements that give no tensor.
+#define RUN(name, ...)          \
+  #name, [](const Tensors& a) { \
+    __VA_ARGS__;                \
+    return zeros({});           \
+  }
+
+/// Gives a parameter that can have one a gradient.
+const Tensors& with_gradients(const Tensors& parameters) {
+  for (const Tensor& x : parameters) {
+    if (x.defined() && x.requires_grad()) backward(x, {.seed = ones_like(x)});
+  }
+  return parameters;
+}
+
+std::vector<Call> training_calls() {
+  using namespace optim;
+  const auto weight = [] { return reals({2, 3}); };
+  return {
+      {{weight()}, RUN(xavier_uniform, nn::xavier_uniform(a[0]))},
+      {{weight()}, RUN(xavier_normal, nn::xavier_normal(a[0]))},
+      {{weight()}, RUN(kaiming_uniform, nn::kaiming_uniform(a[0]))},
+      {{weight()}, RUN(kaiming_normal, nn::kaiming_normal(a[0]))},
+      {{weight(), weight()}, RUN(Sgd, Sgd(with_gradients(a), {.momentum = 0.5}).step())},
+      {{weight(), weight()}, RUN(Adam, Adam(with_gradients(a)).step())},
+      {{weight(), weight()}, RUN(AdamW, AdamW(with_gradients(a)).step())},
+      {{weight(), weight()}, RUN(SparseAdam, SparseAdam(with_gradients(a)).step())},
+      {{weight(), weight()}, RUN(clip_grad_norm, clip_grad_norm(with_gradients(a), 1))},
+      {{weight(), weight()}, RUN(clip_grad_value, clip_grad_value(with_gradients(a), 1))},
+      {{weight(), weight()},
+       RUN(from_tensors, data::from_tensors(a[0], a[1]).batch(2).start().next())},
+  };
+}
+
 }  // namespace
 
 std::vector<Call> all_calls() {
   std::vector<Call> calls;
   for (const auto& family : {elementwise_calls(), moving_calls(), reducing_calls(), layer_calls(),
-                             ctc_calls(), matrix_calls()}) {
+                             ctc_calls(), matrix_calls(), module_calls(), training_calls()}) {
     calls.insert(calls.end(), family.begin(), family.end());
   }
   return calls;

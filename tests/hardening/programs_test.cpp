@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include <spool/core/dispatch.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/shape/shape.h>
 
@@ -86,7 +87,7 @@ TEST_CASE("a program's gradients agree with finite differences") {
 TEST_CASE("moving elements commutes with converting them, in every dtype") {
   const std::uint64_t seed = GENERATE(seeds(260));
   const Program program(seed, {.steps = moving_steps()});
-  const auto dtype = static_cast<DType>(seed % (static_cast<int>(DType::complex128) + 1));
+  const auto dtype = static_cast<DType>(seed % detail::dtype_count);
   INFO(program.listing() << "\nin " << dtype);
   const Setting plain{.strided = false};
   const Tensors expected = program.run(plain, program.inputs(plain));

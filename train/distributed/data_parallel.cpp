@@ -1,13 +1,13 @@
 #include <spool/train/distributed/data_parallel.h>
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_map>
 
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/leaf.h>
 #include <spool/autograd/pass.h>
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
@@ -162,9 +162,7 @@ void check_loss(const Tensor& loss, double weight) {
   if (loss.numel() != 1 || is_complex(loss.dtype())) {
     fail("{}: the loss is {} {}, not one real number", op, loss.dtype(), loss.shape());
   }
-  if (!std::isfinite(weight) || weight < 0) {
-    fail("{}: the weight is {}, but must be finite and not negative", op, weight);
-  }
+  spool::detail::check_not_negative(op, "the weight", weight);
 }
 
 }  // namespace

@@ -150,19 +150,23 @@ Tensor MultiheadAttention::join(const Tensor& heads) const {
 }
 
 Tensor MultiheadAttention::operator()(const Tensor& query, const Tensor& key, const Tensor& value,
-                                      const AttentionMasks& masks) const {
+                                      const AttentionMasks& masks) const try {
   const Heads heads = project(query, key, value);
   return join(scaled_dot_product_attention(heads.query, heads.key, heads.value,
                                            heads.options(masks, is_training() ? dropout_ : 0)));
+} catch (const InvalidArgument& error) {
+  detail::refuse_as(layer, error);
 }
 
 AttentionResult MultiheadAttention::with_weights(const Tensor& query, const Tensor& key,
                                                  const Tensor& value,
-                                                 const AttentionMasks& masks) const {
+                                                 const AttentionMasks& masks) const try {
   const Heads heads = project(query, key, value);
   const Tensor weights =
       attention_weights(heads.query, heads.key, heads.options(masks, is_training() ? dropout_ : 0));
   return {join(matmul(weights, heads.value)), weights};
+} catch (const InvalidArgument& error) {
+  detail::refuse_as(layer, error);
 }
 
 void MultiheadAttention::list(Members& members) {

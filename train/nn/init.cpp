@@ -4,6 +4,7 @@
 
 #include <spool/autograd/grad_mode.h>
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
 
@@ -26,11 +27,13 @@ Fans fans_of(const char* op, const Tensor& weight) {
 
 double xavier_variance(const char* op, const Tensor& weight, double gain) {
   const Fans fans = fans_of(op, weight);
+  detail::check_finite(op, "the gain", gain);
   return gain * gain * 2 / (fans.in + fans.out);
 }
 
 double kaiming_variance(const char* op, const Tensor& weight, const KaimingOptions& options) {
   const Fans fans = fans_of(op, weight);
+  detail::check_finite(op, "the slope", options.slope);
   return 2 / ((1 + options.slope * options.slope) * (options.fan_out ? fans.out : fans.in));
 }
 

@@ -56,6 +56,7 @@ std::string convolution_settings(std::int64_t channels, std::int64_t filters, co
 Linear::Linear(std::int64_t inputs, std::int64_t outputs, const LinearOptions& options) {
   check_count("Linear", "inputs", inputs);
   check_count("Linear", "outputs", outputs);
+  detail::check_shape("Linear", {outputs, inputs});
   weight = uniform_parameter({outputs, inputs}, inputs);
   if (options.bias) bias = uniform_parameter({outputs}, inputs);
 }
@@ -124,6 +125,7 @@ Embedding::Embedding(std::int64_t rows, std::int64_t features, const EmbeddingOp
     : options_(options) {
   check_count("Embedding", "rows", rows);
   check_count("Embedding", "features", features);
+  detail::check_shape("Embedding", {rows, features});
   weight = randn({rows, features});
   if (std::optional<std::int64_t>& index = options_.padding_index) {
     if (*index < -rows || *index >= rows) {
@@ -135,11 +137,13 @@ Embedding::Embedding(std::int64_t rows, std::int64_t features, const EmbeddingOp
   weight.set_requires_grad(true);
 }
 
-Tensor Embedding::operator()(const Tensor& indices) const {
+Tensor Embedding::operator()(const Tensor& indices) const try {
   Tensor rows = gather(weight, indices, {.sparse_grad = options_.sparse_grad});
   if (!options_.padding_index || !detail::is_recorded(rows)) return rows;
   const Tensor is_padding = astype(indices, DType::int64) == *options_.padding_index;
   return where(unsqueeze(is_padding, -1), detach(rows), rows);
+} catch (const InvalidArgument& error) {
+  detail::refuse_as("Embedding", error);
 }
 
 void Embedding::list(Members& members) { members.parameter("weight", weight); }

@@ -8,10 +8,12 @@ namespace spool::nn {
 namespace {
 
 using detail::check_count;
+using detail::check_not_negative;
 using detail::fail;
 using detail::trained;
 
-void check_layer(const char* layer, const Shape& shape) {
+void check_layer(const char* layer, const Shape& shape, double eps) {
+  check_not_negative(layer, "eps", eps);
   if (shape.empty()) fail("{}: the shape needs at least one axis", layer);
   detail::check_shape(layer, shape);
 }
@@ -27,6 +29,8 @@ void check_last_axes(const char* layer, const Tensor& x, const Shape& shape) {
 
 BatchNorm::BatchNorm(std::int64_t channels, const BatchNormOptions& options) : options_(options) {
   check_count("BatchNorm", "channels", channels);
+  check_not_negative("BatchNorm", "eps", options.eps);
+  detail::check_fraction("BatchNorm", "momentum", options.momentum);
   if (options.affine) {
     weight = ones({channels}, trained);
     bias = zeros({channels}, trained);
@@ -58,14 +62,16 @@ std::string BatchNorm::settings() const { return std::to_string(running_mean.num
 
 LayerNorm::LayerNorm(const Ints& shape, const LayerNormOptions& options)
     : shape_(shape), eps_(options.eps) {
-  check_layer("LayerNorm", shape);
+  check_layer("LayerNorm", shape, options.eps);
   if (options.affine) weight = ones(shape, trained);
   if (options.affine && options.bias) bias = zeros(shape, trained);
 }
 
-Tensor LayerNorm::operator()(const Tensor& x) const {
+Tensor LayerNorm::operator()(const Tensor& x) const try {
   check_last_axes("LayerNorm", x, shape_);
   return layer_norm(x, weight, bias, {.normalized_rank = shape_.rank(), .eps = eps_});
+} catch (const InvalidArgument& error) {
+  detail::refuse_as("LayerNorm", error);
 }
 
 void LayerNorm::list(Members& members) {
@@ -77,13 +83,15 @@ std::string LayerNorm::settings() const { return to_string(shape_); }
 
 RmsNorm::RmsNorm(const Ints& shape, const RmsNormOptions& options)
     : shape_(shape), eps_(options.eps) {
-  check_layer("RmsNorm", shape);
+  check_layer("RmsNorm", shape, options.eps.value_or(0));
   if (options.affine) weight = ones(shape, trained);
 }
 
-Tensor RmsNorm::operator()(const Tensor& x) const {
+Tensor RmsNorm::operator()(const Tensor& x) const try {
   check_last_axes("RmsNorm", x, shape_);
   return rms_norm(x, weight, {.normalized_rank = shape_.rank(), .eps = eps_});
+} catch (const InvalidArgument& error) {
+  detail::refuse_as("RmsNorm", error);
 }
 
 void RmsNorm::list(Members& members) { members.parameter("weight", weight); }
@@ -93,6 +101,7 @@ std::string RmsNorm::settings() const { return to_string(shape_); }
 GroupNorm::GroupNorm(std::int64_t groups, std::int64_t channels, const GroupNormOptions& options)
     : groups_(groups), channels_(channels), options_(options) {
   check_count("GroupNorm", "channels", channels);
+  check_not_negative("GroupNorm", "eps", options.eps);
   if (groups < 1 || channels % groups != 0) {
     fail("GroupNorm: groups is {}, but must be positive and divide {} channels", groups, channels);
   }

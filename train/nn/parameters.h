@@ -1,10 +1,12 @@
-// What the layers' constructors share.
+// What the layers share.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
+#include <string_view>
 
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
 
@@ -20,9 +22,15 @@ inline void check_count(const char* layer, const char* noun, std::int64_t count,
 }
 
 inline void check_dropout(const char* layer, double probability) {
-  if (std::isnan(probability) || probability < 0 || probability > 1) {
-    fail("{}: the probability of dropping is {}, but must be from 0 to 1", layer, probability);
-  }
+  check_fraction(layer, "the probability of dropping", probability);
+}
+
+/// Throws again what a part of the layer refused, so that the message starts with the name that the
+/// user called.
+[[noreturn]] inline void refuse_as(const char* layer, const InvalidArgument& error) {
+  const std::string_view message = error.what();
+  if (message.substr(0, message.find(':')) == layer) throw error;
+  fail("{}: {}", layer, message);
 }
 
 /// Uniform within 1 / sqrt(fan_in) of zero.

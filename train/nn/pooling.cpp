@@ -3,6 +3,7 @@
 #include <spool/core/check.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/window/geometry.h>
+#include <spool/train/nn/parameters.h>
 
 namespace spool::nn {
 namespace {
@@ -17,13 +18,15 @@ std::string MaxPool::settings() const { return window_settings(options_.kernel, 
 
 std::string AvgPool::settings() const { return window_settings(options_.kernel, options_.stride); }
 
-Tensor Upsample::operator()(const Tensor& x) const {
+Tensor Upsample::operator()(const Tensor& x) const try {
   detail::check_defined("Upsample", "the input", x);
   const auto picture = detail::describe_input("Upsample", x.shape(), options_.layout);
   Shape size = detail::per_axis("Upsample", "the factor", factors_, picture.rank, 1);
   for (std::int64_t i = 0; i < picture.rank; ++i)
     size[i] *= picture.axes[3 - picture.rank + i].input;
   return resize(x, size, options_);
+} catch (const InvalidArgument& error) {
+  detail::refuse_as("Upsample", error);
 }
 
 Tensor Flatten::operator()(const Tensor& x) const { return flatten(x, 1); }

@@ -1,5 +1,7 @@
 #include <spool/train/nn/recurrent.h>
 
+#include <algorithm>
+
 #include <spool/autograd/convert.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/activation.h>
@@ -22,7 +24,7 @@ RecurrentWeights draw_weights(const char* layer, int64_t gates, int64_t inputs, 
                               bool has_bias) {
   detail::check_count(layer, "inputs", inputs);
   detail::check_count(layer, "units", units, 1);
-  detail::check_shape(layer, {gates, units, units});
+  detail::check_shape(layer, {gates, units, std::max(units, inputs)});
   const auto bias = [&] { return has_bias ? uniform_parameter({gates * units}, units) : Tensor(); };
   return {uniform_parameter({gates * units, inputs}, units),
           uniform_parameter({gates * units, units}, units), bias(), bias()};
@@ -73,7 +75,7 @@ Recurrent::Recurrent(bool is_lstm, int64_t inputs, int64_t units, const Recurren
   }
 }
 
-LstmResult Recurrent::run(const Tensor& x, const RecurrentInputs& inputs) const {
+LstmResult Recurrent::run(const Tensor& x, const RecurrentInputs& inputs) const try {
   // Each entry is a first state, and then the last.
   auto hidden = each_state(name_of(is_lstm_), "hidden", inputs.hidden, weights.size());
   auto cell = each_state(name_of(is_lstm_), "cell", inputs.cell, weights.size());
@@ -105,6 +107,8 @@ LstmResult Recurrent::run(const Tensor& x, const RecurrentInputs& inputs) const 
     y = outputs.size() == 1 ? outputs[0] : concat(outputs, -1);
   }
   return {y, stack(hidden), is_lstm_ ? stack(cell) : Tensor()};
+} catch (const InvalidArgument& error) {
+  detail::refuse_as(name_of(is_lstm_), error);
 }
 
 void Recurrent::list(Members& members) {
@@ -129,10 +133,12 @@ GruResult Gru::operator()(const Tensor& x, const RecurrentInputs& inputs) const 
 LstmCell::LstmCell(int64_t inputs, int64_t units, const CellOptions& options)
     : weights(draw_weights("LstmCell", lstm_gates, inputs, units, options.bias)) {}
 
-LstmState LstmCell::operator()(const Tensor& x, const LstmState& state) const {
+LstmState LstmCell::operator()(const Tensor& x, const LstmState& state) const try {
   const LstmResult result =
       lstm(as_sequence("LstmCell", x), weights, {.hidden = state.hidden, .cell = state.cell});
   return {result.hidden, result.cell};
+} catch (const InvalidArgument& error) {
+  detail::refuse_as("LstmCell", error);
 }
 
 void LstmCell::list(Members& members) { list_weights(members, weights, ""); }
@@ -142,8 +148,10 @@ std::string LstmCell::settings() const { return sizes_of(weights); }
 GruCell::GruCell(int64_t inputs, int64_t units, const CellOptions& options)
     : weights(draw_weights("GruCell", gru_gates, inputs, units, options.bias)) {}
 
-Tensor GruCell::operator()(const Tensor& x, const Tensor& hidden) const {
+Tensor GruCell::operator()(const Tensor& x, const Tensor& hidden) const try {
   return gru(as_sequence("GruCell", x), weights, {.hidden = hidden}).hidden;
+} catch (const InvalidArgument& error) {
+  detail::refuse_as("GruCell", error);
 }
 
 void GruCell::list(Members& members) { list_weights(members, weights, ""); }

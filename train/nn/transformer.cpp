@@ -3,6 +3,7 @@
 #include <spool/core/check.h>
 #include <spool/core/function_ref.h>
 #include <spool/ops/elementwise/arithmetic.h>
+#include <spool/train/nn/parameters.h>
 
 namespace spool::nn {
 namespace {
@@ -52,18 +53,23 @@ class Residual {
 }  // namespace
 
 TransformerEncoderLayer::TransformerEncoderLayer(std::int64_t features, std::int64_t heads,
-                                                 const TransformerOptions& options)
+                                                 const TransformerOptions& options) try
     : self_attn(attention_for(features, heads, options)),
       linear1(features, options.feedforward, {.bias = options.bias}),
       linear2(options.feedforward, features, {.bias = options.bias}),
       norm1(norm_for(features, options)),
       norm2(norm_for(features, options)),
-      options_(checked("TransformerEncoderLayer", options)) {}
+      options_(checked("TransformerEncoderLayer", options)) {
+} catch (const InvalidArgument& error) {
+  detail::refuse_as("TransformerEncoderLayer", error);
+}
 
-Tensor TransformerEncoderLayer::operator()(const Tensor& x, const AttentionMasks& masks) const {
+Tensor TransformerEncoderLayer::operator()(const Tensor& x, const AttentionMasks& masks) const try {
   Residual stream(x, options_, is_training());
   stream.add(norm1, [&](const Tensor& y) { return self_attn(y, masks); });
   return stream.finish(norm2, linear1, linear2);
+} catch (const InvalidArgument& error) {
+  detail::refuse_as("TransformerEncoderLayer", error);
 }
 
 void TransformerEncoderLayer::list(Members& members) {
@@ -75,7 +81,7 @@ void TransformerEncoderLayer::list(Members& members) {
 }
 
 TransformerDecoderLayer::TransformerDecoderLayer(std::int64_t features, std::int64_t heads,
-                                                 const TransformerOptions& options)
+                                                 const TransformerOptions& options) try
     : self_attn(attention_for(features, heads, options)),
       multihead_attn(attention_for(features, heads, options)),
       linear1(features, options.feedforward, {.bias = options.bias}),
@@ -83,16 +89,21 @@ TransformerDecoderLayer::TransformerDecoderLayer(std::int64_t features, std::int
       norm1(norm_for(features, options)),
       norm2(norm_for(features, options)),
       norm3(norm_for(features, options)),
-      options_(checked("TransformerDecoderLayer", options)) {}
+      options_(checked("TransformerDecoderLayer", options)) {
+} catch (const InvalidArgument& error) {
+  detail::refuse_as("TransformerDecoderLayer", error);
+}
 
 Tensor TransformerDecoderLayer::operator()(const Tensor& x, const Tensor& memory,
                                            const AttentionMasks& masks,
-                                           const AttentionMasks& memory_masks) const {
+                                           const AttentionMasks& memory_masks) const try {
   Residual stream(x, options_, is_training());
   stream.add(norm1, [&](const Tensor& y) { return self_attn(y, masks); });
   stream.add(norm2,
              [&](const Tensor& y) { return multihead_attn(y, memory, memory, memory_masks); });
   return stream.finish(norm3, linear1, linear2);
+} catch (const InvalidArgument& error) {
+  detail::refuse_as("TransformerDecoderLayer", error);
 }
 
 void TransformerDecoderLayer::list(Members& members) {

@@ -7,6 +7,7 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/create.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/arithmetic.h>

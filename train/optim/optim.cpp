@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>

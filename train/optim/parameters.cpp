@@ -1,6 +1,5 @@
 #include <spool/train/optim/parameters.h>
 
-#include <cmath>
 #include <unordered_set>
 
 #include <spool/autograd/grad_mode.h>
@@ -38,12 +37,6 @@ std::vector<Tensor> distinct_parameters(const char* op, TensorList parameters) {
     if (seen.insert(&body_of(parameter)).second) distinct.push_back(parameter);
   }
   return distinct;
-}
-
-void check_not_negative(const char* op, const char* name, double value) {
-  if (!std::isfinite(value) || value < 0) {
-    fail("{}: {} is {}, but must be finite and at least 0", op, name, value);
-  }
 }
 
 MergedRows merge_rows(const RowSparse& gradient) {

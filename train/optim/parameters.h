@@ -11,9 +11,6 @@ namespace spool::detail {
 void check_parameters(const char* op, TensorList parameters);
 /// The checked parameters in order, each once.
 std::vector<Tensor> distinct_parameters(const char* op, TensorList parameters);
-/// Throws unless the value is finite and at least 0.
-void check_not_negative(const char* op, const char* name, double value);
-
 /// A row-sparse gradient in which the first entry for each row holds that row's sum, and the others
 /// hold zeros. Dropping the others would mean waiting for the device to count them.
 struct MergedRows {

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/create.h>
 #include <spool/train/optim/parameters.h>
 #include <spool/train/state_transfer.h>

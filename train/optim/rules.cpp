@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/train/optim/kernels.h>
 #include <spool/train/optim/optim.h>
 #include <spool/train/optim/parameters.h>

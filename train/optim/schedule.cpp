@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/train/optim/parameters.h>
 
 namespace spool::optim {
@@ -12,8 +13,6 @@ namespace {
 
 using detail::check_not_negative;
 using detail::fail;
-
-bool is_rate(double value) { return std::isfinite(value) && value >= 0; }
 
 template <class Number>
 void check_positive(const char* op, const char* name, Number value) {
@@ -35,7 +34,7 @@ Schedule::Schedule(double rate) : rate_at_([rate](std::int64_t) { return rate; }
 double Schedule::operator()(std::int64_t step) const {
   if (step < 0) fail("Schedule: the step is {}, but cannot be negative", step);
   const double rate = rate_at_(step);
-  if (!is_rate(rate)) {
+  if (!std::isfinite(rate) || rate < 0) {
     fail("Schedule: the rate at step {} is {}, but must be finite and at least 0", step, rate);
   }
   return rate;
@@ -117,9 +116,7 @@ Schedule one_cycle(double peak, std::int64_t steps, const OneCycleOptions& optio
   check_positive("one_cycle", "the number of steps", steps);
   check_positive("one_cycle", "initial_divisor", options.initial_divisor);
   check_positive("one_cycle", "final_divisor", options.final_divisor);
-  if (!is_rate(options.warmup_fraction) || options.warmup_fraction > 1) {
-    fail("one_cycle: warmup_fraction is {}, but must be from 0 to 1", options.warmup_fraction);
-  }
+  detail::check_fraction("one_cycle", "warmup_fraction", options.warmup_fraction);
   const double first_rate = peak / options.initial_divisor;
   const double last_rate = first_rate / options.final_divisor;
   const double peak_step = options.warmup_fraction * double(steps) - 1;
