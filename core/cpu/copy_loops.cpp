@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #include <spool/core/cpu/copy_loops.h>
 
 #define HWY_TARGET_INCLUDE "spool/core/cpu/copy_loops.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -43,6 +45,24 @@ void narrow(Half* to, const float* from, int64_t count) {
   }
 #endif
   for (; i < count; ++i) to[i] = Half(from[i]);
+}
+
+void stream(std::byte* to, const std::byte* from, int64_t bytes) {
+  constexpr int64_t line = 64;
+  constexpr int64_t lead = 2 << 10;
+  const hn::ScalableTag<std::uint32_t> d;
+  constexpr int64_t vector = hn::MaxLanes(d) * sizeof(std::uint32_t);
+  int64_t done = std::min<int64_t>(-reinterpret_cast<std::uintptr_t>(to) % line, bytes);
+  std::memcpy(to, from, done);
+  for (; done + line <= bytes; done += line) {
+    __builtin_prefetch(from + done + lead, 0, 2);
+    for (int64_t i = done; i < done + line; i += vector) {
+      hn::Stream(hn::LoadU(d, reinterpret_cast<const std::uint32_t*>(from + i)), d,
+                 reinterpret_cast<std::uint32_t*>(to + i));
+    }
+  }
+  std::memcpy(to + done, from + done, bytes - done);
+  hwy::FlushStream();
 }
 
 /// Fills `count` elements, at least a vector's worth, with `vector_at(i)` from each i. The last
@@ -131,6 +151,7 @@ HWY_EXPORT(widen_float16);
 HWY_EXPORT(widen_bfloat16);
 HWY_EXPORT(narrow_float16);
 HWY_EXPORT(narrow_bfloat16);
+HWY_EXPORT(stream);
 HWY_EXPORT(gatherer);
 HWY_EXPORT(transposer);
 
@@ -145,6 +166,10 @@ void cpu::convert_run(Float16* to, const float* from, std::int64_t count) {
 }
 void cpu::convert_run(BFloat16* to, const float* from, std::int64_t count) {
   HWY_DYNAMIC_DISPATCH(narrow_bfloat16)(to, from, count);
+}
+
+void cpu::stream_copy(std::byte* to, const std::byte* from, std::int64_t bytes) {
+  HWY_DYNAMIC_DISPATCH(stream)(to, from, bytes);
 }
 
 cpu::GatherKernel cpu::gather_kernel(std::int64_t element_size) {

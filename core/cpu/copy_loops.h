@@ -14,6 +14,9 @@ void convert_run(float* to, const BFloat16* from, std::int64_t count);
 void convert_run(Float16* to, const float* from, std::int64_t count);
 void convert_run(BFloat16* to, const float* from, std::int64_t count);
 
+/// A memcpy whose writes bypass the caches. That is faster for a result which they could not hold.
+void stream_copy(std::byte* to, const std::byte* from, std::int64_t bytes);
+
 /// to[row * columns + column] = from[row * row_stride + column * stride]
 using GatherKernel = void (*)(void* to, const void* from, std::int64_t rows,
                               std::int64_t row_stride, std::int64_t columns, std::int64_t stride);

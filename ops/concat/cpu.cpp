@@ -4,6 +4,7 @@
 #include <span>
 
 #include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/copy_loops.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
@@ -65,6 +66,14 @@ void copy_rows(RowCopy job) {
   }
 }
 
+/// For an output that is larger than the caches. Each row ends in a fence, which it must repay.
+void stream_rows(RowCopy job) {
+  if (job.bytes < 16 << 10) return copy_rows(job);
+  for (; job.rows > 0; --job.rows, job.to += job.to_pitch, job.from += job.from_pitch) {
+    stream_copy(job.to, job.from, job.bytes);
+  }
+}
+
 struct Range {
   int64_t begin;
   int64_t end;
@@ -72,6 +81,7 @@ struct Range {
 
 /// Writes one rectangle of the output, in bands of rows. Bands are thin, so that the writes look
 /// sequential to the prefetcher, unless there are more pieces than it could follow.
+template <void (*CopyRows)(RowCopy)>
 void fill_rectangle(std::byte* out, int64_t pitch, std::span<const Piece> pieces, Range rows,
                     Range columns) {
   constexpr int64_t band_bytes = 1024;
@@ -83,12 +93,12 @@ void fill_rectangle(std::byte* out, int64_t pitch, std::span<const Piece> pieces
   for (int64_t row = rows.begin; row < rows.end; row += band) {
     for (auto piece = first; piece != pieces.end() && piece->start < columns.end; ++piece) {
       const int64_t start = std::max(piece->start, columns.begin);
-      copy_rows({.to = out + row * pitch + start,
-                 .to_pitch = pitch,
-                 .from = piece->data + row * piece->pitch + (start - piece->start),
-                 .from_pitch = piece->pitch,
-                 .rows = std::min(band, rows.end - row),
-                 .bytes = std::min(piece->stop, columns.end) - start});
+      CopyRows({.to = out + row * pitch + start,
+                .to_pitch = pitch,
+                .from = piece->data + row * piece->pitch + (start - piece->start),
+                .from_pitch = piece->pitch,
+                .rows = std::min(band, rows.end - row),
+                .bytes = std::min(piece->stop, columns.end) - start});
     }
   }
 }
@@ -114,17 +124,19 @@ struct Kernels final : ConcatKernels {
     const std::span<const Piece> pieces(table.begin(), table.size());
     std::byte* to = body_of(out).data;
     const int64_t pitch = columns * element;
+    constexpr int64_t largest_cached = 32 << 20;
+    const auto fill =
+        rows * pitch > largest_cached ? fill_rectangle<stream_rows> : fill_rectangle<copy_rows>;
     constexpr int64_t bytes_per_operation = 4;
     constexpr int64_t enough_rows_to_share = 256;
     if (rows >= enough_rows_to_share) {
       parallel_for(rows, ceil_div(pitch, bytes_per_operation), [&](int64_t begin, int64_t end) {
-        fill_rectangle(to, pitch, pieces, {begin, end}, {0, pitch});
+        fill(to, pitch, pieces, {begin, end}, {0, pitch});
       });
     } else {
       parallel_for(ceil_div(pitch, cache_line), rows * cache_line / bytes_per_operation,
                    [&](int64_t begin, int64_t end) {
-                     fill_rectangle(to, pitch, pieces, {0, rows},
-                                    {begin * cache_line, end * cache_line});
+                     fill(to, pitch, pieces, {0, rows}, {begin * cache_line, end * cache_line});
                    });
     }
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include <spool/core/philox.h>
+#include <spool/ops/concat/concat.h>
 #include <spool/ops/conv/cpu_methods.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/arithmetic.h>
@@ -122,6 +123,17 @@ TEST_CASE("every SIMD target transposes whole and partial squares") {
       CHECK_THAT(contiguous(transpose(astype(x, dtype))), equals(astype(expected, dtype)));
       CHECK_THAT(transpose(astype(x, dtype)) + 1, equals(astype(expected + 1, dtype)));
     }
+  });
+}
+
+TEST_CASE("every SIMD target streams a concatenation that is larger than the caches") {
+  // Rows of odd lengths start at every alignment.
+  const Tensor wide = astype(randint(0, 256, {67, 1}) + arange(500'001), DType::uint8);
+  const Tensor narrow = astype(randint(0, 256, {67, 20'002}), DType::uint8);
+  on_every_target([&] {
+    const Tensors parts = split(concat({wide, narrow}, 1), {wide.size(1), narrow.size(1)}, 1);
+    CHECK(all(parts[0] == wide).item<bool>());
+    CHECK(all(parts[1] == narrow).item<bool>());
   });
 }
 
