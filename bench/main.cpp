@@ -1,6 +1,7 @@
 // Times spool beside a peer. docs/benchmarks.md describes the method.
 
 #include <fmt/format.h>
+#include <hwy/targets.h>
 
 #include <CLI/CLI.hpp>
 
@@ -86,17 +87,27 @@ class Peak {
   double peak_ = 0;
 };
 
+/// A small row slows by more than its work when it outgrows the caches. Its next tenfold step, with
+/// both sizes outside them, tells that from work that grows too fast.
+Result stress(spool::Device device, std::size_t index, int repeats) {
+  constexpr double most_cached_bytes = 8e6;
+  const auto at_scale = [&](std::int64_t scale) { return rows_for(device, scale)[index]; };
+  spool::release_cached_memory(device);
+  const auto side = spool_side(device);
+  const auto second = spool_side(device);
+  Result result = measure_stress(at_scale(1), *side, at_scale(10), *second, repeats);
+  if (result.spool[0].step_bytes < most_cached_bytes) {
+    result.multiples.push_back(
+        {"next tenfold time",
+         measure_growth(at_scale(10), *side, at_scale(100), *second, repeats)});
+  }
+  return result;
+}
+
 std::vector<Job> stress_jobs(spool::Device device, int repeats) {
-  const std::vector<Row> rows = rows_for(device);
-  const std::vector<Row> tenfold = rows_for(device, 10);
   std::vector<Job> jobs;
-  jobs.reserve(rows.size());
-  for (std::size_t i = 0; i < rows.size(); ++i) {
-    jobs.push_back({rows[i].name, [=, row = rows[i], larger = tenfold[i]] {
-                      spool::release_cached_memory(device);
-                      return measure_stress(row, *spool_side(device), larger, *spool_side(device),
-                                            repeats);
-                    }});
+  for (const Row& row : rows_for(device)) {
+    jobs.push_back({row.name, std::bind_front(stress, device, jobs.size(), repeats)});
   }
   return jobs;
 }
@@ -202,6 +213,8 @@ int main(int argc, char** argv) try {
       ->expected(2)
       ->allow_extra_args(false)
       ->needs(cases);
+  app.add_flag_callback(
+      "--avx2", [] { hwy::DisableTargets(HWY_AVX2 - 1); }, "Hold spool's own kernels to AVX2");
   CLI11_PARSE(app, argc, argv);
   return bench::run_benchmarks(options);
 } catch (const std::exception& error) {

@@ -150,4 +150,16 @@ Result measure_stress(const Row& row, Side& side, const Row& tenfold, Side& seco
                         {"beside a process", timings[2].median() / plain.median()}}};
 }
 
+double measure_growth(const Row& row, Side& side, const Row& larger, Side& second, int repeats) {
+  side.load(row.inputs());
+  second.load(larger.inputs());
+  Timings timings;
+  std::vector<Contender> contenders;
+  const std::string& variant = row.spool_variants[0];
+  contenders.emplace_back(row, side, variant, timings, variant);
+  contenders.emplace_back(larger, second, variant, timings, variant);
+  take_turns(contenders, repeats);
+  return timings[1].median() / timings[0].median();
+}
+
 }  // namespace bench

@@ -14,4 +14,7 @@ Result measure(const Row& row, spool::Device device, const Sides& sides, int rep
 /// second side the same row with ten times the work.
 Result measure_stress(const Row& row, Side& side, const Row& tenfold, Side& second, int repeats);
 
+/// How many times as long spool's first variant takes on `larger` as on `row`.
+double measure_growth(const Row& row, Side& side, const Row& larger, Side& second, int repeats);
+
 }  // namespace bench

@@ -93,7 +93,7 @@ def graph_attention() -> None:
 
 EXAMPLES = {
     image_classifier: "--epochs=1",
-    speech_ctc: "--epochs=3",
+    speech_ctc: "--epochs=40",
     graph_attention: "--steps=20",
 }
 
