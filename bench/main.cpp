@@ -97,9 +97,8 @@ Result stress(spool::Device device, std::size_t index, int repeats) {
   const auto second = spool_side(device);
   Result result = measure_stress(at_scale(1), *side, at_scale(10), *second, repeats);
   if (result.spool[0].step_bytes < most_cached_bytes) {
-    result.multiples.push_back(
-        {"next tenfold time",
-         measure_growth(at_scale(10), *side, at_scale(100), *second, repeats)});
+    result.multiples.emplace_back(
+        "next tenfold time", measure_growth(at_scale(10), *side, at_scale(100), *second, repeats));
   }
   return result;
 }

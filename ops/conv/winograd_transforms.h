@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
 namespace spool::detail::cpu::winograd {
@@ -12,7 +13,7 @@ inline constexpr std::int64_t channel_unit = 8;
 
 /// The first channel of each cell of a square, row after row.
 template <int Side>
-using Cells = std::array<float*, Side * Side>;
+using Cells = std::array<float*, std::size_t{Side} * Side>;
 
 /// A transformed square of 4 x 4, whose cells are `pitch` apart.
 struct Planes {

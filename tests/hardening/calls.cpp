@@ -418,7 +418,7 @@ std::vector<Call> module_calls() {
   }
 
 /// Gives a parameter that can have one a gradient.
-const Tensors& with_gradients(const Tensors& parameters) {
+Tensors with_gradients(Tensors parameters) {
   for (const Tensor& x : parameters) {
     if (x.defined() && x.requires_grad()) backward(x, {.seed = ones_like(x)});
   }

@@ -202,7 +202,7 @@ SkippedState Optimizer::load_state(const TensorMap& state, const LoadStateOption
   for (std::size_t group = 0; group < groups.size(); ++group) {
     const std::string name = rate_key(group);
     const auto rate = loaded.at(name).item<double>();
-    if (!std::isnan(rate)) detail::check_not_negative("load_state", name.c_str(), rate);
+    if (!std::isnan(rate)) detail::check_not_negative("load_state", name, rate);
     groups[group].fixed_rate = std::isnan(rate) ? std::nullopt : std::optional(rate);
   }
   std::vector<Slot> slots = slots_;
