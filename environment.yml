@@ -29,6 +29,7 @@ dependencies:
   - cli11
   - libpng
   - libsndfile
+  - libutf8proc
   - zlib
   # Tests
   - catch2

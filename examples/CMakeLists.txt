@@ -2,6 +2,7 @@ find_package(CLI11 REQUIRED)
 find_package(PNG REQUIRED)
 find_package(ZLIB REQUIRED)
 spool_import(sndfile sndfile.h sndfile)
+spool_import(utf8proc utf8proc.h utf8proc)
 
 add_library(fashion_mnist OBJECT image_classifier/fashion_mnist.cpp)
 target_link_libraries(fashion_mnist PUBLIC spool::spool ZLIB::ZLIB)
@@ -24,7 +25,8 @@ spool_warnings(graph_attention)
 
 add_executable(speech_ctc speech_ctc/main.cpp speech_ctc/audio.cpp speech_ctc/corpus.cpp
   speech_ctc/log_mel.cpp speech_ctc/utterances.cpp)
-target_link_libraries(speech_ctc PRIVATE spool::spool CLI11::CLI11 ZLIB::ZLIB spool::sndfile)
+target_link_libraries(speech_ctc PRIVATE
+  spool::spool CLI11::CLI11 ZLIB::ZLIB spool::sndfile spool::utf8proc)
 spool_warnings(speech_ctc)
 
 add_executable(gaussian_field gaussian_field/main.cpp gaussian_field/picture.cpp)

@@ -1,5 +1,6 @@
 #include "corpus.h"
 
+#include <utf8proc.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -58,10 +59,14 @@ std::string bare(std::string field) {
 }
 
 std::wstring to_words(const std::string& text) {
-  std::wstring wide(text.size(), L' ');
-  if (std::mbstowcs(wide.data(), text.c_str(), wide.size()) == static_cast<std::size_t>(-1)) {
+  // Some systems store an accent apart from its letter, where it would be a class of its own.
+  const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> composed(
+      utf8proc_NFC(reinterpret_cast<const utf8proc_uint8_t*>(text.c_str())), std::free);
+  if (!composed)
     throw std::runtime_error("the transcript is not UTF-8 text; save the file as that");
-  }
+  const auto* bytes = reinterpret_cast<const char*>(composed.get());
+  std::wstring wide(std::strlen(bytes), L' ');
+  std::mbstowcs(wide.data(), bytes, wide.size());
   constexpr wchar_t no_break_space = 0xA0;
   const auto is_space = [](wchar_t c) { return c == 0 || c == no_break_space || std::iswspace(c); };
   std::replace_if(wide.begin(), wide.end(), is_space, L' ');

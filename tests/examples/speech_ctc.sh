@@ -33,9 +33,9 @@ refuses() {
   for phrase in "$@"; do [[ $output == *"$phrase"* ]] || fail "a mention of '$phrase'"; done
 }
 
-# The test set has other rates and channel counts, and is saved as on Windows.
+# The test set has other rates and channel counts, a decomposed ö, and is saved as on Windows.
 printf 'low.au\tlö\nhigh.au\th i\nlow.au\ta transcript that is far too long\n' >"$data/train.tsv"
-printf '\357\273\277low 44k.au\t lö\r\n\r\n"high 22k.au"\t"h  i"\t\r\n' >"$data/test.tsv"
+printf '\357\273\277low 44k.au\t lo\314\210\r\n\r\n"high 22k.au"\t"h  i"\t\r\n' >"$data/test.tsv"
 output=$("$program" --device cpu --data "$data" --epochs 120 2>&1)
 [[ $output == *$'heard: lö\n\ntruth: h i\nheard: h i\n'* ]] || fail "both transcripts"
 [[ $output == *"'l'  0."*" to 0."*" s"*$'\ncharacter error rate 0.0000' ]] || fail "no errors"
