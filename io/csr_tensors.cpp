@@ -9,7 +9,7 @@ namespace {
 
 using detail::fail;
 
-const Tensor& part(const TensorMap& tensors, const std::string& name) {
+Tensor part(const TensorMap& tensors, const std::string& name) {
   const auto found = tensors.find(name);
   if (found == tensors.end() || !found->second.defined()) {
     fail("there is no tensor '{}'", name);
@@ -18,10 +18,10 @@ const Tensor& part(const TensorMap& tensors, const std::string& name) {
 }
 
 CsrMatrix assemble(const TensorMap& tensors, const std::string& name) {
-  const Tensor& values = part(tensors, name + ".values");
+  const Tensor values = part(tensors, name + ".values");
   const Tensor offsets = to(part(tensors, name + ".row_offsets"), values.device());
   const Tensor columns = to(part(tensors, name + ".column_indices"), values.device());
-  const Tensor& sizes = part(tensors, name + ".shape");
+  const Tensor sizes = part(tensors, name + ".shape");
   if (!is_integer(sizes.dtype()) || (sizes.shape() != Shape{2} && sizes.shape() != Shape{3})) {
     fail("'{}.shape' is {} {}, but must hold 2 or 3 integers", name, sizes.dtype(), sizes.shape());
   }

@@ -34,14 +34,11 @@ bool is_crossed(const Tensor* x) {
   return std::ranges::count(x->strides(), 1) > 0 && std::ranges::count(x->strides(), 0) == 0;
 }
 
-/// Whether the tensors have one shape and one set of strides.
-bool lie_alike(const Operands& in) {
-  const Tensor* first = nullptr;
+/// Whether every tensor has that shape and those strides.
+bool lie_alike(const Operands& in, const Shape& shape, const Strides& strides) {
   for (int i = 0; i < in.size(); ++i) {
     const Tensor* x = in[i].tensor();
-    if (x == nullptr) continue;
-    if (first == nullptr) first = x;
-    if (x->shape() != first->shape() || x->strides() != first->strides()) return false;
+    if (x != nullptr && (x->shape() != shape || x->strides() != strides)) return false;
   }
   return true;
 }
@@ -235,8 +232,11 @@ class Kernels final : public ElementwiseKernels {
     if (is_simple) return row.kernel(out.raw_data(), direct[0], direct[1], direct[2], out.numel());
 
     for (int i = 0; i < in.size(); ++i) {
-      if (!is_crossed(in[i].tensor())) continue;
-      if (lie_alike(in)) return map_in_order_of(*in[i].tensor(), function, dtype, out, in);
+      const Tensor* x = in[i].tensor();
+      if (!is_crossed(x)) continue;
+      if (lie_alike(in, out.shape(), x->strides())) {
+        return map_in_order_of(*x, function, dtype, out, in);
+      }
       return map_with_copy_of(i, function, dtype, out, in);
     }
 
