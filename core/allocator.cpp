@@ -50,12 +50,20 @@ CachingAllocator::Block CachingAllocator::allocate(std::int64_t bytes, int strea
   // A block that cannot be cached gains nothing by rounding, which would hide overruns.
   const std::int64_t rounded = round_up(bytes);
   const std::int64_t capacity = rounded <= limit_ ? rounded : bytes;
-  const auto bin = bins_.find(bin_key(capacity, stream));
-  if (bin != bins_.end() && !bin->second.empty()) {
-    const Block block = bin->second.back().block;
-    bin->second.pop_back();
-    cached_ -= block.capacity;
-    return block;
+  // Without borrowing, batches of many lengths would each leave a step's worth of their own sizes.
+  // A large borrower would waste too much. On a GPU, a loop would take more steps to stop
+  // allocating, and each allocation there is a wait.
+  const bool may_borrow = device_.is_cpu() && capacity <= (8 << 20);
+  const std::int64_t most = may_borrow ? 2 * capacity : capacity;
+  for (std::int64_t size = capacity;; size = round_up(size + 1)) {
+    const auto bin = bins_.find(bin_key(size, stream));
+    if (bin != bins_.end() && !bin->second.empty()) {
+      const Block block = bin->second.back().block;
+      bin->second.pop_back();
+      cached_ -= block.capacity;
+      return block;
+    }
+    if (size >= most) break;
   }
   if (void* data = runtime_.allocate(device_, capacity)) return {data, capacity};
   trim(0);

@@ -72,6 +72,12 @@ TEST_CASE("memory is counted while it is live, and then cached") {
   CHECK(memory_stats(device()).cached_bytes == 0);
 }
 
+TEST_CASE("on the CPU, small tensors of many sizes share cached blocks") {
+  const CacheLimit limit(64 * mebibyte);
+  for (std::int64_t size = mebibyte; size >= mebibyte / 2; size -= mebibyte / 16) bytes(size);
+  CHECK((memory_stats(device()).cached_bytes == mebibyte) == device().is_cpu());
+}
+
 TEST_CASE("the cache stays within its limit as sizes change") {
   const CacheLimit limit(mebibyte);
   for (std::int64_t size = 2000; size < 3 * mebibyte; size += size / 3) {
