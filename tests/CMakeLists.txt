@@ -93,6 +93,7 @@ endforeach()
 
 list(JOIN CMAKE_CROSSCOMPILING_EMULATOR " " launcher)
 target_compile_definitions(test_conformance_runner PRIVATE SPOOL_LAUNCHER="${launcher}")
+add_dependencies(test_conformance_runner spool_conformance)
 
 # The stored checkpoint is compiled in, so that its test also runs from the bundle.
 file(READ train/checkpoint_v1.safetensors bytes HEX)
