@@ -17,7 +17,10 @@ template <class T>
 struct ToStringFormatter {
   constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
   auto format(const T& value, fmt::format_context& context) const {
-    return fmt::format_to(context.out(), "{}", to_string(value));
+    // fmt::format_to would instantiate all of fmt in every file that formats one of these types.
+    auto out = context.out();
+    for (const char character : to_string(value)) *out++ = character;
+    return out;
   }
 };
 
