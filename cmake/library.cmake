@@ -11,21 +11,29 @@ endforeach()
 
 list(TRANSFORM SPOOL_FOLDERS APPEND /*.cpp OUTPUT_VARIABLE patterns)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
-list(FILTER sources EXCLUDE REGEX "/(core/cpu/spin|train/distributed)/")
+list(FILTER sources EXCLUDE REGEX "/(core/cpu/spin|io/zip/module|train/distributed)/")
 
 # core/cpu/spin/spin.h says why this is apart, and must be linked after OpenMP.
 add_library(spool_spin SHARED core/cpu/spin/spin.cpp)
 target_include_directories(spool_spin PRIVATE ${SPOOL_INCLUDE_DIR})
 spool_warnings(spool_spin)
 
+# Gives an installed library one RUNPATH for the build tree and the prefix. CMake would otherwise pad
+# the first with a colon, and the loader reads that empty entry as the working directory.
+function(spool_runpath target)
+  set_target_properties(${target} PROPERTIES
+    INSTALL_RPATH $ORIGIN
+    INSTALL_RPATH_USE_LINK_PATH ON
+    BUILD_WITH_INSTALL_RPATH ON)
+endfunction()
+
 add_library(spool SHARED ${sources})
 add_library(spool::spool ALIAS spool)
 set_target_properties(spool PROPERTIES
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  VISIBILITY_INLINES_HIDDEN ON
-  INSTALL_RPATH $ORIGIN
-  INSTALL_RPATH_USE_LINK_PATH ON)
+  VISIBILITY_INLINES_HIDDEN ON)
+spool_runpath(spool)
 target_compile_features(spool PUBLIC cxx_std_20)
 target_include_directories(spool PUBLIC
   $<BUILD_INTERFACE:${SPOOL_INCLUDE_DIR}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -35,10 +43,25 @@ target_compile_options(spool PRIVATE -fno-math-errno -fno-trapping-math)
 target_compile_options(spool PRIVATE -fno-semantic-interposition)
 target_link_options(spool PRIVATE LINKER:-Bsymbolic-functions)
 target_link_libraries(spool PRIVATE
-  $<BUILD_INTERFACE:spool_build_id> fmt::fmt hwy::hwy nlohmann_json::nlohmann_json spool::onednn spool::openblas
+  $<BUILD_INTERFACE:spool_build_id> fmt::fmt hwy::hwy nlohmann_json::nlohmann_json spool::onednn spool::openblas_headers
   spool::amd spool::metis dlpack::dlpack
   Threads::Threads ${CMAKE_DL_LIBS} OpenMP::OpenMP_CXX ${OpenMP_CXX_LIBRARIES} spool_spin)
 spool_warnings(spool)
+# Its dependencies and the threads that it starts keep pointers to its code, so dlclose must leave it.
+target_link_options(spool PRIVATE LINKER:-z,nodelete)
+
+# core/cpu/openblas.cpp opens OpenBLAS by its soname, whose version has always been 0.
+cmake_path(GET SPOOL_openblas_LIBRARY PARENT_PATH openblas_folder)
+cmake_path(GET SPOOL_openblas_LIBRARY STEM openblas_name)
+if(NOT EXISTS ${openblas_folder}/${openblas_name}.so.0)
+  message(FATAL_ERROR "spool needs OpenBLAS as a shared library, but there is no "
+                      "${openblas_folder}/${openblas_name}.so.0. Set SPOOL_openblas_LIBRARY.")
+endif()
+set_property(SOURCE core/cpu/openblas.cpp PROPERTY COMPILE_DEFINITIONS
+  SPOOL_OPENBLAS_FOLDER="${openblas_folder}" SPOOL_OPENBLAS_NAME="${openblas_name}.so.0")
+if(NOT openblas_folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)
+  set_property(TARGET spool APPEND PROPERTY INSTALL_RPATH ${openblas_folder})
+endif()
 
 # The library and its CUDA module must agree on every header that they share.
 file(GLOB_RECURSE shared_headers CONFIGURE_DEPENDS core/*.h ops/*.h train/optim/*.h)

@@ -10,6 +10,7 @@
 #include <spool/build_id.h>
 #include <spool/core/backend.h>
 #include <spool/core/check.h>
+#include <spool/core/fork.h>
 #include <spool/core/op_scope.h>
 
 namespace spool {
@@ -23,7 +24,7 @@ struct Module {
   std::string why_absent = {};
 };
 
-std::mutex loading;
+constinit ForkSafeMutex loading;
 std::atomic<const Module*> loaded = nullptr;
 
 /// Throws if the file cannot be used.

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include <spool/core/backend.h>
+#include <spool/core/fork.h>
 #include <spool/cuda/launch.h>
 
 namespace spool::detail::cuda {
@@ -28,11 +29,11 @@ class LibraryHandle {
 
  private:
   struct Slot {
-    std::mutex mutex;
+    ForkSafeMutex mutex;
     Handle handle = nullptr;
   };
   struct Slots {
-    std::mutex mutex;
+    ForkSafeMutex mutex;
     std::map<std::pair<int, int>, Slot> by_stream;
   };
 
@@ -43,7 +44,7 @@ class LibraryHandle {
   }
 
   Slot& slot_;
-  std::lock_guard<std::mutex> lock_;
+  std::lock_guard<ForkSafeMutex> lock_;
 };
 
 }  // namespace spool::detail::cuda

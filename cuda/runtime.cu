@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <spool/core/error.h>
+#include <spool/core/fork.h>
 #include <spool/cuda/backend.h>
 #include <spool/cuda/launch.h>
 #include <spool/cuda/staging.h>
@@ -26,7 +27,7 @@ struct Gpu {
   std::atomic<int> multiprocessors = 0;
   std::atomic<std::uint64_t> peers_met = 0;  ///< One bit for each device.
   Staging staging;
-  std::mutex mutex;  ///< Guards the making of streams, and idle_events.
+  ForkSafeMutex mutex;  ///< Guards the making of streams, and idle_events.
   PooledEvent* idle_events = nullptr;
 };
 
@@ -233,6 +234,8 @@ const char* advice_for(cudaError_t status) {
   switch (status) {
     case cudaErrorInsufficientDriver:
       return "; update the driver, or build spool with an older CUDA toolkit";
+    case cudaErrorInitializationError:
+      return fork_generation() > 0 ? "; the child of a fork cannot use its parent's GPUs" : "";
     case cudaErrorNoKernelImageForDevice:
       return "; build spool with this GPU in CMAKE_CUDA_ARCHITECTURES";
     case cudaErrorIllegalAddress:

@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include <spool/core/check.h>
-#include <spool/io/file.h>
+#include <spool/io/output/output_file.h>
 
 namespace spool {
 namespace {

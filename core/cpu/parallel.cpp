@@ -8,10 +8,10 @@
 #include <exception>
 #include <mutex>
 
-#include <spool/core/check.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/cpu/spin/spin.h>
-#include <spool/core/threads.h>
+#include <spool/core/cpu/thread_team.h>
+#include <spool/core/fork.h>
 
 namespace spool {
 namespace {
@@ -40,9 +40,15 @@ void receive(void* /*channel*/) {}
 #endif
 
 /// The team is always whole, even if some of it idles: libgomp ends the threads that a smaller
-/// team leaves out, and must start them again for the next. `run_part` must not throw.
+/// team leaves out, and must start them again for the next. If there is no room for threads, the
+/// caller runs every part. `run_part` must not throw.
 [[gnu::no_sanitize_thread]] void run_team(std::int64_t parts,
                                           detail::FunctionRef<void(std::int64_t)> run_part) {
+  const detail::ForkGuard fork_guard;
+  if (!detail::cpu::start_team()) {
+    for (std::int64_t part = 0; part < parts; ++part) run_part(part);
+    return;
+  }
   char start = 0;
   char end = 0;
   const int callers_cpu = sched_getcpu();
@@ -50,6 +56,7 @@ void receive(void* /*channel*/) {}
 #pragma omp parallel for schedule(static, 1)
   for (std::int64_t part = 0; part < parts; ++part) {
     receive(&start);
+    const detail::ForkGuard::Shared shared_guard(fork_guard);
     if (omp_get_thread_num() != 0 && sched_getcpu() == callers_cpu) step_off(callers_cpu);
     run_part(part);
     publish(&end);
@@ -59,17 +66,11 @@ void receive(void* /*channel*/) {}
 
 }  // namespace
 
-int thread_count() { return omp_get_max_threads(); }
-
-void set_thread_count(int count) {
-  if (count < 1) detail::fail("set_thread_count: the count is {}, but must be at least 1", count);
-  omp_set_num_threads(count);
-}
-
 void detail::run_in_parallel(std::int64_t count, std::int64_t most_threads,
                              FunctionRef<void(std::int64_t, std::int64_t)> body) {
-  const std::int64_t parts = std::min({count, most_threads, std::int64_t{thread_count()}});
-  if (parts == 1 || omp_in_parallel() != 0) return body(0, count);
+  const std::int64_t parts =
+      std::min({count, most_threads, std::int64_t{cpu::available_threads()}});
+  if (parts == 1) return body(0, count);
 
   const auto start_of = [&](std::int64_t part) {
     return count / parts * part + std::min(part, count % parts);

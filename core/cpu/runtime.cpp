@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/system_memory.h>
 
 namespace spool::detail::cpu {
 namespace {
@@ -29,9 +30,7 @@ struct HostRuntime final : Runtime {
     return "CPU";
   }
 
-  std::int64_t default_cache_limit(Device /*device*/) const override {
-    return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 4;
-  }
+  std::int64_t default_cache_limit(Device /*device*/) const override { return usable_memory() / 4; }
 
   void* allocate(Device /*device*/, std::int64_t bytes) const override {
     void* block = nullptr;

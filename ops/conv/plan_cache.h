@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 
+#include <spool/core/fork.h>
 #include <spool/core/function_ref.h>
 #include <spool/ops/conv/kernels.h>
 
@@ -62,7 +63,7 @@ class PlanCache {
     }));
   }
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::map<Key, Entry> entries_;
   std::uint64_t clock_ = 0;
 };

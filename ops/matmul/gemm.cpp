@@ -1,30 +1,19 @@
 #include <spool/ops/matmul/gemm.h>
 
-#include <cblas.h>
-#include <dnnl.h>
-
 #include <algorithm>
 #include <atomic>
-#include <limits>
 
 #include <spool/core/check.h>
-#include <spool/core/cpu/library_threads.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/layout.h>
 #include <spool/core/numbers.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
 #include <spool/ops/matmul/gemm_methods.h>
+#include <spool/ops/matmul/library_gemm.h>
 
 namespace spool::detail::cpu {
 namespace {
-
-/// The libraries count in int, if only inside.
-template <class T>
-bool fits_library(const Gemm<T>& g) {
-  const std::int64_t largest = std::max({g.m, g.n, g.k, g.a.pitch, g.b.pitch, g.out_pitch});
-  return largest <= std::numeric_limits<int>::max();
-}
 
 /// A thin result would leave a tile's vectors part empty, or not repay transposing b.
 template <class T>
@@ -136,70 +125,6 @@ void run_in_blocks(const Gemm<T>& g) {
   });
 }
 
-/// The libraries add only to what `out` holds.
-template <class T>
-void copy_addend(const Gemm<T>& g) {
-  if (g.addend == nullptr || g.addend == g.out) return;
-  for (std::int64_t row = 0; row < g.m; ++row) {
-    std::copy_n(g.addend + row * g.addend_pitch, g.n, g.out + row * g.out_pitch);
-  }
-}
-
-/// oneDNN reads the operands of a thin a^T b where they lie, down their columns, and runs at half
-/// speed if all the rows of one fall into the same cache sets. Such an x is moved to a padded copy,
-/// which is returned.
-Tensor pad_rows_that_collide(GemmInput<float>& x, std::int64_t rows, std::int64_t columns) {
-  constexpr std::int64_t line = 16;
-  if (x.pitch % 512 != 0) return {};
-  const std::int64_t pitch = (ceil_div(columns, line) | 1) * line;
-  Tensor padded = allocate({rows, pitch}, DType::float32, Device::cpu());
-  auto* const to = padded.data<float>();
-  parallel_for(rows, columns, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t row = begin; row < end; ++row) {
-      std::copy_n(x.data + row * x.pitch, columns, to + row * pitch);
-    }
-  });
-  x = {to, pitch, x.transform};
-  return padded;
-}
-
-void library_gemm(Gemm<float> g) {
-  const bool is_thin = g.a.transform != Transform::none && g.b.transform == Transform::none &&
-                       std::min(g.m, g.n) >= 64 && std::min(g.m, g.n) <= 256;
-  const Tensor own_a = is_thin ? pad_rows_that_collide(g.a, g.k, g.m) : Tensor();
-  const Tensor own_b = is_thin ? pad_rows_that_collide(g.b, g.k, g.n) : Tensor();
-  const auto flag = [](Transform transform) { return transform == Transform::none ? 'N' : 'T'; };
-  const dnnl_status_t status =
-      dnnl_sgemm(flag(g.a.transform), flag(g.b.transform), g.m, g.n, g.k, 1, g.a.data, g.a.pitch,
-                 g.b.data, g.b.pitch, g.addend == nullptr ? 0 : 1, g.out, g.out_pitch);
-  if (status == dnnl_out_of_memory) {
-    fail<OutOfMemory>("matmul: oneDNN has no memory to multiply [{0}, {1}] by [{1}, {2}]", g.m, g.k,
-                      g.n);
-  }
-  if (status != dnnl_success) {
-    fail<Error>("matmul: oneDNN failed with status {}", static_cast<int>(status));
-  }
-}
-
-template <class T>
-void library_gemm(const Gemm<T>& g) {
-  const auto flag = [](Transform transform) {
-    if (transform == Transform::none) return CblasNoTrans;
-    return transform == Transform::transpose ? CblasTrans : CblasConjTrans;
-  };
-  const auto call = [&](auto blas, auto alpha, auto beta) {
-    blas(CblasRowMajor, flag(g.a.transform), flag(g.b.transform), g.m, g.n, g.k, alpha, g.a.data,
-         g.a.pitch, g.b.data, g.b.pitch, beta, g.out, g.out_pitch);
-  };
-  const T one(1);
-  const T kept(g.addend == nullptr ? 0 : 1);
-  if constexpr (std::same_as<T, double>) {
-    call(cblas_dgemm, one, kept);
-  } else {
-    call(std::same_as<T, Complex<float>> ? cblas_cgemm : cblas_zgemm, &one, &kept);
-  }
-}
-
 }  // namespace
 
 template <class T>
@@ -219,8 +144,6 @@ void gemm(const Gemm<T>& problem) {
         "must be below 2^31",
         problem.m, problem.k, problem.n);
   }
-  copy_addend(problem);
-  const LibraryThreads threads;
   library_gemm(problem);
 }
 

@@ -5,13 +5,14 @@
 
 #include <spool/core/backend.h>
 #include <spool/core/error.h>
+#include <spool/core/fork.h>
 
 namespace spool::detail {
 namespace {
 
 /// One lock serves all patterns: it is held only to search short lists, never to compute.
 struct Ledger {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::uint64_t clock = 0;
 };
 

@@ -1,17 +1,11 @@
 #include <spool/ops/cholesky/analysis/ordering.h>
 
-#include <metis.h>
 #include <suitesparse/amd.h>
 
-#include <csignal>
-#include <cstdlib>
-#include <limits>
-#include <mutex>
-
-#include <spool/core/backend.h>
 #include <spool/core/check.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/ops/cholesky/analysis/elimination.h>
+#include <spool/ops/cholesky/analysis/metis_ordering.h>
 
 namespace spool::detail {
 namespace {
@@ -23,57 +17,6 @@ Indices amd_ordering(const Graph& graph) {
                                   permutation.data(), nullptr, nullptr);
   if (status == AMD_OUT_OF_MEMORY) fail<OutOfMemory>("cholesky: AMD ran out of memory");
   if (status != AMD_OK) fail<Error>("cholesky: AMD failed with status {}", status);
-  return {permutation.begin(), permutation.end()};
-}
-
-/// METIS seeds and draws from libc's `rand`, and takes over two signals. One call runs at a time,
-/// and leaves the program's own sequence and handlers as they were.
-class MetisTurn {
- public:
-  MetisTurn() {
-    sigaction(SIGABRT, nullptr, &on_abort_);
-    sigaction(SIGTERM, nullptr, &on_termination_);
-  }
-  MetisTurn(const MetisTurn&) = delete;
-  MetisTurn& operator=(const MetisTurn&) = delete;
-  ~MetisTurn() {
-    setstate(programs_state_);
-    sigaction(SIGABRT, &on_abort_, nullptr);
-    sigaction(SIGTERM, &on_termination_, nullptr);
-  }
-
- private:
-  struct Shared {
-    std::mutex mutex;
-    alignas(std::int32_t) char random_state[128];
-  };
-
-  Shared& shared_ = immortal<Shared>();
-  std::lock_guard<std::mutex> lock_{shared_.mutex};
-  char* programs_state_ = initstate(1, shared_.random_state, sizeof shared_.random_state);
-  struct sigaction on_abort_{};
-  struct sigaction on_termination_{};
-};
-
-bool fits_metis(const Graph& graph) {
-  return graph.starts.back() <= std::numeric_limits<idx_t>::max();
-}
-
-Indices metis_ordering(const Graph& graph) {
-  if (!fits_metis(graph)) {
-    fail("cholesky: the matrix has {} entries off its diagonal, too many for METIS; use AMD",
-         graph.starts.back());
-  }
-  idx_t size = graph.size();
-  std::vector<idx_t> starts(graph.starts.begin(), graph.starts.end());
-  std::vector<idx_t> neighbours(graph.neighbours.begin(), graph.neighbours.end());
-  std::vector<idx_t> permutation(size);
-  std::vector<idx_t> inverse(size);
-  const MetisTurn turn;
-  const int status = METIS_NodeND(&size, starts.data(), neighbours.data(), nullptr, nullptr,
-                                  permutation.data(), inverse.data());
-  if (status == METIS_ERROR_MEMORY) fail<OutOfMemory>("cholesky: METIS ran out of memory");
-  if (status != METIS_OK) fail<Error>("cholesky: METIS failed with status {}", status);
   return {permutation.begin(), permutation.end()};
 }
 

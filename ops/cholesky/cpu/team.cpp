@@ -1,13 +1,14 @@
 // Chooses between spool's narrow kernels and OpenBLAS.
 #include <spool/ops/cholesky/cpu/team.h>
 
-#include <cblas.h>
-#include <f77blas.h>
-
+#include <algorithm>
 #include <cmath>
-#include <tuple>
+#include <functional>
 
+#include <spool/core/cpu/openblas.h>
+#include <spool/core/cpu/thread_team.h>
 #include <spool/core/layout.h>
+#include <spool/ops/matmul/library_gemm.h>
 
 namespace spool::detail::cpu {
 namespace {
@@ -16,44 +17,55 @@ namespace {
 constexpr std::int64_t narrow_width = 48;
 /// The most elements of an operand that they read again for every tile, and so want in the cache.
 constexpr std::int64_t narrow_size = 1 << 13;
+/// The largest triangle that one thread factors while the others wait.
+constexpr std::int64_t serial_width = 128;
 
-/// The one of a routine's four forms that takes T.
-template <class T, class... Forms>
-auto form_for(Forms... forms) {
-  constexpr int index = (ComplexNumber<T> ? 2 : 0) + (sizeof(RealOf<T>) == 8 ? 1 : 0);
-  return std::get<index>(std::tuple(forms...));
-}
-
-/// BLAS takes real factors by value, and complex ones by address.
-template <class T, int value>
-auto constant() {
-  if constexpr (ComplexNumber<T>) {
-    static constexpr T number(value);
-    return &number;
-  } else {
-    return T(value);
-  }
-}
-
+/// How many threads that many multiplications keep busy.
 template <class T>
-CBLAS_TRANSPOSE transform(bool adjoint) {
-  if (!adjoint) return CblasNoTrans;
-  return ComplexNumber<T> ? CblasConjTrans : CblasTrans;
+std::int64_t threads_for(std::int64_t products) {
+  const std::int64_t most = cost_of_products<T>(products) / work_per_thread;
+  return most <= 1 ? 1 : std::min<std::int64_t>(most, available_threads());
 }
 
+/// Calls `body(begin, end)` on one strip of [0, size) for each thread that `products` keep busy.
+/// `share(x)` is the share of the size that holds the share x of the work.
+template <class T, class Share = std::identity>
+void for_each_strip(std::int64_t size, std::int64_t products, const auto& body, Share share = {}) {
+  const std::int64_t strips = threads_for<T>(products);
+  if (strips == 1) return body(0, size);
+  const auto start_of = [&](std::int64_t strip) {
+    constexpr std::int64_t unit = 8;
+    const double start = share(static_cast<double>(strip) / strips) * size;
+    return strip == strips ? size : std::min(size, std::lround(start / unit) * unit);
+  };
+  parallel_for(strips, work_per_thread, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t strip = begin; strip < end; ++strip) {
+      if (start_of(strip) < start_of(strip + 1)) body(start_of(strip), start_of(strip + 1));
+    }
+  });
+}
+
+/// gemm: c -= a b, with either factor adjoint. Read by rows, the blocks are their transposes.
 template <class T>
 void blas_subtract(Block<T> c, Block<T> a, bool adjoint_a, Block<T> b, bool adjoint_b) {
-  form_for<T>(cblas_sgemm, cblas_dgemm, cblas_cgemm, cblas_zgemm)(
-      CblasColMajor, transform<T>(adjoint_a), transform<T>(adjoint_b), c.rows, c.columns,
-      adjoint_a ? a.rows : a.columns, constant<T, -1>(), a.data, a.pitch, b.data, b.pitch,
-      constant<T, 1>(), c.data, c.pitch);
+  if (c.empty() || a.empty()) return;
+  const auto input = [](Block<T> x, bool adjoint) {
+    return GemmInput<T>{x.data, x.pitch, adjoint ? Transform::adjoint : Transform::none};
+  };
+  library_subtract<T>({c.columns, c.rows, adjoint_a ? a.rows : a.columns, input(b, adjoint_b),
+                       input(a, adjoint_a), c.data, c.pitch});
 }
 
+/// trsm. The columns of b are independent if l is on its left, and the rows if l is on its right.
 template <class T>
 void blas_divide(CBLAS_SIDE side, Block<T> l, Block<T> b, bool adjoint) {
-  form_for<T>(cblas_strsm, cblas_dtrsm, cblas_ctrsm, cblas_ztrsm)(
-      CblasColMajor, side, CblasLower, transform<T>(adjoint), CblasNonUnit, b.rows, b.columns,
-      constant<T, 1>(), l.data, l.pitch, b.data, b.pitch);
+  const std::int64_t count = side == CblasLeft ? b.columns : b.rows;
+  for_each_strip<T>(count, l.rows * l.rows / 2 * count, [&](std::int64_t begin, std::int64_t end) {
+    const Block<T> part = side == CblasLeft ? b.column_range(begin, end) : b.row_range(begin, end);
+    BlasCall<T>()->trsm(CblasColMajor, side, CblasLower, adjoint ? CblasConjTrans : CblasNoTrans,
+                        CblasNonUnit, part.rows, part.columns, blas_factor<T, 1>(), l.data, l.pitch,
+                        part.data, part.pitch);
+  });
 }
 
 template <class T>
@@ -84,12 +96,20 @@ template <class T>
 void ThreadTeam<T>::factor(Block<T> a) const {
   if (a.empty()) return;
   if (!ComplexNumber<T> && a.rows <= narrow_width) return narrow_.factor(a);
+  if (a.rows > serial_width && threads_for<T>(a.rows * a.rows * a.rows / 8) > 1) {
+    // Halving leaves nearly all the work to the two steps that threads can share.
+    const std::int64_t half = a.rows / 32 * 16;
+    const Block<T> corner = a.row_range(half, a.rows).column_range(0, half);
+    factor(a.square(0, half));
+    divide_right(corner, a.square(0, half), true);
+    subtract_square(a.square(half, a.rows), corner);
+    return factor(a.square(half, a.rows));
+  }
   char triangle = 'L';
   blasint size = a.rows;
   blasint pitch = a.pitch;
   blasint failed = 0;
-  form_for<T>(spotrf_, dpotrf_, cpotrf_, zpotrf_)(
-      &triangle, &size, reinterpret_cast<RealOf<T>*>(a.data), &pitch, &failed);
+  BlasCall<T>()->potrf(&triangle, &size, reinterpret_cast<RealOf<T>*>(a.data), &pitch, &failed);
   if (failed > 0) a(failed - 1, failed - 1) = T(NAN);
 }
 
@@ -145,9 +165,17 @@ void ThreadTeam<T>::subtract_square(Block<T> c, Block<T> a) const {
   if (!ComplexNumber<T> && a.rows * a.columns <= narrow_size) {
     return narrow_.subtract_lower(c, a, a);
   }
-  form_for<T>(cblas_ssyrk, cblas_dsyrk, cblas_cherk, cblas_zherk)(
-      CblasColMajor, CblasLower, CblasNoTrans, a.rows, a.columns, -1, a.data, a.pitch, 1, c.data,
-      c.pitch);
+  const std::int64_t n = a.rows;
+  const auto subtract_columns = [&](std::int64_t begin, std::int64_t end) {
+    const Block<T> own = a.row_range(begin, end);
+    BlasCall<T>()->herk(CblasColMajor, CblasLower, CblasNoTrans, own.rows, own.columns, -1,
+                        own.data, own.pitch, 1, &c(begin, begin), c.pitch);
+    blas_subtract(c.row_range(end, n).column_range(begin, end), a.row_range(end, n), false, own,
+                  true);
+  };
+  // The first columns of a triangle are the longest.
+  for_each_strip<T>(n, n * n / 2 * a.columns, subtract_columns,
+                    [](double work) { return 1 - std::sqrt(1 - work); });
 }
 
 template <class T>
@@ -157,9 +185,18 @@ void ThreadTeam<T>::subtract_hermitian(Block<T> c, Block<T> s, Block<T> b) const
     each_lower(s.rows, s.rows, Mirror<T>{s});
     return narrow_.subtract_product(c, s, b);
   }
-  form_for<T>(cblas_ssymm, cblas_dsymm, cblas_chemm, cblas_zhemm)(
-      CblasColMajor, CblasLeft, CblasLower, c.rows, c.columns, constant<T, -1>(), s.data, s.pitch,
-      b.data, b.pitch, constant<T, 1>(), c.data, c.pitch);
+  const std::int64_t n = s.rows;
+  for_each_strip<T>(n, n * n * c.columns, [&](std::int64_t begin, std::int64_t end) {
+    const Block<T> own = c.row_range(begin, end);
+    BlasCall<T>()->hemm(CblasColMajor, CblasLeft, CblasLower, own.rows, own.columns,
+                        blas_factor<T, -1>(), &s(begin, begin), s.pitch, &b(begin, 0), b.pitch,
+                        blas_factor<T, 1>(), own.data, own.pitch);
+    // These rows of s lie left of that square, and as adjoints below it.
+    blas_subtract(own, s.row_range(begin, end).column_range(0, begin), false, b.row_range(0, begin),
+                  false);
+    blas_subtract(own, s.row_range(end, n).column_range(begin, end), true, b.row_range(end, n),
+                  false);
+  });
 }
 
 template class ThreadTeam<float>;

@@ -6,8 +6,7 @@
 
 namespace spool::detail::cpu {
 
-/// The Team of block.h: all threads, or inside a parallel region just the caller. Hold a
-/// LibraryThreads while it works.
+/// The Team of block.h: all threads, or inside a parallel region just the caller.
 template <class T>
 class ThreadTeam {
  public:
