@@ -1,25 +1,28 @@
 #include <algorithm>
 #include <array>
-#include <bit>
+#include <utility>
 
 #include <spool/core/allocator.h>
 #include <spool/core/check.h>
+#include <spool/core/cpu/system_memory.h>
+#include <spool/core/fork.h>
 
 namespace spool {
 namespace detail {
 namespace {
 
-std::int64_t round_up(std::int64_t bytes) {
-  constexpr std::int64_t finest = 512;
-  constexpr std::int64_t coarsest = std::int64_t{32} << 20;
-  const auto eighth =
-      static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(bytes)) / 8);
-  const std::int64_t step = std::clamp(eighth, finest, coarsest);
-  return bytes > INT64_MAX - step ? bytes : (bytes + step - 1) & -step;
-}
+/// A stream may hold this much however little it uses.
+constexpr std::int64_t small_pool_bytes = std::int64_t{1} << 20;
 
-std::uint64_t bin_key(std::int64_t capacity, int stream) {
-  return static_cast<std::uint64_t>(capacity) * Stream::per_device + stream;
+/// A smaller gap is not worth a system call, and page faults when it is used again.
+constexpr std::int64_t least_discarded_bytes = std::int64_t{64} << 10;
+constexpr std::size_t remembered_requests = 1024;
+
+/// Whether adding a segment would leave too little under an address-space limit for what does not
+/// go through this allocator, and so cannot ask it for the cache.
+bool crowds_address_space(std::int64_t size) {
+  const auto limit = cpu::address_space_limit();
+  return limit && (size > *limit || !cpu::can_map(size + *limit / 8));
 }
 
 }  // namespace
@@ -27,96 +30,210 @@ std::uint64_t bin_key(std::int64_t capacity, int stream) {
 CachingAllocator::CachingAllocator(Device device)
     : device_(device),
       runtime_(backend(device).runtime),
-      limit_(runtime_.default_cache_limit(device)) {}
+      device_bytes_(device.is_cpu() ? cpu::usable_memory() : runtime_.default_cache_limit(device)),
+      limit_(runtime_.default_cache_limit(device)) {
+  lock_during_fork(mutex_);
+}
 
 CachingAllocator& CachingAllocator::of(Device device) {
   // None is ever destroyed, since a static Tensor may outlive `main`.
-  if (device.is_cpu()) {
-    static CachingAllocator& host = *new CachingAllocator(device);
-    return host;
-  }
-  static std::array<std::atomic<CachingAllocator*>, Device::max_gpus> gpus;
-  std::atomic<CachingAllocator*>& slot = gpus[device.index()];
+  static constinit std::array<std::atomic<CachingAllocator*>, 1 + Device::max_gpus> allocators{};
+  static constinit ForkSafeMutex making;
+  std::atomic<CachingAllocator*>& slot = allocators[device.is_cpu() ? 0 : 1 + device.index()];
   if (slot == nullptr) {
-    auto* created = new CachingAllocator(device);
-    CachingAllocator* none = nullptr;
-    if (!slot.compare_exchange_strong(none, created)) delete created;
+    const std::lock_guard lock(making);
+    if (slot == nullptr) slot = new CachingAllocator(device);
   }
   return *slot;
 }
 
 CachingAllocator::Block CachingAllocator::allocate(std::int64_t bytes, int stream) {
   const std::lock_guard lock(mutex_);
-  // A block that cannot be cached gains nothing by rounding, which would hide overruns.
-  const std::int64_t rounded = round_up(bytes);
-  const std::int64_t capacity = rounded <= limit_ ? rounded : bytes;
-  // Without borrowing, batches of many lengths would each leave a step's worth of their own sizes.
-  // A large borrower would waste too much. On a GPU, a loop would take more steps to stop
-  // allocating, and each allocation there is a wait.
-  const bool may_borrow = device_.is_cpu() && capacity <= (8 << 20);
-  const std::int64_t most = may_borrow ? 2 * capacity : capacity;
-  for (std::int64_t size = capacity;; size = round_up(size + 1)) {
-    const auto bin = bins_.find(bin_key(size, stream));
-    if (bin != bins_.end() && !bin->second.empty()) {
-      const Block block = bin->second.back().block;
-      bin->second.pop_back();
-      cached_ -= block.capacity;
-      return block;
+  StreamMemory& memory = memory_of(stream);
+  // A block that cannot be cached gains nothing by rounding or sharing, which would hide overruns.
+  const std::int64_t rounded = BlockPool::round_up(bytes);
+  const std::int64_t size = rounded <= limit_ ? rounded : bytes;
+  BlockPool::Block* fit = rounded <= limit_ ? memory.pool.best_fit(size) : nullptr;
+  if (fit == nullptr) {
+    evict_for(memory, size);
+    if (device_.is_cpu() && rounded <= limit_) {
+      close_gaps_for(memory, size, bytes);
+      fit = memory.pool.best_discarded_fit(size);
     }
-    if (size >= most) break;
   }
-  if (void* data = runtime_.allocate(device_, capacity)) return {data, capacity};
-  trim(0);
-  if (void* data = runtime_.allocate(device_, bytes)) return {data, bytes};
-  fail<OutOfMemory>("out of memory on {}: {} bytes were asked for, and tensors hold {}", device_,
-                    bytes, live_.load());
+  Block block{};
+  if (fit != nullptr && should_split(memory, *fit, size)) {
+    memory.pool.take(*fit, size);
+    block = {fit->data, fit->size};
+  } else {
+    block = add_segment(memory, size, bytes);
+  }
+  memory.in_use += bytes;
+  memory.most_in_use = std::max(memory.most_in_use, memory.in_use);
+  return block;
 }
 
-void CachingAllocator::free(Block block, int stream) noexcept {
+void CachingAllocator::free(Block block, std::int64_t bytes, int stream) noexcept {
   const std::lock_guard lock(mutex_);
-  if (block.capacity <= limit_ && block.capacity == round_up(block.capacity)) {
-    try {
-      bins_[bin_key(block.capacity, stream)].push_back({block, ++clock_});
-      cached_ += block.capacity;
-      trim(limit_);
-      return;
-    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the block is freed below.
-    }
+  StreamMemory& memory = *streams_[stream];
+  memory.in_use -= bytes;
+  BlockPool::Block& freed = memory.pool.give_back(block.data, ++clock_);
+  const bool is_rounded = freed.size == BlockPool::round_up(freed.size);
+  if (freed.is_segment() && (freed.size > limit_ || !is_rounded)) {
+    free_segment(memory.pool, freed);
+  } else if (cached_bytes() > limit_) {
+    const bool is_pinned = !freed.is_segment();
+    trim(limit_);
+    if (is_pinned && device_.is_cpu() && cached_bytes() > limit_) discard(memory.pool, freed);
   }
-  runtime_.free(device_, block.data);
+}
+
+CachingAllocator::StreamMemory& CachingAllocator::memory_of(int stream) {
+  while (std::ssize(streams_) <= stream) streams_.push_back(std::make_unique<StreamMemory>());
+  return *streams_[stream];
+}
+
+/// A tensor that takes part of an idle segment pins all of it, for as long as the tensor lives.
+bool CachingAllocator::should_split(const StreamMemory& memory, const BlockPool::Block& block,
+                                    std::int64_t size) const {
+  if (!block.is_segment() || block.size - size <= size / 8) return true;
+  // What is pinned cannot be released to make room, so the largest segments are kept whole. The
+  // host has addresses to spare, unless they are limited.
+  if (!device_.is_cpu() && block.size > device_bytes_ / 8) return false;
+  if (device_.is_cpu() && block.size > 16 * small_pool_bytes &&
+      block.size > cpu::address_space_limit().value_or(INT64_MAX) / 8) {
+    return false;
+  }
+  // A much smaller tensor gets a segment of its own, while that is affordable.
+  const std::int64_t affordable = memory.most_in_use + memory.most_in_use / 4;
+  return size >= block.size / 2 ||
+         memory.pool.held_bytes() + size > std::max(affordable, small_pool_bytes);
+}
+
+/// Frees the oldest of the idle segments that are smaller than a new one of `size`, until the
+/// stream will hold at most an eighth more than its peak.
+void CachingAllocator::evict_for(StreamMemory& memory, std::int64_t size) noexcept {
+  if (size > device_bytes_) return;
+  const std::int64_t peak = std::max(memory.most_in_use, memory.in_use + size);
+  const std::int64_t target = std::min(peak + peak / 8, device_bytes_ - device_bytes_ / 8);
+  BlockPool& pool = memory.pool;
+  BlockPool::Block* next = pool.oldest_idle();
+  while (next != nullptr && pool.held_bytes() > std::max(target - size, small_pool_bytes)) {
+    BlockPool::Block& segment = *std::exchange(next, next->in_idle.next);
+    if (segment.size < size) discard(pool, segment);
+  }
+}
+
+/// Gives back the pages of the largest gaps between the host's tensors, until the stream will hold
+/// at most a quarter more than its peak with `size` more.
+void CachingAllocator::close_gaps_for(StreamMemory& memory, std::int64_t size, std::int64_t bytes) {
+  const std::int64_t peak = std::max(memory.most_in_use, memory.in_use + size);
+  const auto next_gap = [&]() -> BlockPool::Block* {
+    if (memory.pool.held_bytes() + size <= peak + peak / 4) return nullptr;
+    BlockPool::Block* gap = memory.pool.largest_free();
+    return gap != nullptr && gap->size >= least_discarded_bytes ? gap : nullptr;
+  };
+  if (next_gap() == nullptr) return;
+  // A request that comes round again is part of a loop, which would fault the pages in every step.
+  if (memory.gap_closers.size() == remembered_requests) memory.gap_closers.clear();
+  if (!memory.gap_closers.emplace(bytes, memory.in_use / bytes).second) return;
+  while (BlockPool::Block* gap = next_gap()) discard(memory.pool, *gap);
+}
+
+CachingAllocator::Block CachingAllocator::add_segment(StreamMemory& memory, std::int64_t size,
+                                                      std::int64_t least_size) {
+  if (device_.is_cpu() && memory.pool.cached_bytes() > 0 && crowds_address_space(size)) {
+    release(0);
+  }
+  Block block{runtime_.allocate(device_, size), size};
+  if (block.data == nullptr) {
+    release(0);
+    block = {runtime_.allocate(device_, least_size), least_size};
+  }
+  if (block.data == nullptr) {
+    fail<OutOfMemory>("out of memory on {}: {} bytes were asked for, and tensors hold {}", device_,
+                      least_size, live_.load());
+  }
+  try {
+    memory.pool.add_segment(block.data, block.capacity);
+  } catch (const std::bad_alloc&) {
+    runtime_.free(device_, block.data);
+    throw;
+  }
+  return block;
+}
+
+void CachingAllocator::free_segment(BlockPool& pool, BlockPool::Block& segment) noexcept {
+  runtime_.free(device_, segment.data);
+  pool.remove_segment(segment);
+}
+
+void CachingAllocator::discard(BlockPool& pool, BlockPool::Block& block) noexcept {
+  // Freeing a segment would not do on the host: malloc keeps the pages of its heap.
+  BlockPool::Block& merged = device_.is_cpu() ? pool.discard(block) : block;
+  if (merged.is_segment()) free_segment(pool, merged);
+}
+
+std::int64_t CachingAllocator::cached_bytes() const {
+  std::int64_t total = 0;
+  for (const auto& memory : streams_) total += memory->pool.cached_bytes();
+  return total;
 }
 
 void CachingAllocator::trim(std::int64_t bytes) noexcept {
-  while (cached_ > bytes) {
-    std::erase_if(bins_, [](const auto& bin) { return bin.second.empty(); });
-    std::vector<Cached>& oldest =
-        std::min_element(bins_.begin(), bins_.end(), [](const auto& a, const auto& b) {
-          return a.second.front().freed_at < b.second.front().freed_at;
-        })->second;
-    auto next = oldest.begin();
-    // When everything must go, the order does not matter, and a whole bin goes at once.
-    do {
-      runtime_.free(device_, next->block.data);
-      cached_ -= next->block.capacity;
-    } while (++next != oldest.end() && bytes == 0);
-    oldest.erase(oldest.begin(), next);
+  while (cached_bytes() > bytes) {
+    BlockPool* oldest = nullptr;
+    for (const auto& memory : streams_) {
+      const BlockPool::Block* idle = memory->pool.oldest_idle();
+      if (idle != nullptr &&
+          (oldest == nullptr || idle->freed_at < oldest->oldest_idle()->freed_at)) {
+        oldest = &memory->pool;
+      }
+    }
+    if (oldest == nullptr) return;
+    if (bytes == 0) {
+      discard(*oldest, *oldest->oldest_idle());
+    } else {
+      free_segment(*oldest, *oldest->oldest_idle());
+    }
+  }
+}
+
+void CachingAllocator::release(std::int64_t bytes) noexcept {
+  trim(bytes);
+  if (!device_.is_cpu() || cached_bytes() <= bytes) return;
+  for (const auto& memory : streams_) {
+    while (BlockPool::Block* gap = memory->pool.largest_free()) discard(memory->pool, *gap);
   }
 }
 
 MemoryStats CachingAllocator::stats() {
   const std::lock_guard lock(mutex_);
-  return {.live_bytes = live_, .peak_bytes = peak_, .cached_bytes = cached_, .cache_limit = limit_};
+  return {.live_bytes = live_,
+          .peak_bytes = peak_,
+          .cached_bytes = cached_bytes(),
+          .cache_limit = limit_};
 }
 
 void CachingAllocator::release_cache() {
   const std::lock_guard lock(mutex_);
-  trim(0);
+  release(0);
+  for (const auto& memory : streams_) {
+    memory->most_in_use = memory->in_use;
+    memory->gap_closers.clear();
+  }
 }
 
 void CachingAllocator::set_limit(std::int64_t bytes) {
   const std::lock_guard lock(mutex_);
   limit_ = bytes;
-  trim(bytes);
+  release(bytes);
+}
+
+bool make_room_to_map(std::int64_t bytes) {
+  if (cpu::can_map(bytes)) return true;
+  release_cached_memory();
+  return cpu::can_map(bytes);
 }
 
 }  // namespace detail

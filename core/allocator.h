@@ -3,16 +3,23 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
-#include <unordered_map>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include <spool/core/backend.h>
+#include <spool/core/block_pool.h>
 
 namespace spool::detail {
 
 /// A freed block is reused only by the stream that owned it, whose order then makes reuse safe
-/// with no waiting. Sizes are rounded up by at most an eighth, so that similar ones share blocks.
+/// with no waiting.
+///
+/// What a stream holds follows the most that it has had in use. When no free block is large enough,
+/// free ones go back to the system to make up for the new one. Only smaller blocks go, and a larger
+/// one can be split to serve their requests, so a loop soon stops asking the system.
 class CachingAllocator {
  public:
   struct Block {
@@ -25,7 +32,8 @@ class CachingAllocator {
 
   /// When the device has no room, releases the cache and tries again before throwing OutOfMemory.
   Block allocate(std::int64_t bytes, int stream);
-  void free(Block block, int stream) noexcept;
+  /// `bytes` and `stream` are those that the block was allocated with.
+  void free(Block block, std::int64_t bytes, int stream) noexcept;
 
   /// Counts memory as live or, with negative `bytes`, as no longer so.
   void count_live(std::int64_t bytes) {
@@ -41,26 +49,48 @@ class CachingAllocator {
   void set_limit(std::int64_t bytes);
 
  private:
-  struct Cached {
-    Block block;
-    std::uint64_t freed_at;
+  struct StreamMemory {
+    BlockPool pool;
+    /// The bytes that were asked for: now, and at most since the cache was last released.
+    std::int64_t in_use = 0;
+    std::int64_t most_in_use = 0;
+    /// The requests that gaps were closed for: their bytes, and the multiple of it then in use.
+    std::set<std::pair<std::int64_t, std::int64_t>> gap_closers;
   };
 
   explicit CachingAllocator(Device device);
-  /// Frees the blocks unused for longest until no more than `bytes` are cached. Needs the lock.
+
+  // All of these need the lock.
+  StreamMemory& memory_of(int stream);
+  bool should_split(const StreamMemory& memory, const BlockPool::Block& block,
+                    std::int64_t size) const;
+  void evict_for(StreamMemory& memory, std::int64_t size) noexcept;
+  void close_gaps_for(StreamMemory& memory, std::int64_t size, std::int64_t bytes);
+  Block add_segment(StreamMemory& memory, std::int64_t size, std::int64_t least_size);
+  void free_segment(BlockPool& pool, BlockPool::Block& segment) noexcept;
+  /// Gives a free block's memory back to the system. On a GPU it must be a whole segment.
+  void discard(BlockPool& pool, BlockPool::Block& block) noexcept;
+  std::int64_t cached_bytes() const;
+  /// Frees the segments unused for longest until no more than `bytes` are cached, or none is idle.
   void trim(std::int64_t bytes) noexcept;
+  /// The same, and if that is not enough the host gives back the free pages of the others.
+  void release(std::int64_t bytes) noexcept;
 
   const Device device_;
   const Runtime& runtime_;
+  /// All the memory that the process may have on the device.
+  const std::int64_t device_bytes_;
   std::atomic<std::int64_t> live_ = 0;
   std::atomic<std::int64_t> peak_ = 0;
 
   std::mutex mutex_;
-  /// By capacity and stream; each list has its oldest block first.
-  std::unordered_map<std::uint64_t, std::vector<Cached>> bins_;
+  /// By the stream's number, up to the highest that has allocated.
+  std::vector<std::unique_ptr<StreamMemory>> streams_;
   std::uint64_t clock_ = 0;
-  std::int64_t cached_ = 0;
   std::int64_t limit_;
 };
+
+/// Whether a library can map that much of the host's memory, if need be with the cache released.
+bool make_room_to_map(std::int64_t bytes);
 
 }  // namespace spool::detail

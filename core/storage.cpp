@@ -76,13 +76,14 @@ void Storage::release_memory() noexcept {
   } catch (const Error&) {
     return;  // The device has failed or is shutting down, so the block is not safe to reuse.
   }
-  allocator.free({data, capacity}, stream);
+  allocator.free({data, capacity}, bytes, stream);
 }
 
 Ref<Storage> borrow_storage(void* data, Device device, std::function<void()> release) {
   auto* storage = new BorrowedStorage;
   storage->data = static_cast<std::byte*>(data);
   storage->device = device;
+  storage->is_shared = true;
   storage->release = std::move(release);
   return Ref<Storage>::adopt(storage);
 }

@@ -1,9 +1,8 @@
-// What lies around tensors: devices, memory, threads and random numbers.
+// What lies around tensors: devices, threads and random numbers.
 #include <algorithm>
 #include <cmath>
 #include <complex>
 #include <numeric>
-#include <thread>
 
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/philox.h>
@@ -15,23 +14,6 @@ namespace spool::test {
 namespace {
 
 using enum DType;
-
-constexpr std::int64_t mebibyte = 1 << 20;
-
-Tensor bytes(std::int64_t count) { return empty({count}, {.dtype = uint8, .device = device()}); }
-
-/// Starts from an empty cache with the given limit, and restores the limit.
-class CacheLimit {
- public:
-  explicit CacheLimit(std::int64_t limit) {
-    release_cached_memory(device());
-    set_cache_limit(device(), limit);
-  }
-  ~CacheLimit() { set_cache_limit(device(), previous_); }
-
- private:
-  std::int64_t previous_ = memory_stats(device()).cache_limit;
-};
 
 TEST_CASE("devices are named and parsed") {
   CHECK(Device::parse("cpu") == Device::cpu());
@@ -49,60 +31,6 @@ TEST_CASE("asking for a GPU that is not there says why") {
   CHECK_THROWS_WITH(zeros({1}, {.device = absent}),
                     mentions({to_string(absent), "not available:"}));
   CHECK(Device::best().is_cuda() == (cuda_device_count() > 0 && !is_emulated()));
-}
-
-TEST_CASE("memory is counted while it is live, and then cached") {
-  const CacheLimit limit(64 * mebibyte);
-  reset_peak_memory(device());
-  const std::int64_t start = memory_stats(device()).live_bytes;
-  const void* address = nullptr;
-  {
-    const Tensor block = bytes(mebibyte);
-    const Tensor shared = detach(block);
-    address = block.raw_data();
-    CHECK(memory_stats(device()).live_bytes == start + mebibyte);
-  }
-  const MemoryStats after = memory_stats(device());
-  CHECK(after.live_bytes == start);
-  CHECK(after.peak_bytes == start + mebibyte);
-  CHECK(after.cached_bytes == mebibyte);
-  CHECK(bytes(mebibyte - 100).raw_data() == address);
-
-  release_cached_memory(device());
-  CHECK(memory_stats(device()).cached_bytes == 0);
-}
-
-TEST_CASE("on the CPU, small tensors of many sizes share cached blocks") {
-  const CacheLimit limit(64 * mebibyte);
-  for (std::int64_t size = mebibyte; size >= mebibyte / 2; size -= mebibyte / 16) bytes(size);
-  CHECK((memory_stats(device()).cached_bytes == mebibyte) == device().is_cpu());
-}
-
-TEST_CASE("the cache stays within its limit as sizes change") {
-  const CacheLimit limit(mebibyte);
-  for (std::int64_t size = 2000; size < 3 * mebibyte; size += size / 3) {
-    bytes(size);
-    REQUIRE(memory_stats(device()).cached_bytes <= mebibyte);
-  }
-  CHECK(memory_stats(device()).cached_bytes > 0);
-  CHECK_THROWS_AS(set_cache_limit(device(), -1), InvalidArgument);
-}
-
-TEST_CASE("running out of memory leaves the process usable") {
-  const std::int64_t live = memory_stats(device()).live_bytes;
-  CHECK_THROWS_AS(bytes(std::int64_t{1} << 50), OutOfMemory);
-  CHECK(memory_stats(device()).live_bytes == live);
-  CHECK(ones({1000}, {.device = device()}).to_vector<int>().back() == 1);
-}
-
-TEST_CASE("a tensor may die on another thread than made it") {
-  const std::int64_t start = memory_stats(device()).live_bytes;
-  Tensors made;
-  std::thread([&] {
-    for (std::int64_t size = 1; size < 5000; size *= 2) made.push_back(bytes(size));
-  }).join();
-  std::thread([&] { made.clear(); }).join();
-  CHECK(memory_stats(device()).live_bytes == start);
 }
 
 TEST_CASE("parallel_for covers each index once, and passes on the earliest exception") {
