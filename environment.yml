@@ -18,6 +18,7 @@ dependencies:
   - fmt
   - libhwy
   - libopenblas * *openmp*
+  - libzip
   - metis
   - nlohmann_json
   - onednn * omp*
@@ -33,6 +34,8 @@ dependencies:
   - zlib
   # Tests
   - catch2
+  - gmock
+  - gtest
   - libboost-devel
 variables:
   SPOOL_HAS_PACKAGES: "1"

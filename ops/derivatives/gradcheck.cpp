@@ -2,12 +2,17 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ostream>
 
 #include <spool/autograd/grad_mode.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
-#include <spool/ops/derivatives/checker.h>
+#include <spool/ops/derivatives/checker/checker.h>
 #include <spool/ops/derivatives/gradcheck.h>
+
+std::ostream& spool::operator<<(std::ostream& stream, const GradcheckResult& result) {
+  return stream << result.report();
+}
 
 namespace spool::detail {
 namespace {
@@ -33,11 +38,7 @@ bool is_broadcast(const Tensor& x) {
 /// A copy that keeps x's strides, so that a fault which depends on them is still there to find.
 Tensor copy_in_kind(const Tensor& x) {
   if (x.is_contiguous() || is_broadcast(x)) return copy_of(x);
-  std::int64_t span = 1;
-  for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
-    span += (x.shape()[axis] - 1) * x.strides()[axis];
-  }
-  Tensor twin = view(allocate({span}, x), x.shape(), x.strides());
+  Tensor twin = view(allocate({extent_of(x.shape(), x.strides())}, x), x.shape(), x.strides());
   copy(twin, x);
   return twin;
 }
@@ -143,8 +144,8 @@ GradcheckResult check_gradients(const CheckedFunction& function, const ValuesAnd
   const RandomState state = random_state();
   const RandomScope scope(state);
   std::vector<CsrPattern> output_patterns;
-  const auto call = [&] {
-    ValuesAndPatterns outputs = function(variables);
+  const auto call = [&](const std::vector<Tensor>& arguments) {
+    ValuesAndPatterns outputs = function(arguments);
     if (output_patterns.empty()) output_patterns = outputs.patterns;
     if (outputs.patterns.size() == output_patterns.size() &&
         !same_patterns(outputs.patterns, output_patterns)) {
@@ -152,11 +153,12 @@ GradcheckResult check_gradients(const CheckedFunction& function, const ValuesAnd
     }
     return std::move(outputs.values);
   };
-  GradcheckResult result = check_orders(Subject(call, variables, state, mirrors), options);
+  GradcheckResult result =
+      check_orders(Subject({call, variables, captured, state, mirrors}), options);
   if (!result.mismatch()) return result;
   // Above the first order, the outputs are the gradients of the inputs.
   const GradientMismatch& at = *result.mismatch();
-  return {false,
+  return {GradcheckResult::Verdict::failed,
           result.report() + locate("input", inputs.patterns, at.input, at.input_index) +
               locate("output", at.order == 1 ? output_patterns : inputs.patterns, at.output,
                      at.output_index),

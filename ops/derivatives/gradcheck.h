@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <iosfwd>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -20,12 +21,14 @@ struct GradcheckOptions {
   ByName by_name = ByName();
   /// 2 also checks the gradient's own gradients, for the inputs and for the seed; and so on.
   int order = 1;
-  /// Compares one random direction for each input and output, in a handful of calls, instead of
-  /// every entry of the Jacobian. A mismatch is then narrowed down to one entry for the report.
+  /// Compares a few directional derivatives for each input and output, instead of every entry of
+  /// the Jacobian too. A mismatch is then narrowed down to one entry for the report.
   bool fast = false;
-  /// An entry passes if |analytic - numeric| <= atol + rtol * |numeric|. Unset values follow the
-  /// least precise dtype among the inputs and outputs: docs/autograd.md has the table.
+  /// The step of the first finite difference, and the largest. Unset, steps follow the function.
   std::optional<double> step = std::nullopt;
+  /// An entry is right if |analytic - numeric| <= atol + rtol * |numeric|. Unless both are set, the
+  /// measured error of the finite difference is allowed too, `atol` is 0 and `rtol` follows the
+  /// dtype: docs/autograd.md has the table.
   std::optional<double> atol = std::nullopt;
   std::optional<double> rtol = std::nullopt;
   /// How far two backward passes of one graph may differ.
@@ -46,22 +49,51 @@ struct GradientMismatch {
   double numeric = 0;
 };
 
+/// The smallest errors that a check could have seen, where it was least sensitive.
+struct GradcheckResolution {
+  double entry = 0;  ///< In one entry of the Jacobian.
+  double scale = 0;  ///< In a factor on the whole gradient of one input: 0.01 is 1%.
+};
+
 class GradcheckResult {
  public:
-  GradcheckResult(bool passed, std::string report, std::optional<GradientMismatch> mismatch = {})
-      : passed_(passed), report_(std::move(report)), mismatch_(std::move(mismatch)) {}
+  enum class Verdict : std::uint8_t { passed, failed, inconclusive };
 
-  explicit operator bool() const { return passed_; }
-  /// What was checked; on failure the input, the element, both values and a likely cause.
+  GradcheckResult(Verdict verdict, std::string report,
+                  std::optional<GradientMismatch> mismatch = {},
+                  GradcheckResolution resolution = {})
+      : verdict_(verdict),
+        report_(std::move(report)),
+        mismatch_(std::move(mismatch)),
+        resolution_(resolution) {}
+
+  /// Whether it passed.
+  explicit operator bool() const { return verdict_ == Verdict::passed; }
+  /// GoogleTest's AssertionResult, so that a failed EXPECT_TRUE prints the report.
+  template <class Assertion>
+    requires requires(const Assertion& assertion) { assertion.failure_message(); }
+  operator Assertion() const {
+    return Assertion(static_cast<bool>(*this)) << report_;
+  }
+  /// Whether rounding or a kink kept it from telling a right gradient from a wrong one.
+  bool inconclusive() const { return verdict_ == Verdict::inconclusive; }
+  /// What was checked and how finely; on failure the input, the element, both values and a likely
+  /// cause.
   const std::string& report() const { return report_; }
-  /// The worst entry, if the check failed on one.
+  /// The entry that the report shows, if a derivative was wrong.
   const std::optional<GradientMismatch>& mismatch() const { return mismatch_; }
+  /// For a check that passed or was inconclusive.
+  const GradcheckResolution& resolution() const { return resolution_; }
 
  private:
-  bool passed_;
+  Verdict verdict_;
   std::string report_;
   std::optional<GradientMismatch> mismatch_;
+  GradcheckResolution resolution_;
 };
+
+/// Writes the report.
+std::ostream& operator<<(std::ostream& stream, const GradcheckResult& result);
 
 namespace detail {
 
@@ -128,7 +160,8 @@ GradcheckResult check_function(Function& function, const Inputs& inputs,
 /// perturbed in place. Every call sees the same random state. The inputs' values and gradients and
 /// that state are left as they were found, though other effects of the function, such as running
 /// statistics, are not undone. A non-finite output, or nothing to check, is a failure. An
-/// exception from the function or its backward passes through.
+/// exception from the function or its backward passes through, unless a step led to it: that is
+/// taken for the edge of the function's domain.
 template <class Function>
 GradcheckResult gradcheck(Function&& function, TensorList inputs,
                           const GradcheckOptions& options = {}) {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <spool/ops/derivatives/checker/subject.h>
 #include <spool/ops/derivatives/gradcheck.h>
-#include <spool/ops/derivatives/subject.h>
 
 namespace spool::detail {
 
