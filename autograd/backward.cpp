@@ -1,4 +1,7 @@
 #include <spool/autograd/backward.h>
+
+#include <algorithm>
+
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/pass.h>
 #include <spool/core/check.h>
@@ -53,10 +56,17 @@ std::vector<Tensor> checked_seeds(std::string_view op, TensorList outputs, Tenso
 std::vector<Tensor> gradients(TensorList outputs, TensorList seeds, TensorList inputs,
                               const GradOptions& options) {
   const GradMode mode(options.create_graph);
-  Pass pass(outputs, seeds, options.retain_graph || options.create_graph);
+  // Nothing older than every input leads to one, so the pass need not look at that part of the
+  // tape.
+  std::uint64_t oldest = UINT64_MAX;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].defined()) fail("grad: input {} is an unset tensor", i);
     if (!inputs[i].requires_grad()) fail("grad: input {} does not require a gradient", i);
+    oldest = std::min(oldest, node_of(inputs[i])->order);
+  }
+  Pass pass(outputs, seeds, options.retain_graph || options.create_graph,
+            std::max<std::uint64_t>(oldest, 1));
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!options.allow_unused && !pass.reaches(inputs[i])) {
       fail("grad: the output does not depend on input {}; allow_unused permits that", i);
     }
@@ -115,7 +125,7 @@ Tensor to_dense(const RowSparse& sparse) {
       fail("to_dense: row {} is out of range for shape {}", row, sparse.shape);
     }
   }
-  return densify({&sparse, 1});
+  return densify(sparse);
 }
 
 }  // namespace spool

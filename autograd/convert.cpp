@@ -46,6 +46,7 @@ Tensor contiguous(const Tensor& x) {
 
 Tensor detach(const Tensor& x) {
   check_defined("detach", "the input", x);
+  report_escape(x);
   return alias(x);
 }
 

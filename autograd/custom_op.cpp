@@ -1,7 +1,10 @@
 #include <algorithm>
+#include <optional>
 
 #include <spool/autograd/custom_op.h>
+#include <spool/autograd/layout_trial.h>
 #include <spool/autograd/record.h>
+#include <spool/autograd/tape_watch.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
@@ -32,11 +35,15 @@ class CustomNode final : public Node {
                                  CustomFunction rule) {
     Context context(op);
     for (const Tensor& input : inputs) context.needed_.push_back(is_recorded(input));
+    std::vector<Tensor> given;
     std::vector<Tensor> computed;
     {
       const OpScope scope(op.c_str());
-      const NoGrad unrecorded;
-      computed = forward(context, {inputs.begin(), inputs.end()});
+      {
+        const NoGrad unrecorded;
+        for (const Tensor& input : inputs) given.push_back(LayoutTrial::input(input));
+        computed = forward(context, given);
+      }
       for (const Tensor& value : computed) scope.check(value, inputs);
     }
 
@@ -53,8 +60,10 @@ class CustomNode final : public Node {
     auto* node = new CustomNode(std::move(op), std::move(rule));
     connect(node, inputs, differentiable);
     for (const Tensor& result : results) node->is_on_tape_.push_back(result.requires_grad());
-    for (const Tensor& kept : context.saved_) {
+    for (Tensor& kept : context.saved_) {
       const auto is_kept = [&](const Tensor& other) { return other.is(kept); };
+      const auto stand_in = std::find_if(given.begin(), given.end(), is_kept);
+      if (stand_in != given.end()) kept = inputs[stand_in - given.begin()];
       const auto output = std::find_if(computed.begin(), computed.end(), is_kept);
       const bool is_input = std::any_of(inputs.begin(), inputs.end(), is_kept);
       const bool is_output = !is_input && output != computed.end();
@@ -70,23 +79,30 @@ class CustomNode final : public Node {
 
   void apply(Backward& tape) override {
     Context context(op_);
-    for (std::size_t i = 0; i < saved_count_; ++i) context.save(tape.saved(i));
+    for (std::size_t i = 0; i < saved_count_; ++i) context.save(LayoutTrial::input(tape.saved(i)));
     for (std::size_t i = 0; i < inputs.size(); ++i) context.needed_.push_back(tape.needs(i));
 
     std::vector<Tensor> received;
     received.reserve(is_on_tape_.size());
     std::size_t output = 0;
     for (const bool is_on_tape : is_on_tape_) {
-      received.push_back(is_on_tape ? traceable(tape.grad(output++)) : Tensor());
+      received.push_back(is_on_tape ? LayoutTrial::gradient(traceable(tape.grad(output++)))
+                                    : Tensor());
     }
+    std::optional<TapeWatch> watch;
+    // gradcheck can do better than an error: it shows which second derivative is wrong.
+    if (grad_enabled() && !LayoutTrial::is_running()) watch.emplace();
     const std::vector<Tensor> gradients = rule_(context, received);
+    const bool has_left_tape = watch && watch->was_left();
+    watch.reset();
     if (gradients.size() != inputs.size()) {
       fail<Error>("{}: backward returned {} gradients for {} inputs", op_, gradients.size(),
                   inputs.size());
     }
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       const Tensor& gradient = gradients[i];
-      const bool is_untraced = grad_enabled() && gradient.defined() && !gradient.requires_grad();
+      const bool is_untraced =
+          grad_enabled() && gradient.defined() && (has_left_tape || !gradient.requires_grad());
       tape.set(i, is_untraced ? tape.without_derivative(gradient) : gradient);
     }
   }

@@ -49,9 +49,9 @@ std::vector<Tensor> run_custom_op(std::string name, TensorList inputs,
 /// For several outputs, forward returns a vector, backward takes one, and so does the caller.
 /// Backward gives one gradient for each input, unset where it is zero or not needed.
 ///
-/// The op can be differentiated again if backward uses spool's ops on saved inputs and outputs. If
-/// it saves another floating tensor, or returns a gradient computed outside the tape, a second
-/// derivative throws.
+/// The op can be differentiated again if backward uses spool's ops, or other custom ops, on saved
+/// inputs and outputs. A second derivative throws if forward saves another floating tensor, or if
+/// backward reads the elements of its tensors, detaches them or turns recording off.
 template <class Forward, class Derivative>
 auto custom_op(std::string name, TensorList inputs, Forward forward, Derivative backward) {
   using Tensors = std::vector<Tensor>;

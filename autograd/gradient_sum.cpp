@@ -1,6 +1,11 @@
 #include <spool/autograd/gradient_sum.h>
+
+#include <algorithm>
+
+#include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
 #include <spool/core/kernels.h>
+#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 
 namespace spool::detail {
@@ -12,11 +17,45 @@ Tensor sum_in_new_memory(const Tensor& a, const Tensor& b) {
   return sum;
 }
 
+Tensor zeroed(const Shape& shape, DType dtype, Device device) {
+  Tensor zeros = allocate(shape, dtype, device);
+  fill(zeros, 0);
+  return zeros;
+}
+
 }  // namespace
 
+void Subset::scatter_add(const Tensor& whole, const Tensor& part) const {
+  add_into(view_of(whole), part);
+}
+
+/// A TapeLink, since those are destroyed without recursion, and views may nest to any depth.
+struct GradientSum::Part final : TapeLink {
+  TensorType whole;
+  std::unique_ptr<const Subset> subset;
+  GradientSum gradient;
+  Ref<TapeLink> older;
+
+  const Part* next() const { return static_cast<const Part*>(older.get()); }
+};
+
+const GradientSum::Part* GradientSum::newest_part() const {
+  return static_cast<const Part*>(parts_.get());
+}
+
+void GradientSum::count_terms(int count) {
+  terms_ = static_cast<std::uint8_t>(std::min(terms_ + count, many_terms));
+}
+
 void GradientSum::add(Tensor gradient) {
+  dtype_ = gradient.dtype();
   if (!dense_.defined()) {
     dense_ = std::move(gradient);
+  } else if (dtype_ != compute_dtype(dtype_)) {
+    // It waits, since a sum of only two terms is rounded once without a copy in float32.
+    GradientSum term;
+    term.add(std::move(gradient));
+    return add({dense_.shape(), dtype_, dense_.device()}, nullptr, std::move(term));
   } else if (is_recorded(dense_, gradient)) {
     Tensor sum = sum_in_new_memory(dense_, gradient);
     record("add", {dense_, gradient}, sum, [](Backward& tape) {
@@ -32,20 +71,137 @@ void GradientSum::add(Tensor gradient) {
   } else {
     dense_ = sum_in_new_memory(dense_, gradient);
   }
+  count_terms(1);
 }
 
-Tensor GradientSum::take_dense() {
-  if (is_sparse()) return densify(std::exchange(sparse_, {}));
-  if (!sparse_.empty()) {
-    if (!is_exclusive(dense_)) dense_ = copy_of(dense_);
-    for (const RowSparse& part : sparse_) add_into(dense_, part);
-    sparse_.clear();
+void GradientSum::add(RowSparse gradient) {
+  dtype_ = gradient.values.dtype();
+  waiting_size_ += gradient.values.numel();
+  sparse_.push_back(std::move(gradient));
+  count_terms(many_terms);
+}
+
+void GradientSum::add(const TensorType& whole, std::unique_ptr<const Subset> subset,
+                      GradientSum part) {
+  part.keep_compact();
+  auto* newest = new Part;
+  newest->older = std::exchange(parts_, Ref<TapeLink>::adopt(newest));
+  dtype_ = whole.dtype;
+  waiting_size_ += part.size();
+  count_terms(subset && subset->may_repeat() ? many_terms : part.terms_);
+  newest->whole = whole;
+  newest->subset = std::move(subset);
+  newest->gradient = std::move(part);
+  // Twice the size, so that a settled sum which passes back through a chain of views leaves room
+  // for as much again before it is copied once more.
+  if (waiting_size_ / 2 > whole.shape.numel()) settle(compute_dtype(dtype_));
+}
+
+/// A small view that waits would keep the whole of a large gradient alive.
+void GradientSum::keep_compact() {
+  constexpr std::int64_t slack = 8;
+  if (!dense_.defined()) return;
+  const std::int64_t bytes = dense_.numel() * size_of(dense_.dtype());
+  if (body_of(dense_).storage->bytes / slack > bytes) dense_ = clone(dense_);
+}
+
+template <class Descend, class Visit>
+void GradientSum::walk(const Tensor& place, const Descend& descend, const Visit& visit) const {
+  SmallVector<std::pair<const GradientSum*, Tensor>, 8> queue;
+  queue.emplace_back(this, place);
+  for (std::size_t i = 0; i < queue.size(); ++i) {
+    const auto [sum, outer] = std::move(queue[i]);
+    visit(*sum, outer);
+    for (const Part* part = sum->newest_part(); part != nullptr; part = part->next()) {
+      Tensor inner = part->subset ? descend(*part, outer) : outer;
+      if (inner.defined()) queue.emplace_back(&part->gradient, std::move(inner));
+    }
   }
+}
+
+void GradientSum::write_to(const Tensor& out, bool overwrites) const {
+  const auto descend = [](const Part& part, const Tensor& whole) {
+    Tensor view = part.subset->view_of(whole);
+    if (!view.defined()) {
+      const NoGrad unrecorded;
+      GradientSum inner = part.gradient;
+      part.subset->scatter_add(
+          whole, whole.dtype() == inner.dtype_ ? inner.take_dense() : inner.take_unrounded());
+    }
+    return view;
+  };
+  walk(out, descend, [&](const GradientSum& sum, const Tensor& place) {
+    for (const RowSparse& rows : sum.sparse_) add_into(place, rows);
+    if (!sum.dense_.defined()) return;
+    if (overwrites) return copy(place, sum.dense_);
+    add_into(place, sum.dense_);
+  });
+}
+
+void GradientSum::add_to(const Tensor& out) const {
+  if (!parts_ && sparse_.empty()) return add_into(out, dense_);
+  write_to(out, /*overwrites=*/false);
+}
+
+/// One node stands for the whole sum. Its rule reads each term's subset of the gradient.
+void GradientSum::record_terms(const Tensor& sum) const {
+  std::vector<Tensor> terms;
+  walk(
+      sum, [](const Part& /*part*/, const Tensor& place) { return place; },
+      [&](const GradientSum& inner, const Tensor& /*place*/) { terms.push_back(inner.dense_); });
+  if (!is_recorded(terms)) return;
+  GradientSum layout;
+  layout.parts_ = parts_;
+  record_many("add", terms, {sum}, [layout](Backward& tape) {
+    std::size_t input = 0;
+    layout.walk(
+        tape.grad(), [](const Part& part, const Tensor& whole) { return part.subset->read(whole); },
+        [&](const GradientSum& /*inner*/, const Tensor& gradient) {
+          if (tape.needs(input)) tape.set(input, astype(gradient, tape.input(input).dtype));
+          ++input;
+        });
+  });
+}
+
+void GradientSum::settle(DType dtype) {
+  const OpScope scope("sum gradients");
+  Tensor base = std::exchange(dense_, {});
+  Tensor sum;
+  if (base.defined()) {
+    const bool is_reusable = !is_recorded(base) && base.dtype() == dtype && is_exclusive(base);
+    sum = is_reusable ? alias(base) : copy_of(base, dtype, base.device());
+  } else if (const Part* part = newest_part(); part != nullptr) {
+    sum = zeroed(part->whole.shape, dtype, part->whole.device);
+  } else {
+    sum = zeroed(sparse_[0].shape, dtype, sparse_[0].values.device());
+  }
+  write_to(sum, /*overwrites=*/terms_ == 1);
+  if (grad_enabled()) {
+    dense_ = std::move(base);
+    record_terms(sum);
+  }
+  dense_ = std::move(sum);
+  if (dtype != dtype_) terms_ = many_terms;
+  sparse_.clear();
+  parts_ = {};
+  waiting_size_ = 0;
+}
+
+Tensor GradientSum::take_unrounded() {
+  if (parts_ || !sparse_.empty()) settle(terms_ == 1 ? dtype_ : compute_dtype(dtype_));
+  terms_ = 0;
   return std::move(dense_);
 }
 
+Tensor GradientSum::take_dense() {
+  if (parts_ && terms_ < many_terms) settle(dtype_);
+  Tensor sum = take_unrounded();
+  if (sum.dtype() != dtype_) return astype(sum, dtype_);
+  return sum;
+}
+
 RowSparse GradientSum::take_sparse() {
-  std::vector<RowSparse> parts = std::exchange(sparse_, {});
+  std::vector<RowSparse> parts = std::exchange(*this, {}).sparse_;
   return parts.size() == 1 ? std::move(parts[0]) : join(parts);
 }
 
@@ -55,13 +211,19 @@ void add_into(const Tensor& out, const Tensor& gradient) {
 
 void add_into(const Tensor& out, const RowSparse& gradient) {
   if (gradient.values.numel() == 0) return;
-  backend(out.device()).core.add_rows(out, packed(gradient.rows), packed(gradient.values));
+  const Tensor sum = out.is_contiguous() ? out : zeroed(out.shape(), out.dtype(), out.device());
+  backend(out.device())
+      .core.add_rows(sum, packed(gradient.rows), packed(gradient.values, out.dtype()));
+  if (!sum.is(out)) add_into(out, sum);
 }
 
-Tensor densify(std::span<const RowSparse> parts) {
-  Tensor dense = allocate(parts[0].shape, parts[0].values);
-  fill(dense, 0);
-  for (const RowSparse& part : parts) add_into(dense, part);
+void refresh_master(const Tensor& master, const Tensor& rounded) {
+  if (master.numel() > 0) backend(master.device()).core.refresh(master, rounded);
+}
+
+Tensor densify(const RowSparse& sparse) {
+  Tensor dense = zeroed(sparse.shape, sparse.values.dtype(), sparse.values.device());
+  add_into(dense, sparse);
   return dense;
 }
 

@@ -18,9 +18,10 @@ HookId add_hook(const Tensor& x, std::function<Tensor(const Tensor&)> hook);
 }
 
 /// Calls `hook` with x's whole gradient, dense, in each pass that computes it, before it is stored
-/// or passed on. The hook returns a replacement, an unset tensor or nothing, and must not write to
-/// its argument. Hooks run in the order added. One that captures x keeps x alive until it is
-/// removed. Do not add or remove a hook during a pass over x.
+/// or passed on. The hook returns a replacement, an unset tensor or nothing. It may write to its
+/// argument, which shares memory with no other gradient. Hooks run in the order added, and one that
+/// a hook on x adds or removes counts from the next pass. One that captures x keeps x alive until
+/// it is removed.
 template <class Hook>
 HookId register_hook(const Tensor& x, Hook hook) {
   if constexpr (std::is_void_v<std::invoke_result_t<Hook&, const Tensor&>>) {

@@ -17,69 +17,108 @@ Tensor privately(const Tensor& x) {
 
 void Leaf::accumulate(GradientSum& gradient) {
   const std::lock_guard lock(mutex_);
-  drop_stale_sparse();
-  if (!gradient.is_sparse()) {
-    make_dense();
-    sparse_.clear();
-    const Tensor part = gradient.take_dense();
-    if (!dense_.defined()) {
-      dense_ = privately(part);
-      return;
-    }
-    add_into(dense_, part);
-    mark_written(dense_);
+  notice_writes();
+  if (gradient.is_sparse() && (!has_dense() || !sparse_.empty())) {
+    if (has_dense()) add_to_dense(gradient);
+    const RowSparse part = gradient.take_sparse();
+    sparse_.push_back({privately(part.rows), privately(part.values), part.shape});
+    sparse_version_ = version_of(sparse_[0].values);
     return;
   }
-  const RowSparse part = gradient.take_sparse();
-  if (!dense_.defined() || !sparse_.empty()) {
-    sparse_.push_back({privately(part.rows), privately(part.values), part.shape});
+  make_dense();
+  sparse_.clear();
+  if (has_dense()) {
+    add_to_dense(gradient);
+  } else {
+    start_dense(gradient);
   }
-  if (dense_.defined()) {
-    add_into(dense_, part);
-    mark_written(dense_);
-    agreed_version_ = body_of(dense_).storage->version;
-  }
+  gradient = {};
 }
 
 void Leaf::clear() {
   const std::lock_guard lock(mutex_);
   dense_ = Tensor();
+  master_ = Tensor();
   sparse_.clear();
 }
 
 bool Leaf::has_gradient() {
   const std::lock_guard lock(mutex_);
-  return dense_.defined() || !sparse_.empty();
+  return has_dense() || !sparse_.empty();
 }
 
 bool Leaf::is_sparse() {
   const std::lock_guard lock(mutex_);
-  drop_stale_sparse();
+  notice_writes();
   return !sparse_.empty();
 }
 
 Tensor Leaf::dense() {
   const std::lock_guard lock(mutex_);
+  notice_writes();
   make_dense();
+  if (!dense_.defined() && master_.defined()) {
+    dense_ = copy_of(master_, outputs[0].dtype, master_.device());
+    dense_version_ = version_of(dense_);
+  }
   return dense_;
 }
 
 RowSparse Leaf::sparse() {
   const std::lock_guard lock(mutex_);
-  drop_stale_sparse();
+  notice_writes();
   if (sparse_.empty()) return {};
-  if (sparse_.size() > 1) sparse_ = {join(sparse_)};
+  if (sparse_.size() > 1) {
+    sparse_ = {join(sparse_)};
+    sparse_version_ = version_of(sparse_[0].values);
+  }
   return sparse_[0];
 }
 
-void Leaf::drop_stale_sparse() {
-  if (dense_.defined() && body_of(dense_).storage->version != agreed_version_) sparse_.clear();
+void Leaf::notice_writes() {
+  if (!master_.defined() && sparse_.empty()) return;
+  if (dense_.defined() && version_of(dense_) != dense_version_) {
+    master_ = Tensor();
+    sparse_.clear();
+  } else if (!sparse_.empty() && version_of(sparse_[0].values) != sparse_version_) {
+    sparse_version_ = version_of(sparse_[0].values);
+    dense_ = Tensor();
+    master_ = Tensor();
+  }
 }
 
 void Leaf::make_dense() {
-  if (dense_.defined() || sparse_.empty()) return;
-  dense_ = densify(sparse_);
-  agreed_version_ = body_of(dense_).storage->version;
+  if (has_dense() || sparse_.empty()) return;
+  GradientSum sum;
+  for (const RowSparse& part : sparse_) sum.add(part);
+  start_dense(sum);
+}
+
+void Leaf::start_dense(GradientSum& gradient) {
+  const Tensor sum = gradient.take_unrounded();
+  Tensor& form = sum.dtype() == outputs[0].dtype ? dense_ : master_;
+  form = privately(sum);
+  dense_version_ = version_of(form);
+}
+
+void Leaf::add_to_dense(const GradientSum& gradient) {
+  const DType dtype = outputs[0].dtype;
+  if (dtype == compute_dtype(dtype)) {
+    gradient.add_to(dense_);
+  } else {
+    if (!master_.defined()) {
+      master_ = copy_of(dense_, compute_dtype(dtype), dense_.device());
+    } else if (dense_.defined()) {
+      refresh_master(master_, dense_);  // A write through a pointer changes no version.
+    }
+    gradient.add_to(master_);
+    // Rounding waits for the next reader, unless an earlier one still holds the tensor.
+    if (dense_.defined() && is_exclusive(dense_)) dense_ = Tensor();
+    if (!dense_.defined()) return;
+    copy(dense_, master_);
+  }
+  mark_written(dense_);
+  dense_version_ = version_of(dense_);
 }
 
 }  // namespace detail

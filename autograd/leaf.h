@@ -26,15 +26,23 @@ class Leaf final : public Node {
   RowSparse sparse();
 
  private:
-  void drop_stale_sparse();
+  bool has_dense() const { return dense_.defined() || master_.defined(); }
+  /// Drops the forms of the gradient that a write to another has made stale.
+  void notice_writes();
   void make_dense();
+  void start_dense(GradientSum& gradient);
+  void add_to_dense(const GradientSum& gradient);
 
   std::mutex mutex_;
-  /// Each of these is absent or the whole gradient. Both are present once the dense form of a
-  /// sparse gradient has been read, until somebody writes to that.
+  // Each of these three is absent or the whole gradient. Reading one form makes it from another,
+  // and both are then kept until somebody writes to one.
   Tensor dense_;
+  /// In float32, for a 16-bit leaf whose gradient has several terms.
+  Tensor master_;
   std::vector<RowSparse> sparse_;
-  std::uint32_t agreed_version_ = 0;
+  /// The versions of dense_, and of the values of sparse_[0], when the forms last agreed.
+  std::uint32_t dense_version_ = 0;
+  std::uint32_t sparse_version_ = 0;
 };
 
 }  // namespace spool::detail

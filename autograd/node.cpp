@@ -1,5 +1,7 @@
 #include <atomic>
+#include <map>
 
+#include <spool/autograd/fingerprint.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/node.h>
 #include <spool/core/check.h>
@@ -10,11 +12,13 @@ namespace {
 
 std::atomic<std::uint64_t> next_order = 1;
 
-std::uint32_t version_of(const Tensor& tensor) {
-  return body_of(tensor).storage->version.load(std::memory_order_relaxed);
-}
-
 }  // namespace
+
+struct Node::Digests : std::map<std::size_t, Digest> {};
+
+Node::Node(const char* op, std::uint64_t position) : name(op), order(position) {}
+
+Node::~Node() = default;
 
 Node::Node(const char* op) : Node(op, next_order.fetch_add(1, std::memory_order_relaxed)) {}
 
@@ -29,11 +33,27 @@ void Node::add_output(const Tensor& output) {
 void Node::save_one(const Tensor& tensor) {
   if (!tensor.defined()) return saved_.emplace_back(Tensor(), 0U, -1);
   const TensorBody& body = body_of(tensor);
+  if (Fingerprint* print = Fingerprint::current()) print->add_saved(tensor);
+  if (body.storage->is_shared.load(std::memory_order_relaxed)) [[unlikely]] {
+    if (!digests_) digests_ = std::make_unique<Digests>();
+    digests_->try_emplace(saved_.size(), tensor);
+  }
   // An output, or a view of one, owns this node, so keeping its handle would close a cycle.
   const bool is_output = body.node.get() == this;
   const bool owns_this = is_output || (body.base && body.base->node.get() == this);
   saved_.emplace_back(owns_this ? alias(tensor) : tensor, version_of(tensor),
                       is_output ? static_cast<std::int32_t>(body.output) : -1);
+}
+
+void Node::check_digest(std::size_t index) const {
+  const auto then = digests_->find(index);
+  if (then == digests_->end()) return;
+  const Tensor& tensor = saved_[index].tensor;
+  if (Digest(tensor).value() == then->second.value()) return;
+  fail<Error>(
+      "backward: a tensor of shape {} that {} saved lies in memory that other code has since "
+      "changed; give the op a clone, or change it after the backward pass",
+      tensor.shape(), name);
 }
 
 Tensor Node::saved(std::size_t index) {
@@ -50,6 +70,7 @@ Tensor Node::saved(std::size_t index) {
         "clone, or after the backward pass",
         entry.tensor.shape(), name);
   }
+  if (digests_) check_digest(index);
   if (entry.output < 0 || !grad_enabled()) return entry.tensor;
   Tensor output = alias(entry.tensor);
   body_of(output).node = Ref<TapeLink>::share(this);
@@ -61,6 +82,7 @@ void Node::release_saved() {
   if (saved_.empty()) return;
   released_ = true;
   saved_.clear();
+  digests_.reset();
 }
 
 }  // namespace spool::detail

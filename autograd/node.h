@@ -37,6 +37,8 @@ struct Hook {
 
 class Node : public TapeLink {
  public:
+  ~Node() override;
+
   /// Sends the gradients of the outputs on to the inputs.
   virtual void apply(Backward& tape) = 0;
 
@@ -64,7 +66,8 @@ class Node : public TapeLink {
   }
   /// Makes `output`, a new handle that nobody else holds, this node's next output.
   void add_output(const Tensor& output);
-  /// Throws if the tensor was written to since it was saved, or already released.
+  /// Throws if the tensor was written to since it was saved, or already released. Memory that other
+  /// code shares is compared by its digest.
   Tensor saved(std::size_t index);
   void release_saved();
 
@@ -80,7 +83,7 @@ class Node : public TapeLink {
   bool accepts_row_sparse = false;
 
  protected:
-  Node(const char* op, std::uint64_t position) : name(op), order(position) {}
+  Node(const char* op, std::uint64_t position);
   /// A node that is newer than all others. `op` must outlive it.
   explicit Node(const char* op);
 
@@ -91,11 +94,21 @@ class Node : public TapeLink {
     std::int32_t output;  ///< Which output of this node it is, or -1.
   };
 
+  struct Digests;
+
   void save_one(const Tensor& tensor);
+  [[gnu::cold]] void check_digest(std::size_t index) const;
 
   bool released_ = false;
   SmallVector<Saved, 2> saved_;
+  /// By position, for the saved tensors whose memory is shared. Null if there are none.
+  std::unique_ptr<Digests> digests_;
 };
+
+/// How often the tensor's storage has been written to in place.
+inline std::uint32_t version_of(const Tensor& tensor) {
+  return body_of(tensor).storage->version.load(std::memory_order_relaxed);
+}
 
 inline Node* Edge::node() const { return static_cast<Node*>(link.get()); }
 inline Node* node_of(const Tensor& tensor) {

@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <queue>
 
+#include <spool/autograd/convert.h>
 #include <spool/autograd/leaf.h>
 #include <spool/autograd/pass.h>
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
+#include <spool/core/raw.h>
 
 namespace spool::detail {
 namespace {
@@ -121,7 +123,9 @@ std::vector<Tensor> Pass::gradients_of(TensorList inputs) {
   }
   spread_needs();
   run_steps(carry_on);
-  for (const Exit& leaf : exits_) run_hooks(*leaf.node, leaf.slot);
+  for (const Exit& exit : exits_) {
+    if (exit.node->is_leaf()) run_hooks(*exit.node, exit.slot);
+  }
 
   std::vector<Tensor> gradients(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -190,10 +194,13 @@ void Pass::run_steps(const Before& before) {
 }
 
 void Pass::run_hooks(const Node& node, SlotIndex first_slot) {
-  for (const Hook& hook : node.hooks) {
+  if (node.hooks.empty()) return;
+  const std::vector<Hook> hooks = node.hooks;  // A hook may add or remove hooks.
+  for (const Hook& hook : hooks) {
     const std::size_t slot = first_slot + hook.output;
-    if (!is_needed_[slot] || sums_[slot].empty()) continue;
-    const Tensor gradient = sums_[slot].take_dense();
+    if (!hook.function || !is_needed_[slot] || sums_[slot].empty()) continue;
+    Tensor gradient = sums_[slot].take_dense();
+    if (!is_exclusive(gradient)) gradient = clone(gradient);
     const Tensor replacement = hook.function(gradient);
     if (replacement.defined()) {
       check_same_type("backward", "a hook's result", replacement, "its argument", gradient);

@@ -2,13 +2,14 @@
 // graph is then dropped, and one node with edges to those tensors takes its place.
 #include <spool/autograd/recompute.h>
 
-#include <spool/autograd/input_digest.h>
+#include <spool/autograd/fingerprint.h>
 #include <spool/autograd/pass.h>
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/random.h>
 #include <spool/core/raw.h>
+#include <spool/core/threads.h>
 
 namespace spool {
 namespace detail {
@@ -18,9 +19,16 @@ using Tensors = std::vector<Tensor>;
 
 constinit thread_local bool is_replaying = false;
 
+/// A second call has the first one's thread count, and so gives the same bits.
 struct Replay {
+  explicit Replay(int threads) { set_thread_count(threads); }
+  ~Replay() {
+    is_replaying = was_replaying;
+    set_thread_count(own_threads);
+  }
+
   bool was_replaying = std::exchange(is_replaying, true);
-  ~Replay() { is_replaying = was_replaying; }
+  int own_threads = thread_count();
 };
 
 /// Marks the present end of the tape.
@@ -35,12 +43,15 @@ struct Call {
   Call(const Segment& segment, const Tensors& inputs, RandomState random) {
     const GradMode recorded(true);
     const RandomScope own_draws(random);
-    const InputDigest read;
+    Fingerprint recorded_ops;
     results = segment(inputs);
-    digest = read.value();
     random_after = random_state();
+    digest = std::move(recorded_ops.digest);
     for (const Tensor& result : results) {
-      if (is_new(result)) roots.push_back(result);
+      if (!is_new(result)) continue;
+      roots.push_back(result);
+      // These show a change in what no operand holds, such as an axis or a mode.
+      digest.add(result);
     }
   }
 
@@ -52,18 +63,18 @@ struct Call {
   Tensors results;
   /// The results that the call's own ops recorded.
   Tensors roots;
-  std::uint64_t digest;
+  Digest digest;
   RandomState random_after;
 };
 
 class RecomputeNode final : public Node {
  public:
-  RecomputeNode(Segment segment, const Tensors& arguments, RandomState random, const Call& call)
+  RecomputeNode(Segment segment, const Tensors& arguments, RandomState random, Call& call)
       : Node("recompute"),
         segment_(std::move(segment)),
         argument_count_(arguments.size()),
         random_(random),
-        digest_(call.digest) {
+        digest_(std::move(call.digest)) {
     for (const Tensor& argument : arguments) save(argument);
     const Pass graph(call.roots, {}, true, call.start);
     for (const Pass::Exit& exit : graph.exits()) {
@@ -73,13 +84,7 @@ class RecomputeNode final : public Node {
 
   void apply(Backward& tape) override {
     std::vector<GradientSum> gradients = replay(tape);
-    for (std::size_t i = 0; i < gradients.size(); ++i) {
-      if (gradients[i].is_sparse()) {
-        tape.set(i, gradients[i].take_sparse());
-      } else if (!gradients[i].empty()) {
-        tape.set(i, gradients[i].take_dense());
-      }
-    }
+    for (std::size_t i = 0; i < gradients.size(); ++i) tape.set(i, std::move(gradients[i]));
   }
 
  private:
@@ -88,7 +93,7 @@ class RecomputeNode final : public Node {
     Tensors arguments;
     for (std::size_t i = 0; i < argument_count_; ++i) arguments.push_back(tape.saved(i));
     const Call call = [&] {
-      const Replay again;
+      const Replay again(threads_);
       return Call(segment_, arguments, random_);
     }();
     check_results(call);
@@ -99,6 +104,11 @@ class RecomputeNode final : public Node {
     }
     Pass pass(call.roots, seeds, /*retain_graph=*/grad_enabled(), call.start);
     check_exits(pass.exits());
+    if (call.digest.value() != digest_.value()) {
+      fail_as_changed(
+          "ran other ops, or met another mode, another number, other values or a tensor that was "
+          "changed in place,");
+    }
     return pass.gradients_of_exits([&](std::size_t i) { return tape.needs(i); });
   }
 
@@ -110,9 +120,6 @@ class RecomputeNode final : public Node {
                  root.device() == outputs[i].device;
     }
     if (!is_alike) fail_as_changed("returned results of other shapes or types");
-    if (call.digest != digest_) {
-      fail_as_changed("ran other ops, or read a tensor that has since been changed in place,");
-    }
   }
 
   void check_exits(std::span<const Pass::Exit> exits) const {
@@ -136,7 +143,8 @@ class RecomputeNode final : public Node {
   Segment segment_;
   std::size_t argument_count_;
   RandomState random_;
-  std::uint64_t digest_;
+  Digest digest_;
+  int threads_ = thread_count();
 };
 
 }  // namespace
@@ -144,7 +152,8 @@ class RecomputeNode final : public Node {
 Tensors run_recomputed(Segment segment, const Tensors& inputs) {
   if (!grad_enabled()) return segment(inputs);
   const RandomState before = random_state();
-  const Call call(segment, inputs, before);
+  Call call(segment, inputs, before);
+  if (Fingerprint* outer = Fingerprint::current()) outer->digest.add(call.digest);
   if (const RandomState after = call.random_after; after != before) {
     set_random_state({after.seed, random_state().draws + (after.draws - before.draws)});
   }

@@ -26,8 +26,8 @@ std::vector<Tensor> run_recomputed(Segment segment, const std::vector<Tensor>& i
 /// same random state, so dropout drops the same elements.
 ///
 /// Tensors that the function captures, such as a module's parameters, get their gradients as if it
-/// had been called directly, to any order. It must do the same on every call, and what it refers
-/// to must last until the backward pass.
+/// had been called directly, to any order. What it refers to must last until the backward
+/// pass, which throws if the second call differs from the first.
 template <class Function, std::same_as<Tensor>... Tensors>
 auto recompute(Function function, const Tensors&... inputs) {
   using Result = std::remove_cvref_t<std::invoke_result_t<Function&, const Tensors&...>>;

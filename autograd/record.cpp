@@ -1,6 +1,9 @@
+#include <algorithm>
+#include <span>
 #include <string>
+#include <vector>
 
-#include <spool/autograd/input_digest.h>
+#include <spool/autograd/fingerprint.h>
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
@@ -15,8 +18,10 @@ class Barrier final : public Node {
   explicit Barrier(const char* op) : Node("a gradient"), op_(op) {}
 
   void apply(Backward& /*tape*/) override {
-    fail<Error>("backward: {} can be differentiated only once, and its gradient has no derivative",
-                op_);
+    fail<Error>(
+        "backward: {} can be differentiated only once, since its backward computes, reads or "
+        "detaches values off the tape",
+        op_);
   }
 
  private:
@@ -26,7 +31,7 @@ class Barrier final : public Node {
 void link_input(Node& node, const Tensor& input) {
   if (input.defined()) {
     node.add_input(input);
-    InputDigest::add(input);
+    if (Fingerprint* print = Fingerprint::current()) print->add_input(input);
   } else {
     node.inputs.emplace_back();
   }
@@ -70,6 +75,31 @@ std::string describe_gradient(const Node& node, std::size_t input) {
       [&] { return "the sum of earlier gradients and " + describe_gradient(node, input); }, {});
 }
 
+/// Whether two elements have one offset.
+bool overlaps_itself(const Shape& shape, const Strides& strides) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (std::int64_t axis = 0; axis < shape.rank(); ++axis) {
+    if (shape[axis] == 0) return false;
+    if (shape[axis] > 1) axes.emplace_back(strides[axis], shape[axis]);
+  }
+  std::ranges::sort(axes);
+  // An axis that steps over all the finer ones cannot land on them.
+  auto nested = axes.begin();
+  std::int64_t reach = 0;
+  for (auto axis = axes.begin(); axis != axes.end(); ++axis) {
+    if (axis->first <= reach) nested = axis + 1;
+    reach += axis->first * (axis->second - 1);
+  }
+  std::vector<std::int64_t> offsets{0};
+  for (const auto& [stride, size] : std::span(axes.begin(), nested)) {
+    const std::size_t finer = offsets.size();
+    for (std::size_t i = 0; i < finer * (size - 1); ++i) offsets.push_back(offsets[i] + stride);
+    std::ranges::sort(offsets);
+    if (std::ranges::adjacent_find(offsets) != offsets.end()) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 Backward::Backward(Node& node, GradientSum* received, GradientSum* const* targets)
@@ -82,8 +112,25 @@ void Backward::run() {
   const OpScope scope(node_.name, Phase::backward);
   forbids_derivative_ = node_.is_once_differentiable && grad_enabled();
   if (!forbids_derivative_) return node_.apply(*this);
+  take_all_grads();
   const NoGrad unrecorded;
   node_.apply(*this);
+}
+
+void Backward::take_all_grads() {
+  for (std::size_t i = 0; i < grads_.size(); ++i) {
+    if (has_grad(i)) grad(i);
+  }
+}
+
+bool Backward::is_mostly_zero() const {
+  std::int64_t given = 0;
+  std::int64_t all = 0;
+  for (std::size_t i = 0; i < grads_.size(); ++i) {
+    given += received_[i].size();
+    all += output(i).shape.numel();
+  }
+  return given < all / 2;
 }
 
 const Tensor& Backward::grad(std::size_t output) {
@@ -92,7 +139,7 @@ const Tensor& Backward::grad(std::size_t output) {
   if (!received_[output].empty()) {
     gradient = received_[output].take_dense();
   } else if (output == 0 && sparse_grad() != nullptr) {
-    gradient = densify({&sparse_, 1});
+    gradient = densify(sparse_);
   } else {
     const TensorType& type = node_.outputs[output];
     gradient = allocate(type.shape, type.dtype, type.device);
@@ -124,18 +171,33 @@ void Backward::set(std::size_t input, Tensor gradient) {
 
 void Backward::set(std::size_t input, RowSparse gradient) {
   if (!needs(input)) return;
-  if (forbids_derivative_) return set(input, densify({&gradient, 1}));
+  if (forbids_derivative_) return set(input, densify(gradient));
   check_type(input, gradient.shape, gradient.values);
   if (is_observed()) inspect_gradient(node_, input, gradient.values);
   targets_[input]->add(std::move(gradient));
 }
 
+void Backward::set(std::size_t input, GradientSum gradient) {
+  if (!needs(input) || gradient.empty()) return;
+  if (gradient.is_sparse()) return set(input, gradient.take_sparse());
+  if (forbids_derivative_) return set(input, gradient.take_dense());
+  if (targets_[input]->empty()) {
+    *targets_[input] = std::move(gradient);
+  } else {
+    targets_[input]->add(this->input(input), nullptr, std::move(gradient));
+  }
+  if (is_observed()) inspect_sum(node_, input, *targets_[input]);
+}
+
+void Backward::pass_back(std::unique_ptr<const Subset> subset, std::size_t output) {
+  if (received_[output].empty()) return;
+  targets_[0]->add(input(0), std::move(subset), std::exchange(received_[output], {}));
+  if (is_observed()) inspect_sum(node_, 0, *targets_[0]);
+}
+
 Tensor Backward::without_derivative(const Tensor& gradient) {
   Tensor result = alias(gradient);
-  // Reading a gradient may record a sum, which must be older than the barrier.
-  for (std::size_t i = 0; i < grads_.size(); ++i) {
-    if (has_grad(i)) grad(i);
-  }
+  take_all_grads();
   auto* barrier = new Barrier(node_.name);
   barrier->add_output(result);
   for (const Edge& edge : node_.inputs) barrier->inputs.emplace_back(edge);
@@ -145,12 +207,14 @@ Tensor Backward::without_derivative(const Tensor& gradient) {
 
 Node& connect(Node* node, TensorRefs inputs, const Tensor& output) {
   node->add_output(output);
+  if (Fingerprint* print = Fingerprint::current()) print->add_op(node->name);
   for (const Tensor& input : inputs) link_input(*node, input);
   return *node;
 }
 
 Node& connect(Node* node, TensorList inputs, TensorList outputs) {
   for (const Tensor& output : outputs) node->add_output(output);
+  if (Fingerprint* print = Fingerprint::current()) print->add_op(node->name);
   node->inputs.reserve(inputs.size());
   for (const Tensor& input : inputs) link_input(*node, input);
   return *node;
@@ -169,6 +233,13 @@ void check_writable(const char* op, const Tensor& destination) {
     if (body.numel > 0 && body.strides[axis] == 0 && body.shape[axis] > 1) {
       fail("{}: the destination is broadcast along axis {}; write to a clone", op, axis);
     }
+  }
+  // Only the strides that `wrap` was given can overlap in any other way.
+  if (!body.contiguous && body.storage->is_shared && overlaps_itself(body.shape, body.strides)) {
+    fail(
+        "{}: the destination's strides {} give some of its {} elements one address; write to a "
+        "clone",
+        op, body.strides, body.shape);
   }
 }
 

@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
+#include <memory>
 #include <utility>
 
 #include <spool/autograd/grad_mode.h>
@@ -36,6 +37,9 @@ class Backward {
   /// After Node::accept_row_sparse: the first output's gradient if it is row-sparse, else null.
   const RowSparse* sparse_grad() const { return sparse_.values.defined() ? &sparse_ : nullptr; }
 
+  /// Whether the outputs' gradients hold under half as many elements as the outputs.
+  bool is_mostly_zero() const;
+
   Tensor saved(std::size_t index) const { return node_.saved(index); }
   bool needs(std::size_t input) const { return targets_[input] != nullptr; }
   /// The shape, dtype and device of an input whose gradient is needed.
@@ -43,12 +47,18 @@ class Backward {
     const Edge& edge = node_.inputs[index];
     return edge.node()->outputs[edge.output];
   }
+  const TensorType& output(std::size_t index) const { return node_.outputs[index]; }
 
   /// Gives an input its gradient, which must have its shape, dtype and device and may be a view.
   /// An input that is given none has gradient zero. Does nothing if the input needs none.
   void set(std::size_t input, Tensor gradient);
   /// Only with recording off: a row-sparse gradient carries no graph.
   void set(std::size_t input, RowSparse gradient);
+  /// Gives an input all that another pass has summed for it, in the form that it has there.
+  void set(std::size_t input, GradientSum gradient);
+  /// For an op whose output is `subset` of its first input: passes the output's gradient back, if
+  /// there is one, without making it as large as the input. Use this in place of grad(output).
+  void pass_back(std::unique_ptr<const Subset> subset, std::size_t output = 0);
 
   /// Runs the node's rule.
   void run();
@@ -56,6 +66,8 @@ class Backward {
   Tensor without_derivative(const Tensor& gradient);
 
  private:
+  /// Taking a gradient may record a sum, which needs recording on and must precede any barrier.
+  void take_all_grads();
   void check_type(std::size_t input, const Shape& shape, const Tensor& values) const;
 
   Node& node_;

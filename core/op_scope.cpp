@@ -26,6 +26,12 @@ const Inspector* set_inspector(const Inspector* inspector) {
   return std::exchange(thread_inspector, inspector);
 }
 
+void report_escape(const Tensor& x) {
+  if (x.requires_grad() && !is_inside_op && thread_inspector != nullptr) {
+    thread_inspector->notice_escape();
+  }
+}
+
 void OpScope::open(const char* op, Phase phase) {
   if (is_inside_op) return;
   tracer_ = tracer();

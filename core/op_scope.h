@@ -44,13 +44,12 @@ struct Inspector {
   virtual ~Inspector() = default;
   /// `inputs` are what `values` came from. Any of these tensors may be unset.
   virtual void inspect(const Tensor& values, Origin origin, TensorList inputs) const = 0;
+  /// Code outside any op has read or detached a tensor that needs a gradient.
+  virtual void notice_escape() const {}
 };
 
-/// The number of tracers and inspectors in the process.
-extern std::atomic<int> observer_count;
 extern std::atomic<Tracer*> installed_tracer;
 
-inline bool is_observed() { return observer_count.load(std::memory_order_relaxed) != 0; }
 /// Null unless a profile is being taken.
 inline Tracer* tracer() { return installed_tracer.load(std::memory_order_acquire); }
 /// The calling thread's, or null.
@@ -60,6 +59,9 @@ const Inspector* inspector();
 void set_tracer(Tracer* tracer);
 /// Null removes it. Returns the one that the thread had.
 const Inspector* set_inspector(const Inspector* inspector);
+
+/// Tells the thread's inspector that x's values are leaving the tape, unless an op is at work.
+void report_escape(const Tensor& x);
 
 class OpScope {
  public:

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <cmath>
 #include <limits>
 #include <mutex>
@@ -6,9 +7,11 @@
 #include <spool/core/check.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/factory.h>
+#include <spool/core/fork.h>
 #include <spool/core/kernels.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/random.h>
+#include <spool/core/random_resets.h>
 #include <spool/core/raw.h>
 
 namespace spool {
@@ -17,8 +20,9 @@ using namespace detail;
 
 namespace {
 
-std::mutex process_mutex;
+constinit ForkSafeMutex process_mutex;
 constinit RandomState process_state;
+constinit std::atomic<std::uint64_t> process_resets = 0;
 constinit thread_local RandomState* scoped_state = nullptr;
 
 /// Calls `use` on the state that holds for this thread, and returns that state as it was.
@@ -76,7 +80,10 @@ RandomState random_state() {
 
 void set_random_state(RandomState state) {
   update_state([&](RandomState& current) { current = state; });
+  if (scoped_state == nullptr) ++process_resets;
 }
+
+std::uint64_t detail::random_resets() { return process_resets; }
 
 void manual_seed(std::uint64_t seed) { set_random_state({.seed = seed, .draws = 0}); }
 

@@ -79,6 +79,7 @@ class StreamGuard {
 
 /// Declares that `stream` uses a tensor that was made on another stream of the same device, so
 /// that its memory is not reused until the work queued there at the time of its release is done.
+/// Ops and Tensor::data do this for the current stream.
 void record_stream(const Tensor& tensor, Stream stream);
 
 }  // namespace spool

@@ -3,6 +3,7 @@
 #include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/core/stream.h>
 #include <spool/core/tensor.h>
 
 namespace spool {
@@ -71,8 +72,14 @@ std::int64_t Tensor::size(std::int64_t axis) const {
   return sizes[detail::normalize_axis("size", axis, sizes.rank())];
 }
 
+void Tensor::note_access() const {
+  if (device().is_cuda()) record_stream(*this, Stream::current(device()));
+  detail::report_escape(*this);
+}
+
 void Tensor::read(void* host, DType dtype) const {
   if (numel() == 0) return;
+  detail::report_escape(*this);
   const detail::OpScope scope("read values");
   const bool is_ready = device().is_cpu() && is_contiguous() && dtype == this->dtype();
   const Tensor values = is_ready ? *this : detail::copy_of(*this, dtype, Device::cpu());

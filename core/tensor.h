@@ -10,6 +10,7 @@
 
 #include <spool/core/device.h>
 #include <spool/core/dtype.h>
+#include <spool/core/observed.h>
 #include <spool/core/ref.h>
 #include <spool/core/shape.h>
 #include <spool/core/storage.h>
@@ -105,13 +106,19 @@ class Tensor {
   }
 
   /// The first element, in the device's memory; the others follow strides(). T must match dtype().
-  /// The tape does not see writes through this pointer.
+  /// A write through this pointer is not checked against the tape, as an in-place op's is.
   template <Element T>
   T* data() const {
     if (body("data").dtype != dtype_of<T>) throw_wrong_element(dtype_of<T>);
     return static_cast<T*>(raw_data());
   }
-  void* raw_data() const { return body("raw_data").data; }
+  void* raw_data() const {
+    const detail::TensorBody& own = body("raw_data");
+    if (own.device.is_cuda() || detail::is_observed()) [[unlikely]] {
+      note_access();
+    }
+    return own.data;
+  }
 
   bool requires_grad() const { return body_ && body_->node; }
   /// Makes this a leaf of the tape, or stops it being one, which drops its gradient and hooks.
@@ -142,6 +149,7 @@ class Tensor {
     if (!body_) detail::throw_unset_tensor(member);
     return *body_;
   }
+  [[gnu::cold]] void note_access() const;
   void read(void* host, DType dtype) const;
   void read_item(void* host, DType dtype) const;
   [[noreturn]] void throw_wrong_element(DType requested) const;

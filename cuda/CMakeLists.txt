@@ -3,29 +3,15 @@ file(GLOB_RECURSE SPOOL_CUDA_SOURCES CONFIGURE_DEPENDS *.cu)
 set(SPOOL_CUDA_SOURCES ${SPOOL_CUDA_SOURCES} PARENT_SCOPE)
 
 if(NOT SPOOL_HAS_CUDA)
-  if(SPOOL_CUDA)
-    message(STATUS "spool: nvcc was not found, so this build is for the CPU only")
-  endif()
-  return()
-endif()
-
-find_package(CUDAToolkit REQUIRED)
-find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR})
-if(NOT CUDNN_INCLUDE_DIR OR NOT CUDNN_LIBRARY)
-  message(WARNING "spool: cuDNN was not found, so this build is for the CPU only. Install cuDNN 9, "
-                  "or set CUDNN_INCLUDE_DIR and CUDNN_LIBRARY, or pass -DSPOOL_CUDA=OFF.")
-  set(SPOOL_HAS_CUDA OFF PARENT_SCOPE)
   return()
 endif()
 
 add_library(spool_cuda MODULE ${SPOOL_CUDA_SOURCES})
 set_target_properties(spool_cuda PROPERTIES
-  INSTALL_RPATH $ORIGIN
-  INSTALL_RPATH_USE_LINK_PATH ON
   CUDA_RUNTIME_LIBRARY Static
   CUDA_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON)
+spool_runpath(spool_cuda)
 target_include_directories(spool_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
 target_link_libraries(spool_cuda PRIVATE
   spool spool_build_id CUDA::cublas CUDA::cusolver CUDA::cusparse ${CUDNN_LIBRARY})

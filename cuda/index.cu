@@ -2,6 +2,7 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/kernels.h>
 #include <spool/core/raw.h>
+#include <spool/core/summation.h>
 #include <spool/cuda/backend.h>
 #include <spool/cuda/collective.h>
 #include <spool/cuda/core/transfer.h>
@@ -180,7 +181,11 @@ struct CudaIndex final : IndexKernels {
     }
     // Each step down a column waits for memory, so they must be short, or many.
     const std::int64_t columns = lookup.outer * lookup.inner;
-    if (lookup.count > 64 && columns < 8192) return add_by_sorting(table, values, indices, lookup);
+    const bool loses_digits =
+        is_single_precision(table.dtype()) && lookup.count > 4 * longest_serial_sum;
+    if (loses_digits || (lookup.count > 64 && columns < 8192)) {
+      return add_by_sorting(table, values, indices, lookup);
+    }
     dispatch<Join<NativeFloats, Complexes>>(table.dtype(), [&]<class T>() {
       launch(device, add_columns_kernel<T>, blocks_for(columns), block_size, table.data<T>(),
              values.data<T>(), indices.data<std::int64_t>(), lookup, Divisor(lookup.inner));

@@ -88,6 +88,7 @@ struct Loan {
 DLManagedTensor* to_dlpack(const Tensor& x, const ToDlpackOptions& options) {
   check_defined("to_dlpack", "the input", x);
   if (options.synchronize) Stream::current(x.device()).synchronize();
+  body_of(x).storage->is_shared = true;
   return &(new Loan(x))->managed;
 }
 

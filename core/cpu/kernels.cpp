@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <numeric>
 #include <vector>
 
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/copy_loops.h>
+#include <spool/core/cpu/crowded_rows.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/cpu/random.h>
 #include <spool/core/cpu/walk.h>
@@ -23,9 +25,16 @@ struct Assign {
 };
 
 struct Accumulate {
-  template <class T>
-  void operator()(T& out, T in) const {
-    out = T(Compute<T>(out) + Compute<T>(in));
+  template <class To, class From>
+  void operator()(To& out, From in) const {
+    out = To(Compute<To>(out) + Compute<From>(in));
+  }
+};
+
+struct Refresh {
+  template <HalfPrecision T>
+  void operator()(float& master, T rounded) const {
+    master = refreshed(master, rounded);
   }
 };
 
@@ -36,7 +45,7 @@ void run(std::byte* out_bytes, std::int64_t out_step, const std::byte* in_bytes,
   To* __restrict out = reinterpret_cast<To*>(out_bytes);
   const From* __restrict in = reinterpret_cast<const From*>(in_bytes);
   if (out_step == 1 && in_step == 1) {
-    if constexpr (requires { convert_run(out, in, count); }) {
+    if constexpr (std::same_as<Op, Assign> && requires { convert_run(out, in, count); }) {
       convert_run(out, in, count);
     } else if constexpr (std::same_as<To, From> && std::same_as<Op, Assign>) {
       std::memcpy(out, in, count * sizeof(To));
@@ -71,9 +80,11 @@ RunKernel copy_kernel(DType to, DType from) {
   return kernel;
 }
 
-RunKernel add_kernel(DType dtype) {
+RunKernel add_kernel(DType to, DType from) {
   RunKernel kernel = nullptr;
-  dispatch<Differentiables>(dtype, [&]<class T>() { kernel = run<T, T, Accumulate>; });
+  dispatch<Differentiables>(from, [&]<class T>() {
+    kernel = to == from ? run<T, T, Accumulate> : run<Compute<T>, T, Accumulate>;
+  });
   return kernel;
 }
 
@@ -130,11 +141,16 @@ struct HostKernels final : CoreKernels {
   }
 
   void add(const Tensor& out, const Tensor& in) const override {
-    walk(out, in, add_kernel(out.dtype()));
+    walk(out, in, add_kernel(out.dtype(), in.dtype()));
+  }
+
+  void refresh(const Tensor& master, const Tensor& rounded) const override {
+    dispatch<Types<Float16, BFloat16>>(
+        rounded.dtype(), [&]<class T>() { walk(master, rounded, run<float, T, Refresh>); });
   }
 
   void add_rows(const Tensor& out, const Tensor& rows, const Tensor& values) const override {
-    const RunKernel kernel = add_kernel(out.dtype());
+    const RunKernel kernel = add_kernel(out.dtype(), out.dtype());
     const std::int64_t height = out.shape()[0];
     const std::int64_t width = out.numel() / height;
     const std::int64_t row_bytes = width * size_of(out.dtype());
@@ -143,6 +159,12 @@ struct HostKernels final : CoreKernels {
       return dispatch<Types<Float16, BFloat16>>(out.dtype(), [&]<class T>() {
         add_half_rows(out.data<T>(), targets, values.data<T>(), rows.numel(), width);
       });
+    }
+    if (is_single_precision(out.dtype()) &&
+        try_add_crowded_rows(static_cast<float*>(out.raw_data()), height, row_bytes / sizeof(float),
+                             static_cast<const float*>(values.raw_data()), rows.numel(),
+                             [targets](std::int64_t i) { return targets[i]; })) {
+      return;
     }
     // Deciding which thread owns a row would take longer than adding one this short.
     if (width < 4 && is_floating(out.dtype())) {
@@ -161,6 +183,17 @@ struct HostKernels final : CoreKernels {
                1, width);
       }
     });
+  }
+
+  void digest(const Tensor& total, const Tensor& in, std::uint64_t salt) const override {
+    const Words words(in);
+    std::atomic<std::uint64_t> sum = words.hash_of_rest(salt);
+    parallel_for(words.whole(), 4, [&](std::int64_t begin, std::int64_t end) {
+      std::uint64_t part = 0;
+      for (std::int64_t i = begin; i < end; ++i) part += words.hash(i, salt);
+      sum += part;
+    });
+    *total.data<std::uint64_t>() += sum;
   }
 
   void sequence(const Tensor& out, const Scalar& start, const Scalar& step) const override {

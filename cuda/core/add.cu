@@ -10,11 +10,22 @@
 namespace spool::detail::cuda {
 namespace {
 
-template <class T>
+template <class To, class From>
 struct Add {
-  using In = T;
-  using Out = T;
-  __device__ void operator()(T* to, T value) const { *to = T(Compute<T>(*to) + Compute<T>(value)); }
+  using In = From;
+  using Out = To;
+  __device__ void operator()(To* to, From value) const {
+    *to = To(Compute<To>(*to) + Compute<From>(value));
+  }
+};
+
+template <class Half>
+struct Refresh {
+  using In = Half;
+  using Out = float;
+  __device__ void operator()(float* master, Half rounded) const {
+    *master = refreshed(*master, rounded);
+  }
 };
 
 /// The values of add_rows, sorted by destination. Those with one destination form a run, which one
@@ -136,8 +147,19 @@ void add_sorted_rows(const Tensor& out, const Tensor& rows, const Tensor& values
 void CudaCore::add(const Tensor& out, const Tensor& in) const {
   Transfer transfer(out, in);
   if (is_complex(out.dtype())) transfer.split_elements(2);
-  dispatch<Floats>(real_dtype(out.dtype()),
-                   [&]<class T>() { run_packed<Add<T>, /*updates=*/true>(transfer); });
+  dispatch<Floats>(real_dtype(in.dtype()), [&]<class T>() {
+    if (out.dtype() == in.dtype()) {
+      run_packed<Add<T, T>, /*updates=*/true>(transfer);
+    } else {
+      run_packed<Add<Compute<T>, T>, /*updates=*/true>(transfer);
+    }
+  });
+}
+
+void CudaCore::refresh(const Tensor& master, const Tensor& rounded) const {
+  const Transfer transfer(master, rounded);
+  dispatch<Types<Float16, BFloat16>>(
+      rounded.dtype(), [&]<class T>() { run_packed<Refresh<T>, /*updates=*/true>(transfer); });
 }
 
 void CudaCore::add_rows(const Tensor& out, const Tensor& rows, const Tensor& values) const {

@@ -9,7 +9,9 @@ struct CudaCore final : CoreKernels {
   void fill(const Tensor& out, const Scalar& value) const override;
   void copy(const Tensor& out, const Tensor& in) const override;
   void add(const Tensor& out, const Tensor& in) const override;
+  void refresh(const Tensor& master, const Tensor& rounded) const override;
   void add_rows(const Tensor& out, const Tensor& rows, const Tensor& values) const override;
+  void digest(const Tensor& total, const Tensor& in, std::uint64_t salt) const override;
   void sequence(const Tensor& out, const Scalar& start, const Scalar& step) const override;
   void random(const Tensor& out, const RandomDraw& draw) const override;
 };

@@ -45,8 +45,8 @@ Transfer corners(Transfer part, std::int64_t row_axis) {
 
 Transfer::Transfer(const Tensor& to, const Tensor& from)
     : device(to.device()),
-      out(body_of(to).data),
-      in(body_of(from).data),
+      out(static_cast<std::byte*>(to.raw_data())),
+      in(static_cast<std::byte*>(from.raw_data())),
       out_size(size_of(to.dtype())),
       in_size(size_of(from.dtype())) {
   if (to.is_contiguous() && from.is_contiguous()) {

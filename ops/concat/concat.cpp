@@ -8,6 +8,7 @@
 #include <spool/core/raw.h>
 #include <spool/ops/concat/kernels.h>
 #include <spool/ops/concat/row_sparse.h>
+#include <spool/ops/shape/selection.h>
 
 namespace spool {
 
@@ -87,6 +88,18 @@ std::vector<Tensor> output_gradients(Backward& tape, std::size_t count) {
   return gradients;
 }
 
+/// The rule of split or unstack where few of the pieces were used.
+void pass_back_pieces(Backward& tape, const char* op, std::size_t count, int64_t axis) {
+  const bool drops_axis = tape.output(0).shape.rank() < tape.input(0).shape.rank();
+  int64_t start = 0;
+  for (std::size_t i = 0; i < count; ++i) {
+    const int64_t length = drops_axis ? 1 : tape.output(i).shape[axis];
+    const PickSlice piece{.axis = axis, .start = start, .length = length, .drops_axis = drops_axis};
+    if (tape.has_grad(i)) pass_back_view(tape, op, piece, i);
+    start += length;
+  }
+}
+
 template <class Gradient>
 void set_each(Backward& tape, std::vector<Gradient> gradients) {
   for (std::size_t i = 0; i < gradients.size(); ++i) tape.set(i, std::move(gradients[i]));
@@ -101,6 +114,7 @@ std::vector<Tensor> split_unchecked(const Tensor& x, std::span<const int64_t> si
   }
   if (is_recorded(x) && !parts.empty()) {
     record_many("split", {x}, parts, [axis, count = parts.size()](Backward& tape) {
+      if (tape.is_mostly_zero()) return pass_back_pieces(tape, "split", count, axis);
       tape.set(0, concat(output_gradients(tape, count), axis));
     });
   }
@@ -189,6 +203,7 @@ std::vector<Tensor> unstack(const Tensor& x, Int axis) {
   for (int64_t i = 0; i < std::ssize(parts); ++i) parts[i] = view(x, shape, strides, i * step);
   if (is_recorded(x) && !parts.empty()) {
     record_many("unstack", {x}, parts, [cut_axis, count = parts.size()](Backward& tape) {
+      if (tape.is_mostly_zero()) return pass_back_pieces(tape, "unstack", count, cut_axis);
       tape.set(0, stack(output_gradients(tape, count), cut_axis));
     });
   }

@@ -54,12 +54,13 @@ const Tensor& update(const char* op, Function function, const Tensor& destinatio
   const OpScope scope(op);
   check_write(op, destination, operand.tensor());
   const DType own = destination.dtype();
-  const DType dtype = dtype_for(op, function, {destination, operand});
-  if (kind_of(dtype) > kind_of(own)) {
-    fail("{}: the result is {}, which a destination of {} cannot hold", op, dtype, own);
+  const DType promoted = dtype_for(op, function, {destination, operand});
+  if (kind_of(promoted) > kind_of(own)) {
+    fail("{}: the result is {}, which a destination of {} cannot hold", op, promoted, own);
   }
   if (destination.numel() == 0) return destination;
 
+  const DType dtype = working_dtype(promoted, {destination, operand});
   const Argument b(operand, dtype);
   const bool collides = b.tensor() != nullptr && may_overlap(destination, *b.tensor()) &&
                         !same_elements(destination, *b.tensor());

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/crowded_rows.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
 #include <spool/ops/index/cpu_order.h>
@@ -72,6 +73,23 @@ void take_as(T* values, const T* table, const std::int64_t* indices, const Looku
   }
 }
 
+/// Adds to one matrix of a single-precision table, if any of its sums is long.
+template <class T>
+bool try_add_long_sums(T* matrix, const T* values, const std::int64_t* indices,
+                       const Lookup& lookup) {
+  if (!is_single_precision(dtype_of<T>) || lookup.count <= longest_serial_sum) return false;
+  const std::int64_t parts = sizeof(T) / sizeof(float);
+  auto* const out = reinterpret_cast<float*>(matrix);
+  const auto* const terms = reinterpret_cast<const float*>(values);
+  const std::int64_t inner = lookup.inner;
+  if (!lookup.per_element || inner == 1) {
+    return try_add_crowded_rows(out, lookup.size, inner * parts, terms, lookup.count,
+                                [=](std::int64_t k) { return indices[k]; });
+  }
+  return try_add_crowded_rows(out, lookup.size * inner, parts, terms, lookup.count * inner,
+                              [=](std::int64_t k) { return indices[k] * inner + k % inner; });
+}
+
 /// Threads take whole matrices of the table, so that they never add to the same element.
 template <class T>
 void add_as(T* table, const T* values, const std::int64_t* indices, const Lookup& lookup) {
@@ -80,8 +98,9 @@ void add_as(T* table, const T* values, const std::int64_t* indices, const Lookup
         const auto [outers, size, count, inner, per_element] = lookup;
         for (std::int64_t outer = begin; outer < end; ++outer) {
           T* matrix = table + outer * size * inner;
+          const std::int64_t* own = indices + (per_element ? outer * count * inner : 0);
+          if (try_add_long_sums(matrix, values + outer * count * inner, own, lookup)) continue;
           if (inner == 1) {
-            const std::int64_t* own = indices + (per_element ? outer * count : 0);
             for (std::int64_t k = 0; k < count; ++k) matrix[own[k]] += values[outer * count + k];
             continue;
           }

@@ -1,6 +1,7 @@
 #include <spool/ops/index/index.h>
 
 #include <algorithm>
+#include <memory>
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
@@ -19,26 +20,116 @@ namespace {
 
 using namespace detail;
 
-// `take` and `add_at` are each other's derivative, and all the ops here are one or the other.
+// `take` and `add_at` are each other's adjoint, and all the ops here are one or the other.
 
-Tensor add_at(const char* op, const Tensor& base, const Shape& shape, const Tensor& indices,
-              const Tensor& values, const Lookup& lookup);
+/// A lookup in a strided table, restated as one of single elements in the memory that it spans.
+struct FlatLookup {
+  Tensor memory;
+  Tensor offsets;
+  Lookup lookup;
+};
+
+/// Whether a FlatLookup costs less than a contiguous copy of the table.
+bool is_few_from_strided(const Tensor& table, const Lookup& lookup) {
+  constexpr std::int64_t least_size = 4096;
+  return !table.is_contiguous() && lookup.count < lookup.size / 16 && table.numel() > least_size;
+}
+
+/// The offset of each element in the axes [first, last) of x, in row-major order.
+Tensor offsets_in(const Tensor& x, std::int64_t first, std::int64_t last) {
+  const TensorOptions beside_x{.dtype = DType::int64, .device = x.device()};
+  Tensor offsets = zeros({1}, beside_x);
+  for (std::int64_t axis = first; axis < last; ++axis) {
+    offsets = flatten(unsqueeze(offsets, 1) + arange(x.size(axis), beside_x) * x.strides()[axis]);
+  }
+  return offsets;
+}
+
+FlatLookup flattened(const Tensor& table, const Tensor& indices, const Lookup& lookup) {
+  // The indexed axis, whose size is above 1, has `outer` elements before it.
+  std::int64_t axis = 0;
+  while (table.shape().sub(0, axis + 1).numel() <= lookup.outer) ++axis;
+  const Shape index_shape =
+      lookup.per_element ? Shape{lookup.outer, lookup.count, lookup.inner} : Shape{lookup.count, 1};
+  const Tensor offsets = view(offsets_in(table, 0, axis), {lookup.outer, 1, 1}) +
+                         view(indices, index_shape) * table.strides()[axis] +
+                         offsets_in(table, axis + 1, table.rank());
+  std::int64_t span = 1;
+  for (std::int64_t i = 0; i < table.rank(); ++i) span += (table.size(i) - 1) * table.strides()[i];
+  return {view(table, {span}), offsets, {1, span, offsets.numel(), 1, false}};
+}
+
+/// values = table[indices]
+void look_up(const Tensor& values, const Tensor& table, const Tensor& indices,
+             const Lookup& lookup) {
+  if (values.numel() == 0) return;
+  const IndexKernels& kernels = backend(values.device()).index;
+  if (!is_few_from_strided(table, lookup)) {
+    return kernels.take(values, packed(table), indices, lookup);
+  }
+  const FlatLookup flat = flattened(table, indices, lookup);
+  kernels.take(values, flat.memory, flat.offsets, flat.lookup);
+}
+
+/// sums[indices] += values, where `sums` is int64 or of a differentiable compute dtype.
+void add_looked_up(const Tensor& sums, const Tensor& values, const Tensor& indices,
+                   const Lookup& lookup) {
+  if (values.numel() == 0) return;
+  if (is_few_from_strided(sums, lookup)) {
+    const FlatLookup flat = flattened(sums, indices, lookup);
+    return add_looked_up(flat.memory, values, flat.offsets, flat.lookup);
+  }
+  const Tensor out = packed(sums);
+  const Tensor terms = packed(values, sums.dtype());
+  const Backend& kernels = backend(sums.device());
+  if (lookup.outer == 1 && !lookup.per_element && is_differentiable(sums.dtype())) {
+    kernels.core.add_rows(view(out, {lookup.size, lookup.inner}), view(indices, {lookup.count}),
+                          view(terms, {lookup.count, lookup.inner}));
+  } else {
+    kernels.index.add(out, terms, indices, lookup);
+  }
+  if (!out.is(sums)) copy(sums, out);
+}
 
 Tensor take(const char* op, const Tensor& table, const Tensor& indices, const Shape& shape,
-            const Lookup& lookup, bool sparse_grad = false) {
+            const Lookup& lookup, bool sparse_grad = false);
+
+class LookedUp final : public Subset {
+ public:
+  LookedUp(const char* op, Tensor indices, Shape shape, const Lookup& lookup)
+      : op_(op), indices_(std::move(indices)), shape_(std::move(shape)), lookup_(lookup) {}
+
+  Tensor read(const Tensor& whole) const override {
+    return take(op_, whole, indices_, shape_, lookup_);
+  }
+  void scatter_add(const Tensor& whole, const Tensor& part) const override {
+    add_looked_up(whole, part, indices_, lookup_);
+  }
+  bool may_repeat() const override { return true; }
+
+ private:
+  const char* op_;
+  Tensor indices_;
+  Shape shape_;
+  Lookup lookup_;
+};
+
+Tensor take(const char* op, const Tensor& table, const Tensor& indices, const Shape& shape,
+            const Lookup& lookup, bool sparse_grad) {
   Tensor y = allocate(shape, table);
-  if (y.numel() > 0) backend(y.device()).index.take(y, packed(table), indices, lookup);
+  look_up(y, table, indices, lookup);
   if (is_recorded(table)) {
     record(op, {table}, y, [op, lookup, sparse_grad](Backward& tape) {
-      const Shape& table_shape = tape.input(0).shape;
       if (sparse_grad && !grad_enabled()) {
+        const Shape& table_shape = tape.input(0).shape;
         Shape blocks = table_shape;
         blocks[0] = lookup.count;
-        tape.set(0, RowSparse{view(tape.saved(0), {lookup.count}), reshape(tape.grad(), blocks),
-                              table_shape});
-      } else {
-        tape.set(0, add_at(op, Tensor(), table_shape, tape.saved(0), tape.grad(), lookup));
+        return tape.set(0, RowSparse{view(tape.saved(0), {lookup.count}),
+                                     reshape(tape.grad(), blocks), table_shape});
       }
+      // A recorded pass outlives this check of the caller's indices, so it gets its own.
+      Tensor kept = grad_enabled() ? copy_of(tape.saved(0)) : tape.saved(0);
+      tape.pass_back(std::make_unique<LookedUp>(op, std::move(kept), tape.output(0).shape, lookup));
     }).save(indices);
   }
   return y;
@@ -52,16 +143,7 @@ Tensor add_at(const char* op, const Tensor& base, const Shape& shape, const Tens
       is_differentiable(values.dtype()) ? compute_dtype(values.dtype()) : DType::int64;
   const Tensor sums = base.defined() ? copy_of(base, dtype, device)
                                      : zeros(shape, {.dtype = dtype, .device = device});
-  if (values.numel() > 0) {
-    const Tensor terms = packed(values, dtype);
-    if (lookup.outer == 1 && !lookup.per_element && is_differentiable(dtype)) {
-      backend(device).core.add_rows(view(sums, {lookup.size, lookup.inner}),
-                                    view(indices, {lookup.count}),
-                                    view(terms, {lookup.count, lookup.inner}));
-    } else {
-      backend(device).index.add(sums, terms, indices, lookup);
-    }
-  }
+  add_looked_up(sums, values, indices, lookup);
   Tensor y = packed(sums, values.dtype());
   if (is_recorded(base, values)) {
     record(op, {base, values}, y, [op, lookup](Backward& tape) {

@@ -10,9 +10,8 @@
 #include <spool/ops/elementwise/apply.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/index/lookup.h>
-#include <spool/ops/index/sort.h>
-#include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/ops/sparse/structure.h>
 
 namespace spool {
 namespace {
@@ -29,12 +28,6 @@ void check_mask(const char* op, const Tensor& x, const Tensor& mask) {
     fail("{}: the mask has shape {}, and must broadcast to the input's, {}", op, mask.shape(),
          x.shape());
   }
-}
-
-/// Counted in row-major order.
-Tensor true_positions(const Tensor& mask) {
-  const Tensor flat = flatten(mask);
-  return topk(flat, sum(flat).item<std::int64_t>()).indices;
 }
 
 }  // namespace
@@ -56,14 +49,15 @@ Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
 Tensor masked_select(const Tensor& x, const Tensor& mask) {
   const OpScope scope("masked_select");
   check_mask("masked_select", x, mask);
-  const Tensor positions = true_positions(broadcast_to(mask, x.shape()));
+  const Tensor positions = find_true(broadcast_to(mask, x.shape()));
   return scope.checked(gather_checked("masked_select", flatten(x), positions), x);
 }
 
 Tensor nonzero(const Tensor& x) {
   const OpScope scope("nonzero");
   check_defined("nonzero", "the input", x);
-  const Tensor flat = unsqueeze(true_positions(astype(detach(x), DType::boolean)), 1);
+  const Tensor flat = unsqueeze(find_true(astype(detach(x), DType::boolean)), 1);
+  if (x.rank() == 1) return flat;
   const auto row = [&](const Shape& sizes) {
     return from_host(sizes.begin(), sizes.size(), DType::int64, {x.rank()}, {.device = x.device()});
   };

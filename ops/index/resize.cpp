@@ -16,6 +16,7 @@
 #include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/core/summation.h>
 #include <spool/ops/index/lookup.h>
 #include <spool/ops/window/geometry.h>
 
@@ -106,6 +107,10 @@ Blend upload(const Taps& taps, int64_t size, const Tensor& model) {
 }
 
 Tensor blend(const Tensor& x, int64_t axis, int64_t size, Taps taps) {
+  // Shrinking a long axis to a few cells, or the adjoint of the reverse, makes long sums.
+  if (x.dtype() == DType::float32 && std::ssize(taps) > size * longest_serial_sum) {
+    return astype(blend(astype(x, DType::float64), axis, size, std::move(taps)), x.dtype());
+  }
   Shape shape = x.shape();
   shape[axis] = size;
   Tensor y = allocate(shape, x);

@@ -16,28 +16,6 @@ using namespace detail;
 
 namespace {
 
-struct PickSlice {
-  std::int64_t axis;
-  std::int64_t start;
-  std::int64_t length;
-  std::int64_t step = 1;
-  bool drops_axis = false;
-
-  Tensor operator()(const Tensor& x) const {
-    Shape shape = x.shape();
-    Strides strides = x.strides();
-    const std::int64_t offset = length > 0 && x.numel() > 0 ? start * strides[axis] : 0;
-    if (drops_axis) {
-      shape.erase(axis);
-      strides.erase(axis);
-    } else {
-      shape[axis] = length;
-      if (length > 1) strides[axis] *= step;
-    }
-    return view(x, shape, strides, offset);
-  }
-};
-
 struct PickDiagonal {
   std::int64_t offset;
 

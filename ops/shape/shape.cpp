@@ -10,6 +10,7 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/reduce/reduce.h>
+#include <spool/ops/shape/selection.h>
 
 namespace spool {
 
@@ -65,24 +66,69 @@ std::optional<Strides> strides_for(const Tensor& x, const Shape& shape) {
   return strides;
 }
 
-Tensor reshaped_values(const Tensor& x, const Shape& shape) {
+/// Unset if x's strides allow none.
+Tensor reshaped_view(const Tensor& x, const Shape& shape) {
   if (x.is_contiguous() || x.numel() == 0) return view(x, shape);
-  if (const auto strides = strides_for(x, shape)) return view(x, shape, *strides);
+  const auto strides = strides_for(x, shape);
+  return strides ? view(x, shape, *strides) : Tensor();
+}
+
+Tensor reshaped_values(const Tensor& x, const Shape& shape) {
+  if (Tensor y = reshaped_view(x, shape); y.defined()) return y;
   const OpScope scope("reshape");
   Tensor y = allocate(shape, x);
   copy(view(y, x.shape()), x);
   return y;
 }
 
+Tensor reshaped(const char* op, const Tensor& x, const Shape& shape);
+
+class Reshaped final : public Subset {
+ public:
+  Reshaped(const char* op, Shape shape) : op_(op), shape_(std::move(shape)) {}
+  Tensor read(const Tensor& whole) const override { return reshaped(op_, whole, shape_); }
+  Tensor view_of(const Tensor& whole) const override { return reshaped_view(whole, shape_); }
+  void scatter_add(const Tensor& whole, const Tensor& part) const override {
+    add_into(whole, reshaped_values(part, whole.shape()));
+  }
+
+ private:
+  const char* op_;
+  Shape shape_;
+};
+
 /// `shape` has as many elements as x.
 Tensor reshaped(const char* op, const Tensor& x, const Shape& shape) {
   Tensor y = reshaped_values(x, shape);
   if (is_recorded(x)) {
-    record(op, {x}, y,
-           [op](Backward& tape) { tape.set(0, reshaped(op, tape.grad(), tape.input(0).shape)); });
+    record(op, {x}, y, [op, is_view = shares_storage(x, y)](Backward& tape) {
+      if (is_view && tape.is_mostly_zero()) {
+        return tape.pass_back(std::make_unique<Reshaped>(op, tape.output(0).shape));
+      }
+      tape.set(0, reshaped(op, tape.grad(), tape.input(0).shape));
+    });
   }
   return y;
 }
+
+struct PickPermuted {
+  Shape order;
+
+  Tensor operator()(const Tensor& x) const { return permuted_view(x, order); }
+};
+
+struct PickTransposed {
+  std::int64_t first;
+  std::int64_t second;
+
+  Tensor operator()(const Tensor& x) const {
+    Shape shape = x.shape();
+    Strides strides = x.strides();
+    std::swap(shape[first], shape[second]);
+    std::swap(strides[first], strides[second]);
+    return view(x, shape, strides);
+  }
+};
 
 }  // namespace
 
@@ -128,13 +174,15 @@ Tensor permute(const Tensor& x, const Shape& axes) {
   if (axes.rank() != x.rank()) {
     fail("permute: {} must name each axis of shape {} once", axes, x.shape());
   }
-  const Shape order = normalize_axes("permute", axes, x.rank());
-  Shape inverse = order;
-  for (std::int64_t axis = 0; axis < x.rank(); ++axis) inverse[order[axis]] = axis;
-  Tensor y = permuted_view(x, order);
+  const PickPermuted pick{normalize_axes("permute", axes, x.rank())};
+  Tensor y = pick(x);
   if (is_recorded(x)) {
-    record("permute", {x}, y,
-           [inverse](Backward& tape) { tape.set(0, permute(tape.grad(), inverse)); });
+    record("permute", {x}, y, [pick](Backward& tape) {
+      if (tape.is_mostly_zero()) return pass_back_view(tape, "permute", pick);
+      Shape inverse = pick.order;
+      for (std::int64_t axis = 0; axis < inverse.rank(); ++axis) inverse[pick.order[axis]] = axis;
+      tape.set(0, permute(tape.grad(), inverse));
+    });
   }
   return y;
 }
@@ -147,16 +195,14 @@ Tensor transpose(const Tensor& x) {
 
 Tensor transpose(const Tensor& x, std::int64_t first, std::int64_t second) {
   check_defined("transpose", "the input", x);
-  first = normalize_axis("transpose", first, x.rank());
-  second = normalize_axis("transpose", second, x.rank());
-  Shape shape = x.shape();
-  Strides strides = x.strides();
-  std::swap(shape[first], shape[second]);
-  std::swap(strides[first], strides[second]);
-  Tensor y = view(x, shape, strides);
+  const PickTransposed pick{normalize_axis("transpose", first, x.rank()),
+                            normalize_axis("transpose", second, x.rank())};
+  Tensor y = pick(x);
   if (is_recorded(x)) {
-    record("transpose", {x}, y,
-           [=](Backward& tape) { tape.set(0, transpose(tape.grad(), first, second)); });
+    record("transpose", {x}, y, [pick](Backward& tape) {
+      if (tape.is_mostly_zero()) return pass_back_view(tape, "transpose", pick);
+      tape.set(0, transpose(tape.grad(), pick.first, pick.second));
+    });
   }
   return y;
 }

@@ -329,5 +329,57 @@ TEST_CASE("a custom op's mistakes are named") {
   CHECK_THROWS_WITH(with_gradients({values({1, 2})}), mentions({"mine", "input 0", "[2]"}));
 }
 
+/// A sine whose backward multiplies by `cosine` of its input.
+Tensor sine_with(const Tensor& x, const std::function<Tensor(const Tensor&)>& cosine) {
+  return custom_op(
+      "sine", {x},
+      [](Context& context, const Tensors& inputs) {
+        context.save(inputs[0]);
+        return sin(inputs[0]);
+      },
+      [=](Context& context, const Tensor& g) { return Tensors{g * cosine(context.saved(0))}; });
+}
+
+Tensor raw_cosine(const Tensor& x) { return values({std::cos(x.item<double>())}); }
+
+TEST_CASE("a backward that computes one factor off the tape has no second derivative") {
+  const std::function<Tensor(const Tensor&)> cosines[] = {
+      raw_cosine, [](const Tensor& x) { return cos(detach(x)); },
+      [](const Tensor& x) { return (cos(x) + raw_cosine(x)) / 2; },
+      [](const Tensor& x) { return values({std::cos(to(x, Device::cpu()).data<double>()[0])}); },
+      [](const Tensor& x) {
+        const NoGrad unrecorded;
+        return cos(x);
+      }};
+  for (const auto& cosine : cosines) {
+    const Tensor x = leaf({1});
+    const Tensor slope = grad(sine_with(x, cosine) + x * x, {x}, {.create_graph = true})[0];
+    CHECK_THAT(slope, close_to(values({2 + std::cos(1)})));
+    CHECK_THROWS_WITH(grad(slope, {x}), mentions({"sine", "only once"}));
+  }
+}
+
+TEST_CASE("a backward may use masks, other custom ops and passes of its own") {
+  const std::function<Tensor(const Tensor&)> cosines[] = {
+      [](const Tensor& x) { return cos(x) * (x > 0); },
+      [](const Tensor& x) {
+        return grad(sin(x) + 0 * select(x, 0, 0), {x}, {.create_graph = true})[0];
+      },
+      [](const Tensor& x) {
+        return custom_op(
+            "cosine", {x},
+            [](Context& context, const Tensors& inputs) {
+              context.save(inputs[0]);
+              return raw_cosine(inputs[0]);
+            },
+            [](Context& context, const Tensor& g) { return Tensors{-g * sin(context.saved(0))}; });
+      }};
+  for (const auto& cosine : cosines) {
+    const Tensor x = leaf({1});
+    const Tensor slope = grad(sine_with(x, cosine), {x}, {.create_graph = true})[0];
+    CHECK_THAT(grad(slope, {x})[0], close_to(values({-std::sin(1)})));
+  }
+}
+
 }  // namespace
 }  // namespace spool::test

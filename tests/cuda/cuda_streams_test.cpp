@@ -133,8 +133,7 @@ TEST_CASE("events measure the time between them") {
                     mentions({"seconds_since", "cpu", "cuda:0"}));
 }
 
-TEST_CASE_METHOD(FreshCache, "record_stream keeps memory until the other stream has read it",
-                 "[H37]") {
+TEST_CASE_METHOD(FreshCache, "memory is kept until another stream has read it", "[H37]") {
   const Stream side = Stream::create(device());
   Tensor x = filled(7);
   const void* address = x.raw_data();
@@ -145,7 +144,7 @@ TEST_CASE_METHOD(FreshCache, "record_stream keeps memory until the other stream 
     queue_slow_work();
     copied = clone(x);
   }
-  record_stream(x, side);
+  if (GENERATE(true, false)) record_stream(x, side);
   x = {};
 
   const Tensor successor = filled(8);

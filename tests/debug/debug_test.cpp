@@ -416,5 +416,49 @@ TEST_CASE("recompute refuses to replay what has changed") {
   CHECK_FALSE(is_recomputing());
 }
 
+TEST_CASE("recompute refuses to replay with another constant, number, index or mode") {
+  // With a weight of 0, most of these changes leave the result as it was.
+  const Tensor w = leaf({0, 0});
+  const Tensor x = values({1, 2});
+  Tensor mask;
+  double scale = 0;
+  std::int64_t position = 0;
+  const auto set = [&](double value) {
+    mask = values({value, 0});
+    scale = value;
+    position = static_cast<std::int64_t>(value);
+  };
+  const std::function<Tensor()> segments[] = {[&] { return w * mask; },
+                                              [&] { return w * (mask + x); },
+                                              [&] { return where(mask > 0, w, 0); },
+                                              [&] { return gather(w, astype(mask, DType::int64)); },
+                                              [&] { return w * scale; },
+                                              [&] { return scale > 0 ? sin(w) : -w; },
+                                              [&] { return select(w + x, 0, position); }};
+  for (const auto& segment : segments) {
+    for (const bool is_nested : {false, true}) {
+      const auto record = [&] {
+        set(1);
+        return sum(is_nested ? recompute([&] { return -recompute(segment); }) : recompute(segment));
+      };
+      const Tensor unchanged = record();
+      set(1);
+      CHECK_NOTHROW(grad(unchanged, {w}));
+      const Tensor changed = record();
+      set(0);
+      CHECK_THROWS_WITH(grad(changed, {w}), mentions({"recompute", "called it again"}));
+    }
+  }
+
+  const Tensor batch = normal({8, 2}).set_requires_grad(true);
+  const Tensor mean = values({0, 0});
+  const Tensor variance = values({1, 1});
+  bool training = true;
+  const Tensor y =
+      recompute([&] { return batch_norm(batch, {}, {}, mean, variance, {.training = training}); });
+  training = false;
+  CHECK_THROWS_WITH(backward(sum(y)), mentions({"recompute", "another mode"}));
+}
+
 }  // namespace
 }  // namespace spool::test

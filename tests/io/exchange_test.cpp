@@ -176,5 +176,25 @@ TEST_CASE("from_dlpack reads another library's struct, and leaves a bad one with
   CHECK(deletions == 1);
 }
 
+TEST_CASE("a write through strides that overlap is refused") {
+  const Tensor owner = zeros({13}, {.dtype = DType::float64, .device = device()});
+  CHECK_THROWS_WITH(wrapped(owner, {4, 3}, {1, 1}) += 1, mentions({"[1, 1]", "one address"}));
+  CHECK_THROWS_WITH(wrapped(owner, {4, 3}, {2, 3}) += 1, mentions({"[2, 3]", "one address"}));
+  wrapped(owner, {3, 2}, {2, 3}) += 1;
+  CHECK_THAT(slice(owner, 0, 0, 8), equals(values({1, 0, 1, 1, 1, 1, 0, 1})));
+}
+
+TEST_CASE("backward refuses a saved tensor that other code has changed") {
+  const Tensor owner = values({1, 2, 3});
+  const Tensor w = leaf({1, 1, 1});
+  const bool is_exported = GENERATE(false, true);
+  const Tensor theirs = is_exported ? from_dlpack(to_dlpack(owner)) : owner;
+  const Tensor ours = is_exported ? owner : wrapped(owner, {3}, {1});
+  const Tensor loss = sum(w * ours);
+  CHECK_THAT(grad(loss, {w}, {.retain_graph = true})[0], equals(values({1, 2, 3})));
+  select(theirs, 0, 2) += 1;
+  CHECK_THROWS_WITH(grad(loss, {w}), mentions({"multiply", "other code"}));
+}
+
 }  // namespace
 }  // namespace spool::test
