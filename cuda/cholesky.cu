@@ -73,9 +73,9 @@ struct Sweeper {
 };
 
 template <class T>
-__global__ void factor_small(T* a, RealOf<T>* pivots, std::int64_t members, std::int64_t n) {
+__global__ void factor_small(T* a, RealOf<T>* ratios, std::int64_t members, std::int64_t n) {
   for (std::int64_t b = blockIdx.x; b < members; b += gridDim.x) {
-    factor_and_judge(BlockTeam(), packed_block(a + b * n * n, n, n), pivots + b * n);
+    factor_and_judge(BlockTeam(), packed_block(a + b * n * n, n, n), ratios + b * n);
   }
 }
 
@@ -100,17 +100,17 @@ __global__ void solve_small(Block<T> l, std::int64_t l_stride, Block<T> x, std::
 bool suits_blocks(std::int64_t members, std::int64_t n) { return n <= (members < 16 ? 48 : 256); }
 
 struct CudaCholesky final : MultifrontalKernels<Sweeper> {
-  void factor_dense(const Tensor& a, const Tensor& pivots) const override {
+  void factor_dense(const Tensor& a, const Tensor& ratios) const override {
     const std::int64_t members = a.size(0);
     const std::int64_t n = a.size(1);
     dispatch<CholeskyTypes>(a.dtype(), [&]<class T>() {
       if (suits_blocks(members, n)) {
         return launch(a.device(), factor_small<T>, blocks_for(members, 1), BlockTeam::threads,
-                      a.data<T>(), pivots.data<RealOf<T>>(), members, n);
+                      a.data<T>(), ratios.data<RealOf<T>>(), members, n);
       }
       for (std::int64_t b = 0; b < members; ++b) {
         factor_and_judge(DeviceTeam<T>{a.device()}, packed_block(a.data<T>() + b * n * n, n, n),
-                         pivots.data<RealOf<T>>() + b * n);
+                         ratios.data<RealOf<T>>() + b * n);
       }
     });
   }

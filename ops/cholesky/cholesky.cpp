@@ -1,11 +1,16 @@
 // The kernels are column-major, so they work on transposed copies, and results are views of those.
 #include <spool/ops/cholesky/cholesky.h>
 
+#include <cmath>
+
+#include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/core/summation.h>
 #include <spool/ops/cholesky/shared.h>
+#include <spool/ops/cholesky/singularity.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/reduce/reduce.h>
@@ -83,51 +88,66 @@ Tensor gradient_of_factor(const Tensor& l, const Tensor& g, CholeskyGradient for
   return form == CholeskyGradient::hermitian ? twice * 0.5 : lower_with_half_diagonal(twice);
 }
 
+/// Fails the members of `a` that are singular, though they gave the factor `l`.
+void reject_singular(const Tensor& a, const Tensor& l, const Tensor& ratios) {
+  const NoGrad unrecorded;
+  const Tensor below = tril(astype(a, wide_dtype(a.dtype())), -1);
+  const auto times_off_diagonal = [&](const Tensor& x) {
+    return matmul(below, x) + matmul(below, x, {.a = Transform::adjoint});
+  };
+  const auto solve = [&](const Tensor& b) {
+    return compute_solve(l, compute_solve(l, b, {}), {.adjoint = true});
+  };
+  const Tensor is_singular = mark_singular(
+      ratios, {a.dtype(), astype(diagonal(a), DType::float64), times_off_diagonal, solve});
+  copy(diagonal(l), where(is_singular, NAN, diagonal(l)));
+}
+
 struct Factored {
   Tensor l;
-  Tensor pivots;
+  Tensor ratios;
 };
 
-Factored factor(const char* op, const Tensor& a, const CholeskyOptions& options) {
+Factored factor(const char* op, const Tensor& a, const CholeskyOptions& options,
+                OnFailure on_failure) {
   check_computable(op, "the matrix", a);
   check_square(op, a.shape());
   const Tensor columns = copy_of(transpose(alias(a)));
-  const Tensor pivots = allocate(a.shape().sub(0, a.rank() - 1), real_dtype(a.dtype()), a.device());
+  const Tensor ratios = allocate(a.shape().sub(0, a.rank() - 1), real_dtype(a.dtype()), a.device());
   if (a.numel() > 0) {
     const Tensor members = as_batch(columns);
-    cholesky_kernels(a.device()).factor_dense(members, view(pivots, members.shape().sub(0, 2)));
+    cholesky_kernels(a.device()).factor_dense(members, view(ratios, members.shape().sub(0, 2)));
   }
   const Tensor l = transpose(columns);
+  if (!has_sound_pivots(ratios, on_failure == OnFailure::raise)) {
+    reject_singular(a, l, ratios);
+    if (on_failure == OnFailure::raise) check_pivots(op, ratios);
+  }
   if (is_recorded(a)) {
     record(op, {a}, l, [form = options.gradient](Backward& tape) {
       tape.set(0, gradient_of_factor(tape.saved(0), tape.grad(), form));
     }).save(l);
   }
-  return {l, pivots};
-}
-
-Tensor checked_factor(const char* op, const Tensor& a, const CholeskyOptions& options) {
-  const Factored result = factor(op, a, options);
-  check_pivots(op, result.pivots);
-  return result.l;
+  return {l, ratios};
 }
 
 }  // namespace
 
 Tensor cholesky(const Tensor& a, const CholeskyOptions& options) {
   const OpScope scope("cholesky");
-  return checked_factor("cholesky", a, options);
+  return factor("cholesky", a, options, OnFailure::raise).l;
 }
 
 CholeskyAttempt<Tensor> try_cholesky(const Tensor& a, const CholeskyOptions& options) {
   const OpScope scope("try_cholesky");
-  const Factored result = factor("try_cholesky", a, options);
-  return {result.l, failed_pivots(result.pivots)};
+  const Factored result = factor("try_cholesky", a, options, OnFailure::report);
+  return {result.l, failed_pivots(result.ratios)};
 }
 
 Tensor logdet(const Tensor& a, const CholeskyOptions& options) {
   const OpScope scope("logdet");
-  return 2 * sum(log(real(diagonal(checked_factor("logdet", a, options)))), {.axes = -1});
+  const Tensor l = factor("logdet", a, options, OnFailure::raise).l;
+  return 2 * sum(log(real(diagonal(l))), {.axes = -1});
 }
 
 Tensor triangular_solve(const Tensor& a, const Tensor& b, const TriangularSolveOptions& options) {

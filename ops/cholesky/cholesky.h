@@ -14,7 +14,7 @@
 
 namespace spool {
 
-/// A pivot was negative, not finite, or no larger than the rounding error of its diagonal entry.
+/// A pivot was negative or not finite, or the matrix is singular to working precision.
 class NotPositiveDefinite : public Error {
  public:
   NotPositiveDefinite(const std::string& message, std::int64_t member, std::int64_t pivot)
@@ -22,7 +22,8 @@ class NotPositiveDefinite : public Error {
 
   /// The first matrix that failed, counted through the batch in row-major order.
   std::int64_t member() const { return member_; }
-  /// The pivot's row in that matrix, as the caller numbers them.
+  /// The pivot's row in that matrix, as the caller numbers them. For a singular matrix, the pivot
+  /// is the one that kept least of its diagonal entry.
   std::int64_t pivot() const { return pivot_; }
 
  private:
@@ -33,8 +34,9 @@ class NotPositiveDefinite : public Error {
 /// Only the lower triangle is read, so there are two ways to state a gradient.
 enum class CholeskyGradient : std::uint8_t {
   /// An entry and its stored mirror image share it, so that a step keeps the matrix Hermitian.
+  /// A sparse matrix that stores anything above its diagonal must be Hermitian, up to rounding.
   hermitian,
-  /// The derivative by what is read, which is 0 above the diagonal.
+  /// The derivative by what is read, which is 0 above the diagonal. Anything may be stored there.
   lower,
 };
 

@@ -75,13 +75,13 @@ void for_each_member(std::int64_t members, std::int64_t flops,
 }
 
 struct CpuCholesky final : MultifrontalKernels<Sweeper> {
-  void factor_dense(const Tensor& a, const Tensor& pivots) const override {
+  void factor_dense(const Tensor& a, const Tensor& ratios) const override {
     const std::int64_t n = a.size(1);
     dispatch<CholeskyTypes>(a.dtype(), [&]<class T>() {
       const ThreadTeam<T> team;
       for_each_member(a.size(0), n * n * n, [&](std::int64_t b) {
         factor_and_judge(team, packed_block(a.data<T>() + b * n * n, n, n),
-                         pivots.data<RealOf<T>>() + b * n);
+                         ratios.data<RealOf<T>>() + b * n);
       });
     });
   }

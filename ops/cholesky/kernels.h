@@ -5,18 +5,26 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/tensor.h>
 #include <spool/ops/cholesky/schedule.h>
+#include <spool/ops/sparse/kernels.h>
 
 namespace spool::detail {
 
 using CholeskyTypes = Join<NativeFloats, Complexes>;
 
+struct SparseInput {
+  CsrOperand matrix;
+  /// Whether an entry that fails the SymmetryCheck is read as NaN, which fails a pivot.
+  bool checks_symmetry;
+};
+
 /// Matrices are column-major. Tensors are contiguous unless stated, not empty, and of one of the
-/// CholeskyTypes. `pivots` are real: the diagonal of L, with NaN for one that is not acceptable.
+/// CholeskyTypes. `pivots` and `ratios` are real: the diagonal of L, and the square of each over
+/// the diagonal entry of A that it came from. Both are NaN for a pivot that is not acceptable.
 struct CholeskyKernels {
   virtual ~CholeskyKernels() = default;
 
-  /// Replaces each matrix of [B, N, N] by its factor. `pivots` is [B, N].
-  virtual void factor_dense(const Tensor& a, const Tensor& pivots) const = 0;
+  /// Replaces each matrix of [B, N, N] by its factor. `ratios` is [B, N].
+  virtual void factor_dense(const Tensor& a, const Tensor& ratios) const = 0;
   /// Replaces x of [B, K, N] by inverse(L) x, or inverse(adjoint(L)) x. `l` is [B, N, N], and may
   /// be broadcast along its first axis. Only its lower triangle is read.
   virtual void solve_dense(const Tensor& l, const Tensor& x, bool adjoint) const = 0;
@@ -28,8 +36,8 @@ struct CholeskyKernels {
 
   // These tensors hold one block for each of the schedule's copies.
 
-  virtual void factor(const Schedule& schedule, const Tensor& values, const Tensor& panels,
-                      const Tensor& pivots) const = 0;
+  virtual void factor(const Schedule& schedule, const SparseInput& a, const Tensor& panels,
+                      const Tensor& pivots, const Tensor& ratios) const = 0;
   /// As solve_dense, for x of [copies, K, columns]. Its first stride is free, and K is at most
   /// most_right_hand_sides.
   virtual void solve(const Schedule& schedule, const Tensor& panels, const Tensor& x,

@@ -139,7 +139,8 @@ std::int64_t CholeskyPlan::factor_bytes(DType dtype) const {
 
 std::int64_t CholeskyPlan::workspace_bytes(DType dtype) const {
   const Schedule& schedule = checked().schedule;
-  return cholesky_kernels(schedule.device()).workspace_size(schedule) * size_of(dtype);
+  const std::int64_t of_ratios = schedule.copies * schedule.columns * size_of(real_dtype(dtype));
+  return cholesky_kernels(schedule.device()).workspace_size(schedule) * size_of(dtype) + of_ratios;
 }
 
 std::int64_t CholeskyPlan::supernodes() const {

@@ -41,8 +41,13 @@ struct Supernode {
 
 /// A stored entry of A's lower triangle, which the ordering may have taken above the diagonal.
 struct FrontEntry {
+  /// For `mirror`: the matrix stores nothing above its diagonal.
+  static constexpr std::int64_t lower_only = -1;
+  /// For `mirror`: it does, but this entry is on the diagonal, or its mirror image is not stored.
+  static constexpr std::int64_t unpaired = -2;
+
   std::int64_t source;  ///< Its position among the values.
-  std::int64_t mirror;  ///< That of its mirror image, or -1.
+  std::int64_t mirror;  ///< That of its mirror image, or one of the above.
   std::int32_t row;     ///< In the front.
   std::int32_t column;
 };

@@ -1,7 +1,6 @@
 #include <spool/ops/cholesky/shared.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include <spool/core/check.h>
 #include <spool/core/create.h>
@@ -20,28 +19,28 @@ void check_square(std::string_view op, const Shape& shape) {
   }
 }
 
-Tensor failed_pivots(const Tensor& pivots, const Tensor& rows) {
-  const Shape batch = pivots.shape().sub(0, pivots.rank() - 1);
-  if (pivots.numel() == 0) return full(batch, -1, like(pivots, {.dtype = DType::int64}));
+Tensor failed_pivots(const Tensor& ratios, const Tensor& rows) {
+  const Shape batch = ratios.shape().sub(0, ratios.rank() - 1);
+  if (ratios.numel() == 0) return full(batch, -1, like(ratios, {.dtype = DType::int64}));
   // Later pivots may be NaN only because the first one is.
-  Tensor first = argmax(pivots, {.axes = -1});
+  Tensor first = argmax(ratios, {.axes = -1});
   if (rows.defined()) {
-    const std::int64_t n = pivots.size(-1);
-    const Tensor is_first = unsqueeze(first, -1) == arange(n, {.device = pivots.device()});
+    const std::int64_t n = ratios.size(-1);
+    const Tensor is_first = unsqueeze(first, -1) == arange(n, {.device = ratios.device()});
     first = remainder(sum(where(is_first, rows, 0), {.axes = -1}), n);
   }
-  return where(isnan(sum(pivots, {.axes = -1})), first, -1);
+  return where(isnan(sum(ratios, {.axes = -1})), first, -1);
 }
 
-void check_pivots(std::string_view op, const Tensor& pivots, const Tensor& rows) {
-  if (!std::isnan(sum(pivots).item<double>())) return;
-  const auto failed = failed_pivots(pivots, rows).to_vector<std::int64_t>();
+void check_pivots(std::string_view op, const Tensor& ratios, const Tensor& rows) {
+  const auto failed = failed_pivots(ratios, rows).to_vector<std::int64_t>();
   const auto pivot = std::ranges::find_if(failed, [](std::int64_t row) { return row >= 0; });
+  if (pivot == failed.end()) return;
   const std::int64_t member = pivot - failed.begin();
   throw NotPositiveDefinite(
       fmt::format("{}: {} is not positive definite: pivot {} is negative, not finite, or zero to "
                   "working precision",
-                  op, pivots.rank() == 1 ? "the matrix" : fmt::format("batch member {}", member),
+                  op, ratios.rank() == 1 ? "the matrix" : fmt::format("batch member {}", member),
                   *pivot),
       member, *pivot);
 }

@@ -4,15 +4,19 @@
 #include <spool/ops/cholesky/sparse_cholesky.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/core/summation.h>
 #include <spool/ops/cholesky/analysis/analysis.h>
 #include <spool/ops/cholesky/analysis/factor_pattern.h>
 #include <spool/ops/cholesky/shared.h>
+#include <spool/ops/cholesky/singularity.h>
+#include <spool/ops/cholesky/symmetry.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/entries.h>
@@ -54,53 +58,6 @@ Tensor for_stored_values(const CholeskyPlan& plan, CholeskyGradient form, const 
 
 Tensor outer_product(const CsrPattern& pattern, const Tensor& u, const Tensor& v) {
   return sampled_matmul(pattern, u, v, {.b = Transform::adjoint}).values();
-}
-
-// Factorising.
-
-Factorization factor(const char* op, const CsrMatrix& a, const CholeskyPlan& plan,
-                     CholeskyGradient form) {
-  check_computable(op, "the matrix", a);
-  if (!plan.defined()) fail("{}: the plan is unset", op);
-  if (plan.pattern().device() != a.device()) {
-    fail("{}: the matrix is on {}, but the plan is for {}; analyse the matrix's own pattern", op,
-         a.device(), plan.pattern().device());
-  }
-  if (plan.pattern() != a.pattern()) {
-    fail(
-        "{}: the plan is for another pattern: it has shape {} and {} entries, and the matrix {} "
-        "and {}; analyse the matrix's own, or move it to the plan's with with_pattern",
-        op, plan.pattern().shape(), plan.pattern().nnz(), a.shape(), a.nnz());
-  }
-
-  const Schedule& schedule = analysis_of(plan).schedule;
-  const Tensor& values = a.values();
-  const Tensor panels = allocate({schedule.copies * schedule.factor_size}, values);
-  const Tensor pivots = allocate(a.shape().sub(0, a.rank() - 1), real_dtype(a.dtype()), a.device());
-  if (pivots.numel() > 0) {
-    cholesky_kernels(a.device()).factor(schedule, packed(values), panels, pivots);
-  }
-  if (!is_recorded(values)) return {plan, form, Tensor(), panels, pivots};
-  record("the factor of a sparse cholesky", {values}, panels,
-         [plan, form](Backward& tape) {
-           const Tensor hermitian = sweep_back(plan, tape.saved(0), packed(tape.grad()));
-           tape.set(0, for_stored_values(plan, form, hermitian));
-         })
-      .save(panels)
-      .once_differentiable();
-  return {plan, form, values, panels, pivots};
-}
-
-Tensor rows_of_pivots(const CholeskyPlan& plan) {
-  const CsrPattern& pattern = plan.pattern();
-  const Tensor& rows = analysis_of(plan).rows;
-  if (pattern.rank() == 2 || pattern.is_repeated()) return rows;
-  return view(rows, pattern.shape().sub(0, 2));
-}
-
-CholeskyPlan automatic_plan(const char* op, const CsrMatrix& a) {
-  check_computable(op, "the matrix", a);
-  return remembered_plan(op, a.pattern());
 }
 
 // Solving.
@@ -197,6 +154,102 @@ Tensor checked_solve(const char* op, const SparseCholesky& f, const Tensor& b, S
   return x;
 }
 
+// Factorising.
+
+Tensor rows_of_pivots(const CholeskyPlan& plan) {
+  const CsrPattern& pattern = plan.pattern();
+  const Tensor& rows = analysis_of(plan).rows;
+  if (pattern.rank() == 2 || pattern.is_repeated()) return rows;
+  return view(rows, pattern.shape().sub(0, 2));
+}
+
+/// Fails the members that are singular, though their values gave a factor.
+void reject_singular(const Factorization& f, const Tensor& values, const Tensor& ratios) {
+  const CholeskyAnalysis& analysis = analysis_of(f.plan);
+  const Schedule& schedule = analysis.schedule;
+  // A diagonal matrix has no shares, and its pivots tell all.
+  const Tensor& shares = analysis.lower_shares;
+  if (!shares.defined()) return;
+
+  const NoGrad unrecorded;
+  const Tensor wide =
+      reshape(astype(values, wide_dtype(values.dtype())), {schedule.copies, schedule.values});
+  const auto entries_with = [&](int share) {
+    return CsrMatrix(f.plan.pattern(), flatten(where(shares == share, wide, 0)));
+  };
+  const Tensor diagonal = real(sum(entries_with(1), {.axes = -1}));
+  const CsrMatrix below = entries_with(2);
+  const auto times_off_diagonal = [&](const Tensor& x) {
+    return matmul(below, x) + matmul(below, x, {.a = Transform::adjoint});
+  };
+  const auto solve = [&](const Tensor& b) {
+    return compute_solve(f.plan, f.panels, b, System::both);
+  };
+  const Tensor is_singular =
+      mark_singular(ratios, {values.dtype(), diagonal, times_off_diagonal, solve});
+  copy(f.pivots, where(is_singular, NAN, f.pivots));
+  sparse_kernels(values.device())
+      .put(view(f.panels, {schedule.copies, schedule.factor_size}),
+           view(packed(f.pivots, values.dtype()), {schedule.copies, schedule.columns}),
+           analysis.pivot_places);
+}
+
+struct Factored {
+  SparseCholesky factor;
+  Tensor ratios;
+};
+
+Factored factor(const char* op, const CsrMatrix& a, const CholeskyPlan& plan, CholeskyGradient form,
+                OnFailure on_failure) {
+  check_computable(op, "the matrix", a);
+  if (!plan.defined()) fail("{}: the plan is unset", op);
+  if (plan.pattern().device() != a.device()) {
+    fail("{}: the matrix is on {}, but the plan is for {}; analyse the matrix's own pattern", op,
+         a.device(), plan.pattern().device());
+  }
+  if (plan.pattern() != a.pattern()) {
+    fail(
+        "{}: the plan is for another pattern: it has shape {} and {} entries, and the matrix {} "
+        "and {}; analyse the matrix's own, or move it to the plan's with with_pattern",
+        op, plan.pattern().shape(), plan.pattern().nnz(), a.shape(), a.nnz());
+  }
+
+  const Schedule& schedule = analysis_of(plan).schedule;
+  const Tensor& values = a.values();
+  const Tensor panels = allocate({schedule.copies * schedule.factor_size}, values);
+  const Tensor pivots = allocate(a.shape().sub(0, a.rank() - 1), real_dtype(a.dtype()), a.device());
+  const Tensor ratios = allocate(pivots.shape(), pivots);
+  const bool checks_symmetry = form == CholeskyGradient::hermitian;
+  if (pivots.numel() > 0) {
+    const SparseInput input{{view_of(plan.pattern()), packed(values)}, checks_symmetry};
+    cholesky_kernels(a.device()).factor(schedule, input, panels, pivots, ratios);
+  }
+  Factorization state{plan, form, Tensor(), panels, pivots};
+  if (!has_sound_pivots(ratios, on_failure == OnFailure::raise)) {
+    reject_singular(state, values, ratios);
+    if (on_failure == OnFailure::raise && !isfinite(sum(ratios)).item<bool>()) {
+      if (checks_symmetry) check_symmetry(op, plan.pattern(), schedule, values);
+      check_pivots(op, ratios, rows_of_pivots(plan));
+    }
+  }
+  if (is_recorded(values)) {
+    state.values = values;
+    record("the factor of a sparse cholesky", {values}, panels,
+           [plan, form](Backward& tape) {
+             const Tensor hermitian = sweep_back(plan, tape.saved(0), packed(tape.grad()));
+             tape.set(0, for_stored_values(plan, form, hermitian));
+           })
+        .save(panels)
+        .once_differentiable();
+  }
+  return {SparseCholesky(std::make_shared<Factorization>(std::move(state))), ratios};
+}
+
+CholeskyPlan automatic_plan(const char* op, const CsrMatrix& a) {
+  check_computable(op, "the matrix", a);
+  return remembered_plan(op, a.pattern());
+}
+
 }  // namespace
 
 SparseCholesky::SparseCholesky(std::shared_ptr<const Factorization> state)
@@ -210,6 +263,7 @@ const Factorization& detail::state_of(const char* op, const SparseCholesky& f) {
 const CholeskyPlan& SparseCholesky::plan() const { return state_of("SparseCholesky", *this).plan; }
 
 CsrMatrix SparseCholesky::l() const {
+  const OpScope scope("SparseCholesky::l");
   const FactorPattern exact = factor_pattern(plan());
   return CsrMatrix(exact.pattern, pick(state_->panels, exact.places, copies_of(exact.pattern)));
 }
@@ -217,9 +271,7 @@ CsrMatrix SparseCholesky::l() const {
 SparseCholesky cholesky(const CsrMatrix& a, const CholeskyPlan& plan,
                         const CholeskyOptions& options) {
   const OpScope scope("cholesky");
-  auto state = std::make_shared<Factorization>(factor("cholesky", a, plan, options.gradient));
-  check_pivots("cholesky", state->pivots, rows_of_pivots(plan));
-  return SparseCholesky(std::move(state));
+  return factor("cholesky", a, plan, options.gradient, OnFailure::raise).factor;
 }
 
 SparseCholesky cholesky(const CsrMatrix& a, const CholeskyOptions& options) {
@@ -229,9 +281,8 @@ SparseCholesky cholesky(const CsrMatrix& a, const CholeskyOptions& options) {
 CholeskyAttempt<SparseCholesky> try_cholesky(const CsrMatrix& a, const CholeskyPlan& plan,
                                              const CholeskyOptions& options) {
   const OpScope scope("try_cholesky");
-  const auto state =
-      std::make_shared<Factorization>(factor("try_cholesky", a, plan, options.gradient));
-  return {SparseCholesky(state), failed_pivots(state->pivots, rows_of_pivots(plan))};
+  const Factored result = factor("try_cholesky", a, plan, options.gradient, OnFailure::report);
+  return {result.factor, failed_pivots(result.ratios, rows_of_pivots(plan))};
 }
 
 CholeskyAttempt<SparseCholesky> try_cholesky(const CsrMatrix& a, const CholeskyOptions& options) {

@@ -45,13 +45,15 @@ class SparseCholesky {
 };
 
 /// The plan must have been made for a pattern equal to a's, on its device. Waits for the device,
-/// and throws NotPositiveDefinite if a member is not.
+/// and throws NotPositiveDefinite if a member is not. If a member stores both triangles and they
+/// disagree, it throws InvalidArgument, unless the gradient is CholeskyGradient::lower.
 SparseCholesky cholesky(const CsrMatrix& a, const CholeskyPlan& plan,
                         const CholeskyOptions& options = {});
 /// The same with the automatic ordering, whose plan the pattern remembers.
 SparseCholesky cholesky(const CsrMatrix& a, const CholeskyOptions& options = {});
 
-/// As cholesky, but with a status for each member. Only an analysis waits for the device.
+/// As cholesky, but with a status for each member. One whose triangles disagree fails at a pivot.
+/// Only an analysis waits for the device.
 CholeskyAttempt<SparseCholesky> try_cholesky(const CsrMatrix& a, const CholeskyPlan& plan,
                                              const CholeskyOptions& options = {});
 CholeskyAttempt<SparseCholesky> try_cholesky(const CsrMatrix& a,

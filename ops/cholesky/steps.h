@@ -9,6 +9,7 @@
 
 #include <spool/ops/cholesky/block.h>
 #include <spool/ops/cholesky/kernels.h>
+#include <spool/ops/cholesky/symmetry.h>
 
 namespace spool::detail {
 
@@ -77,10 +78,10 @@ struct Clear {
 template <class T>
 struct NoteDiagonal {
   Block<T> a;
-  RealOf<T>* pivots;
+  RealOf<T>* diagonal;
   SPOOL_HOST_DEVICE void operator()(std::int64_t i, std::int64_t /*j*/) const {
-    pivots[i] = real_part(a(i, i));
-    a(i, i) = T(pivots[i]);
+    diagonal[i] = real_part(a(i, i));
+    a(i, i) = T(diagonal[i]);
   }
 };
 
@@ -89,20 +90,24 @@ struct NoteDiagonal {
 template <class T>
 struct JudgePivots {
   using Real = RealOf<T>;
-  static constexpr Real least_share = 4 * std::numeric_limits<Real>::epsilon();
+  static constexpr Real least_ratio = 4 * std::numeric_limits<Real>::epsilon();
   static constexpr Real largest = std::numeric_limits<Real>::max();
 
   Block<T> l;
-  Real* pivots;  ///< From NoteDiagonal.
+  Real* ratios;  ///< They start as NoteDiagonal left them.
+  Real* pivots;  ///< May be null.
   SPOOL_HOST_DEVICE void operator()(std::int64_t i, std::int64_t j) const {
     if (i != j) {
       l(j, i) = T(0);
       return;
     }
     const Real pivot = real_part(l(i, i));
-    const bool holds = pivot > 0 && pivot <= largest && pivot * pivot > least_share * pivots[i];
-    pivots[i] = holds ? pivot : Real(NAN);
-    l(i, i) = T(pivots[i]);
+    const Real ratio = pivot * pivot / ratios[i];
+    const bool holds = pivot > 0 && pivot <= largest && ratio > least_ratio;
+    const Real judged = holds ? pivot : Real(NAN);
+    ratios[i] = holds ? ratio : Real(NAN);
+    l(i, i) = T(judged);
+    if (pivots != nullptr) pivots[i] = judged;
   }
 };
 
@@ -110,13 +115,15 @@ template <class T>
 struct ReadEntry {
   Block<T> panel;
   const FrontEntry* entries;
-  const T* values;
+  SymmetryCheck<T> a;
+  bool checks_symmetry;
   SPOOL_HOST_DEVICE void operator()(std::int64_t e, std::int64_t /*j*/) const {
-    const FrontEntry entry = entries[e];
+    const FrontEntry& entry = entries[e];
+    const T value = !checks_symmetry || a.passes(entry) ? a.values[entry.source] : T(NAN);
     if (entry.row >= entry.column) {
-      panel(entry.row, entry.column) = values[entry.source];
+      panel(entry.row, entry.column) = value;
     } else {
-      panel(entry.column, entry.row) = conjugate(values[entry.source]);
+      panel(entry.column, entry.row) = conjugate(value);
     }
   }
 };
@@ -193,10 +200,10 @@ struct NegateAdjoint {
 /// A whole dense factorisation.
 SPOOL_FOR_ANY_TEAM
 template <class Team, class T>
-SPOOL_HOST_DEVICE void factor_and_judge(const Team& team, Block<T> a, RealOf<T>* pivots) {
-  team.each(a.rows, 1, element::NoteDiagonal<T>{a, pivots});
+SPOOL_HOST_DEVICE void factor_and_judge(const Team& team, Block<T> a, RealOf<T>* ratios) {
+  team.each(a.rows, 1, element::NoteDiagonal<T>{a, ratios});
   team.factor(a);
-  team.each_lower(a.rows, a.rows, element::JudgePivots<T>{a, pivots});
+  team.each_lower(a.rows, a.rows, element::JudgePivots<T>{a, ratios, nullptr});
 }
 
 /// From the leaves up: assembles a front, and eliminates its first columns.
@@ -210,9 +217,11 @@ struct FactorStep {
   Panels<T> factor;
   const FrontEntry* entries;
   const std::int32_t* rows_in_parent;
-  const T* values;
+  SymmetryCheck<T> a;  ///< With the values of the first copy.
+  bool checks_symmetry;
   std::int64_t values_per_copy;
   RealOf<T>* pivots;
+  RealOf<T>* ratios;
   std::int64_t pivots_per_copy;
 
   SPOOL_FOR_ANY_TEAM
@@ -222,14 +231,16 @@ struct FactorStep {
     const Front<T> front{factor.of(node, visit.copy), visit.update_of(node)};
     const Block<T> top = front.panel.row_range(0, node.width);
     const Block<T> bottom = front.panel.row_range(node.width, front.panel.rows);
-    RealOf<T>* const own_pivots = pivots + visit.copy * pivots_per_copy + node.first_column;
+    const std::int64_t first_pivot = visit.copy * pivots_per_copy + node.first_column;
+    SymmetryCheck<T> own_copy = a;
+    own_copy.values += visit.copy * values_per_copy;
 
     team.each(front.panel.rows * node.width, 1, element::Clear<T>{front.panel});
     team.each_lower(node.below, node.below, element::Clear<T>{front.update});
-    team.each(node.entries, 1,
-              element::ReadEntry<T>{front.panel, entries + node.first_entry,
-                                    values + visit.copy * values_per_copy});
-    team.each(node.width, 1, element::NoteDiagonal<T>{top, own_pivots});
+    team.each(
+        node.entries, 1,
+        element::ReadEntry<T>{front.panel, entries + node.first_entry, own_copy, checks_symmetry});
+    team.each(node.width, 1, element::NoteDiagonal<T>{top, ratios + first_pivot});
     for (std::int32_t c = node.first_child; c >= 0; c = visit.nodes[c].next_sibling) {
       const Supernode& child = visit.nodes[c];
       team.each_lower(child.below, child.below,
@@ -237,7 +248,8 @@ struct FactorStep {
                                                     rows_in_parent + child.first_row});
     }
     team.factor(top);
-    team.each_lower(node.width, node.width, element::JudgePivots<T>{top, own_pivots});
+    team.each_lower(node.width, node.width,
+                    element::JudgePivots<T>{top, ratios + first_pivot, pivots + first_pivot});
     team.divide_right(bottom, top, true);
     team.subtract_square(front.update, bottom);
   }
@@ -372,15 +384,17 @@ struct ReverseStep {
 /// the step on every supernode of every copy.
 template <class Sweeper>
 struct MultifrontalKernels : CholeskyKernels {
-  void factor(const Schedule& schedule, const Tensor& values, const Tensor& panels,
-              const Tensor& pivots) const final {
+  void factor(const Schedule& schedule, const SparseInput& a, const Tensor& panels,
+              const Tensor& pivots, const Tensor& ratios) const final {
     dispatch<CholeskyTypes>(panels.dtype(), [&]<class T>() {
       Sweeper::sweep(schedule, FactorStep<T>{{panels.data<T>(), schedule.factor_size},
                                              entries_of(schedule),
                                              schedule.rows_in_parent.data<std::int32_t>(),
-                                             values.data<T>(),
+                                             {a.matrix.pattern, a.matrix.values.data<T>()},
+                                             a.checks_symmetry,
                                              schedule.values,
                                              pivots.data<RealOf<T>>(),
+                                             ratios.data<RealOf<T>>(),
                                              schedule.columns});
     });
   }

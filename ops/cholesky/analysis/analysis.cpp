@@ -33,12 +33,22 @@ std::vector<FrontEntry> deal_out_entries(const HostPattern& pattern, const Indic
     node.first_entry = total;
     total += std::exchange(node.entries, 0);
   }
+  std::vector<bool> has_upper(pattern.members);
+  for (std::int32_t row = 0; row < pattern.rows(); ++row) {
+    const std::int64_t end = pattern.offsets[row + 1];
+    if (end > pattern.offsets[row] && pattern.columns[end - 1] > row)
+      has_upper[row / pattern.size] = true;
+  }
+  const auto mirror_of = [&](std::int32_t i, std::int32_t j) {
+    if (!has_upper[i / pattern.size]) return FrontEntry::lower_only;
+    const std::int64_t mirror = i == j ? -1 : pattern.find(j, i);
+    return mirror >= 0 ? mirror : FrontEntry::unpaired;
+  };
   std::vector<FrontEntry> entries(total);
   pattern.for_each_lower(0, pattern.rows(), [&](std::int64_t e, auto i, auto j) {
     Supernode& node = node_for(i, j);
-    entries[node.first_entry + node.entries++] = {e, i == j ? -1 : pattern.find(j, i),
-                                                  fronts.row_in(node, column_of[i]),
-                                                  fronts.row_in(node, column_of[j])};
+    entries[node.first_entry + node.entries++] = {
+        e, mirror_of(i, j), fronts.row_in(node, column_of[i]), fronts.row_in(node, column_of[j])};
   });
   return entries;
 }
@@ -53,6 +63,16 @@ Indices rows_in_parents(const Fronts& fronts, const std::vector<Supernode>& node
     }
   }
   return result;
+}
+
+std::vector<std::int64_t> places_of_pivots(const Schedule& schedule) {
+  std::vector<std::int64_t> places(schedule.columns);
+  for (const Supernode& node : schedule.nodes) {
+    for (std::int64_t j = 0; j < node.width; ++j) {
+      places[node.first_column + j] = node.panel + j * (node.width + node.below + 1);
+    }
+  }
+  return places;
 }
 
 Tensor gradient_shares(const std::vector<FrontEntry>& entries, std::int64_t values,
@@ -98,6 +118,7 @@ std::shared_ptr<const CholeskyAnalysis> analyze(const CsrPattern& pattern, const
   schedule.rows_in_parent = upload(rows_in_parents(fronts, schedule.nodes), DType::int32, device);
   analysis->rows = upload(rows, DType::int64, device);
   analysis->positions = upload(fronts.positions, DType::int64, device);
+  analysis->pivot_places = upload(places_of_pivots(schedule), DType::int64, device);
   analysis->hermitian_shares = gradient_shares(entries, schedule.values, true, device);
   analysis->lower_shares = gradient_shares(entries, schedule.values, false, device);
   analysis->sharing.emplace(device);

@@ -23,6 +23,7 @@ struct CholeskyAnalysis : Remembering {
   // int64 on the device, for each of the schedule's columns.
   Tensor rows;
   Tensor positions;
+  Tensor pivot_places;  ///< Where its diagonal element lies in the panels.
 
   // uint8 on the device: how many entries of the whole matrix each stored one answers for, under
   // each CholeskyGradient. Unset if that is 1 throughout.

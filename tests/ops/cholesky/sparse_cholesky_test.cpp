@@ -275,17 +275,20 @@ TEST_CASE("an entry shares its gradient only with a stored mirror", "[sparse_cho
   const auto gradient = [](const CsrMatrix& a) {
     return grad(logdet(cholesky(a.set_requires_grad(true))), {a.values()})[0];
   };
-  CHECK_THAT(gradient(sparse({4, 99, 2, 5}, {2, 2})), close_to(values({.3125, -.125, -.125, .25})));
+  CHECK_THAT(gradient(sparse({4, 2, 2, 5}, {2, 2})), close_to(values({.3125, -.125, -.125, .25})));
   CHECK_THAT(gradient(sparse({4, 0, 2, 5}, {2, 2})), close_to(values({.3125, -.25, .25})));
-  CHECK_THAT(cholesky(sparse({4, nan, 2, 5}, {2, 2})).l().values(), equals(values({2, 1, 2})));
+  const SparseCholesky of_lower =
+      cholesky(sparse({4, nan, 2, 5}, {2, 2}), {.gradient = CholeskyGradient::lower});
+  CHECK_THAT(of_lower.l().values(), equals(values({2, 1, 2})));
 }
 
 TEST_CASE("the sparse gradients pass gradcheck in both forms", "[sparse_cholesky]") {
   const DType dtype = GENERATE(DType::float64, DType::complex128);
   const auto form = GENERATE(CholeskyGradient::hermitian, CholeskyGradient::lower);
   const CsrMatrix whole = dominant(grid(2, 3), dtype);
-  // Only some entries have mirrors.
-  const auto inputs = std::tuple(stack({tril(whole, 1), whole}), normal({2, 6, 2}, dtype));
+  // Only the lower form allows some entries to have mirrors and others not.
+  const CsrMatrix part = tril(whole, form == CholeskyGradient::lower ? 1 : 0);
+  const auto inputs = std::tuple(stack({part, whole}), normal({2, 6, 2}, dtype));
   const auto uses = [&](const CsrMatrix& a, const Tensor& b) {
     const SparseCholesky f = cholesky(a, {.gradient = form});
     return std::tuple(f.l(), logdet(f), solve_l(f, b), solve_l_adjoint(f, b));
