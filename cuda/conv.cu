@@ -37,7 +37,13 @@ bool try_views(ConvPass pass, const Convolution& conv, const ConvTensors& views)
   const Staged x(views.x, pass == ConvPass::input_gradient);
   const Staged weight(views.weight, pass == ConvPass::weight_gradient);
   const Staged y(views.y, pass == ConvPass::forward);
-  if (!try_cudnn(pass, conv, {x.tensor(), weight.tensor(), y.tensor(), {}})) return false;
+  ConvTensors stand_ins{x.tensor(), weight.tensor(), y.tensor(), views.bias};
+  // Starting from the bias, rather than adding it later, rounds a 16-bit result only once.
+  if (views.bias.defined()) {
+    const Tensor& result = stand_ins.result(pass);
+    copy(result, broadcast_view(view(views.bias, conv.bias_shape(pass)), result.shape()));
+  }
+  if (!try_cudnn(pass, conv, stand_ins)) return false;
   for (const Staged* staged : {&x, &weight, &y}) staged->write_back();
   return true;
 }
@@ -59,7 +65,7 @@ void settle_layout(ConvPass pass, Convolution conv, ConvTensors tensors) {
     // cuDNN's support for channels_last has gaps, of which float64 is the widest.
     const Tensor weight = move_channels(tensors.weight, Layout::channels_last);
     if (weight.dtype() != DType::float64 &&
-        try_views(pass, conv, {tensors.x, weight, tensors.y, {}}))
+        try_views(pass, conv, {tensors.x, weight, tensors.y, tensors.bias}))
       return;
     conv.window.layout = Layout::channels_first;
     tensors.x = move_channels(tensors.x, Layout::channels_first);
@@ -90,10 +96,8 @@ void split_batch(ConvPass pass, const Convolution& conv, const ConvTensors& tens
     const bool adds = pass == ConvPass::weight_gradient && first > 0;
     const Tensor weight = adds ? allocate(tensors.weight.shape(), tensors.weight) : tensors.weight;
     settle_layout(pass, part,
-                  {narrow_view(tensors.x, 0, first, part.window.batch),
-                   weight,
-                   narrow_view(tensors.y, 0, first, part.window.batch),
-                   {}});
+                  {narrow_view(tensors.x, 0, first, part.window.batch), weight,
+                   narrow_view(tensors.y, 0, first, part.window.batch), tensors.bias});
     if (adds) core_kernels().add(tensors.weight, weight);
   }
 }
@@ -124,16 +128,13 @@ void even_out_padding(ConvPass pass, const Convolution& conv, const ConvTensors&
     fill(padded, 0);
     copy(interior, tensors.x);
   }
-  split_batch(pass, even, {padded, tensors.weight, tensors.y, {}});
+  split_batch(pass, even, {padded, tensors.weight, tensors.y, tensors.bias});
   if (pass == ConvPass::input_gradient) copy(tensors.x, interior);
 }
 
 struct CudaConv final : ConvKernels {
   void convolve(ConvPass pass, const Convolution& conv, ConvTensors tensors) const override {
     even_out_padding(pass, conv, tensors);
-    if (!tensors.bias.defined()) return;
-    const Tensor bias = view(tensors.bias, conv.bias_shape());
-    core_kernels().add(tensors.y, broadcast_view(bias, tensors.y.shape()));
   }
 };
 

@@ -1,12 +1,15 @@
-// Forced alignment and the kernels on labels, each with a block for a sample. The loss is in ctc/.
+// Forced alignment, small losses and the kernels on labels, each with a block for a sample. The
+// rest of the loss is in ctc/.
 #include <algorithm>
 #include <cstdint>
 
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/cuda/backend.h>
+#include <spool/cuda/collective.h>
 #include <spool/cuda/ctc/launchers.h>
 #include <spool/cuda/launch.h>
+#include <spool/ops/ctc/small_loss.h>
 #include <spool/ops/ctc/viterbi.h>
 
 namespace spool::detail::cuda {
@@ -39,6 +42,40 @@ __global__ void find_best_paths(CtcPathRows<T> out, CtcFrames<T> log_probs, CtcT
       __syncthreads();
     }
     if (threadIdx.x == 0) viterbi.finish(out);
+  }
+}
+
+/// `reached` has room for each sample to be the longest.
+template <class T>
+__global__ void refine_small_losses(T* losses, CtcFrames<T> scores, CtcTargetRows targets,
+                                    bool from_logits, double* reached) {
+  __shared__ FrameSummary summaries[block_size];
+  for (int64_t b = blockIdx.x; b < scores.batch; b += gridDim.x) {
+    const SmallLoss<T> steps{scores, b, targets[b], from_logits,
+                             reached + b * 2 * (2 * targets.longest + 1)};
+    if (!steps.improves(losses[b])) continue;
+    const auto for_each_state = [&](const auto& step) {
+      for (int64_t s = threadIdx.x; s < steps.states(); s += blockDim.x) step(s);
+      __syncthreads();
+    };
+    double missed = 0;
+    double log_totals = 0;
+    for_each_state([&](int64_t s) { steps.start(s); });
+    for (int64_t t = 0; t < steps.target.frames; ++t) {
+      // Each thread summarises one of the frames ahead.
+      if (t % blockDim.x == 0) {
+        if (t + threadIdx.x < steps.target.frames) {
+          summaries[threadIdx.x] = steps.summarize(t + threadIdx.x);
+          log_totals += steps.log_total(summaries[threadIdx.x]);
+        }
+        __syncthreads();
+      }
+      for_each_state([&](int64_t s) { steps.advance(t, summaries[t % blockDim.x], s, missed); });
+    }
+    for_each_state([&](int64_t s) { steps.stop(s, missed); });
+    missed = block_reduce(missed);
+    log_totals = block_reduce(log_totals);
+    if (threadIdx.x == 0) steps.finish(missed, log_totals, losses[b]);
   }
 }
 
@@ -95,6 +132,15 @@ __global__ void find_first_positions(int64_t* firsts, const int64_t* labels, int
 struct CudaCtc final : CtcKernels {
   void loss(const CtcSolution& solution, const CtcProblem& problem) const override {
     ctc_loss(solution, problem);
+    const Device device = problem.scores.device();
+    const int64_t batch = problem.scores.size(1);
+    const int64_t states = 2 * problem.targets.longest + 1;
+    const Tensor reached = allocate({batch, 2, states}, DType::float64, device);
+    dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
+      launch(device, refine_small_losses<T>, blocks_for(batch, 1), threads_for(states),
+             solution.losses.data<T>(), CtcFrames<T>(problem.scores), problem.targets.rows(),
+             problem.from_logits, reached.data<double>());
+    });
   }
 
   void loss_backward(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,

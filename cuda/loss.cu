@@ -5,6 +5,7 @@
 #include <spool/core/dispatch.h>
 #include <spool/cuda/backend.h>
 #include <spool/cuda/teams.h>
+#include <spool/ops/elementwise/functions.h>
 #include <spool/ops/loss/kernels.h>
 
 namespace spool::detail::cuda {
@@ -24,49 +25,58 @@ __device__ void store_each(T* to, const Value& value) {
   store(to, pack);
 }
 
-/// The sum over a slice of what `term` makes of an element of each array.
-template <class T, class Term, class... More>
-__device__ Compute<T> slice_sum(const SliceMember& member, const Term& term, const T* x,
-                                const More*... more) {
+/// The sum over a slice of what `term` makes of each element.
+template <class T, class Term>
+__device__ Compute<T> slice_sum(const SliceMember& member, const Term& term, const T* x) {
   double total = 0;
-  member.for_each(x, more...,
-                  [&](std::int64_t /*position*/, const auto& pack, const auto&... others) {
-                    Compute<T> subtotal = 0;
+  member.for_each(x, [&]<int N>(std::int64_t /*position*/, const Pack<T, N>& pack) {
+    Compute<T> subtotal = 0;
 #pragma unroll
-                    for (std::size_t i = 0; i < sizeof pack / sizeof(T); ++i) {
-                      subtotal += term(Compute<T>(pack.lane[i]), Compute<T>(others.lane[i])...);
-                    }
-                    total += subtotal;
-                  });
+    for (int i = 0; i < N; ++i) subtotal += term(Compute<T>(pack.lane[i]));
+    total += subtotal;
+  });
   return member.reduce(static_cast<Compute<T>>(total));
 }
 
 template <class Real>
 struct Normalizer {
   Real peak;
-  Real total;  ///< sum(exp(x - peak))
+  Real excess;  ///< sum(exp(x - peak)) - 1
 };
 
 /// One pass, which rescales the total whenever the peak rises (Milakov and Gimelshein, 2018). The
-/// peak starts finite, so that -inf adds 0 and not NaN.
+/// peak starts finite, so that -inf adds 0 and not NaN. The terms that are 1 are counted apart.
 template <class T>
 __device__ Normalizer<Compute<T>> normalizer_of(const SliceMember& member, const T* x) {
   using Real = Compute<T>;
   Real own_peak = std::numeric_limits<Real>::lowest();
-  double total = 0;
+  double small = 0;
+  double ones = 0;
+  const auto rise_to = [&](Real peak) {
+    if (peak <= own_peak) return;
+    small = (small + ones) * exp(own_peak - peak);
+    ones = 0;
+    own_peak = peak;
+  };
   member.for_each(x, [&]<int N>(std::int64_t /*position*/, const Pack<T, N>& pack) {
     Real peak = own_peak;
 #pragma unroll
     for (int i = 0; i < N; ++i) peak = fmax(peak, Real(pack.lane[i]));
-    if (peak > own_peak) total *= exp(own_peak - peak);
-    own_peak = peak;
+    rise_to(peak);
     Real subtotal = 0;
+    int ties = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) subtotal += exp(Real(pack.lane[i]) - peak);
-    total += subtotal;
+    for (int i = 0; i < N; ++i) {
+      const Real shifted = Real(pack.lane[i]) - peak;
+      subtotal += shifted == 0 ? 0 : exp(shifted);
+      ties += shifted == 0;
+    }
+    small += subtotal;
+    if (ties > 0) ones += ties;
   });
-  const Real peak = member.reduce(own_peak, [](Real a, Real b) { return fmax(a, b); });
-  return {peak, member.reduce(static_cast<Real>(total) * exp(own_peak - peak))};
+  rise_to(member.reduce(own_peak, [](Real a, Real b) { return fmax(a, b); }));
+  const Real extra_ones = member.reduce(static_cast<Real>(ones)) - 1;
+  return {own_peak, member.reduce(static_cast<Real>(small)) + extra_ones};
 }
 
 template <class T>
@@ -75,7 +85,7 @@ __global__ void __launch_bounds__(largest_team)
   using Real = Compute<T>;
   teams.for_each_slice([&](const SliceMember& member) {
     const Normalizer<Real> found = normalizer_of(member, x);
-    const Real correction = kind == Softmax::log ? log(found.total) : 1 / found.total;
+    const Real correction = kind == Softmax::log ? log1p(found.excess) : 1 / (1 + found.excess);
     member.for_each(x, [&]<int N>(std::int64_t position, const Pack<T, N>& pack) {
       store_each<N>(y + member.offset_of(position), [&](int i) {
         const Real shifted = Real(pack.lane[i]) - found.peak;
@@ -89,21 +99,45 @@ template <class T>
 __global__ void __launch_bounds__(largest_team)
     softmax_backward_kernel(const __grid_constant__ SliceTeams teams, Softmax kind, T* dx,
                             const T* dy, const T* y) {
-  using Real = Compute<T>;
+  const bool is_log = kind == Softmax::log;
+  const auto limit = static_cast<T>(dominance(kind));
   teams.for_each_slice([&](const SliceMember& member) {
-    const Real total = kind == Softmax::log
-                           ? slice_sum(
-                                 member, [](Real a) { return a; }, dy)
-                           : slice_sum(member, [](Real a, Real b) { return a * b; }, dy, y);
-    member.for_each(dy, y,
-                    [&]<int N>(std::int64_t position, const Pack<T, N>& dys, const Pack<T, N>& ys) {
-                      store_each<N>(dx + member.offset_of(position), [&](int i) {
-                        const Real incoming = dys.lane[i];
-                        const Real output = ys.lane[i];
-                        return kind == Softmax::log ? incoming - exp(output) * total
-                                                    : output * (incoming - total);
-                      });
-                    });
+    // Of dy, or for the plain kind of dy y: the dominant entry's, and the sum of the others'.
+    T own_major = 0;
+    double own_minor = 0;
+    double own_mass = 0;
+    member.for_each(
+        dy, y, [&]<int N>(std::int64_t /*position*/, const Pack<T, N>& dys, const Pack<T, N>& ys) {
+          T minor = 0;
+          T mass = 0;
+#pragma unroll
+          for (int i = 0; i < N; ++i) {
+            const T term = is_log ? dys.lane[i] : dys.lane[i] * ys.lane[i];
+            if (ys.lane[i] > limit) {
+              own_major = term;
+            } else {
+              minor += term;
+              mass += ys.lane[i];
+            }
+          }
+          own_minor += minor;
+          own_mass += mass;
+        });
+    const T minor_total = member.reduce(static_cast<T>(own_minor));
+    const T total = minor_total + member.reduce(own_major);
+    const T minor_mass = is_log ? 0 : member.reduce(static_cast<T>(own_mass));
+    member.for_each(
+        dy, y, [&]<int N>(std::int64_t position, const Pack<T, N>& dys, const Pack<T, N>& ys) {
+          store_each<N>(dx + member.offset_of(position), [&](int i) -> T {
+            const T incoming = dys.lane[i];
+            const T output = ys.lane[i];
+            if (output > limit) {
+              return is_log ? -minor_total - expm1(output) * total
+                            : output * (incoming * minor_mass - minor_total);
+            }
+            return is_log ? incoming - exp(output) * total : output * (incoming - total);
+          });
+        });
   });
 }
 
@@ -134,8 +168,7 @@ __global__ void __launch_bounds__(largest_team)
   teams.for_each_slice([&](const SliceMember& member) {
     const std::int64_t target = problem.targets[member.slice];
     const Normalizer<Real> found = normalizer_of(member, problem.logits);
-    const Real logarithm = log(found.total);
-    Real loss = logarithm;
+    Real loss = log1p(found.excess);
     if (problem.class_share != 0) {
       loss += problem.class_share *
               slice_sum(member, [&](Real logit) { return found.peak - logit; }, problem.logits);
@@ -147,7 +180,7 @@ __global__ void __launch_bounds__(largest_team)
       loss += problem.target_share * (found.peak - Real(problem.logits[member.offset_of(target)]));
     }
     problem.peaks[member.slice] = found.peak;
-    problem.logarithms[member.slice] = logarithm;
+    problem.excesses[member.slice] = found.excess;
     losses[member.slice] = loss;
   });
 }
@@ -160,14 +193,17 @@ __global__ void cross_entropy_backward_kernel(
   teams.for_each_slice([&](const Member<block_size>& member) {
     const std::int64_t target = problem.targets[member.slice];
     const Real peak = problem.peaks[member.slice];
-    const Real logarithm = problem.logarithms[member.slice];
+    const Real excess = problem.excesses[member.slice];
+    const Real normalizer = 1 / (1 + excess);
     const Real factor = incoming[member.slice];
     member.for_each(problem.logits, [&]<int N>(std::int64_t position, const Pack<T, N>& pack) {
       store_each<N>(dx + member.offset_of(position), [&](int i) {
-        const Real wanted =
-            problem.class_share + (target - position == i ? problem.target_share : 0);
-        const Real probability = exp(Real(pack.lane[i]) - peak - logarithm);
-        return target == problem.ignore_index ? 0 : (probability - wanted) * factor;
+        const bool is_target = target - position == i;
+        const Real shifted = Real(pack.lane[i]) - peak;
+        const Real wanted = problem.class_share + (is_target ? problem.target_share : 0);
+        const Real error = is_target && shifted == 0 ? problem.slope_at_peak(excess)
+                                                     : exp(shifted) * normalizer - wanted;
+        return target == problem.ignore_index ? 0 : error * factor;
       });
     });
   });
@@ -194,11 +230,15 @@ __device__ T pointwise_loss(PointwiseLoss kind, T x, T target) {
 }
 
 template <class T>
-__device__ T pointwise_slope(PointwiseLoss kind, T x, T target) {
+__device__ T pointwise_slope(PointwiseLoss kind, T x, T target, const CertainVariance& certain) {
   if (kind == PointwiseLoss::squared_error) return 2 * (x - target);
   if (kind == PointwiseLoss::surprise) return -target;
-  if (kind == PointwiseLoss::binary_with_logits) return 1 / (1 + exp(-x)) - target;
-  return (x - target) / at_least(x * (1 - x), least_binary_variance);
+  if (kind == PointwiseLoss::binary_with_logits) {
+    const T tail = fn::Sigmoid::of(-fabs(x));
+    return x < 0 ? tail - target : (1 - target) - tail;
+  }
+  if (x == 0 || x == 1) return (x - target) / T(x == 0 ? certain.at_zero : certain.at_one);
+  return (x - target) / at_least(x * (1 - x), std::numeric_limits<T>::min());
 }
 
 /// out[i] = formula(i, x[i], targets[i]). The arrays are one slice, cut into many parts.
@@ -225,10 +265,11 @@ struct PointwiseForward {
 template <class T>
 struct PointwiseBackward {
   __device__ T operator()(std::int64_t position, T x, T target) const {
-    return pointwise_slope(kind, x, target) * incoming[position];
+    return pointwise_slope(kind, x, target, certain) * incoming[position];
   }
   PointwiseLoss kind;
   Incoming<T> incoming;
+  CertainVariance certain;
 };
 
 /// As many blocks as a kernel that combines nothing can use.
@@ -258,7 +299,7 @@ struct CudaLoss final : LossKernels {
                         const AxisSplit& split) const override {
     const SliceTeams teams(slab_of(split), size_of(y.dtype()),
                            {dx.raw_data(), dy.raw_data(), y.raw_data()});
-    dispatch<Floats>(y.dtype(), [&]<class T>() {
+    dispatch<NativeFloats>(y.dtype(), [&]<class T>() {
       launch(y.device(), softmax_backward_kernel<T>, teams.grid(), teams.block(), teams, kind,
              dx.data<T>(), dy.data<T>(), y.data<T>());
     });
@@ -292,9 +333,11 @@ struct CudaLoss final : LossKernels {
   }
 
   void pointwise_backward(PointwiseLoss kind, const Tensor& dx, const LossGradient& gradient,
-                          const Tensor& x, const Tensor& targets) const override {
+                          const Tensor& x, const Tensor& targets,
+                          const CertainVariance& certain) const override {
     dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
-      run_pointwise(PointwiseBackward<T>{kind, Incoming<T>(gradient)}, dx.data<T>(), x, targets);
+      run_pointwise(PointwiseBackward<T>{kind, Incoming<T>(gradient), certain}, dx.data<T>(), x,
+                    targets);
     });
   }
 };

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include <spool/core/dispatch.h>
+#include <spool/core/kernels.h>
 #include <spool/cuda/access.h>
 #include <spool/cuda/backend.h>
 #include <spool/cuda/launch.h>
@@ -22,6 +23,7 @@ constexpr int per_thread = widest_pack<Compute<T>>;
 template <class T, class Step>
 struct Entry {
   T* values;
+  float* master;
   const T* gradient;
   Compute<T>* first;
   Compute<T>* second;
@@ -65,10 +67,18 @@ __device__ void update_pack(const Entry<T, Step>& entry, std::int64_t at,
   Pack<Real, N> second{};
   if (entry.first != nullptr) first = load<N>(entry.first + at);
   if (entry.second != nullptr) second = load<N>(entry.second + at);
-  for (int i = 0; i < N; ++i) {
-    Real w = values.lane[i];
-    update<Real>(entry.step, w, gradient.lane[i], first.lane[i], second.lane[i]);
-    values.lane[i] = T(w);
+  if constexpr (HalfPrecision<T>) {
+    auto master = load<N>(entry.master + at);
+    for (int i = 0; i < N; ++i) {
+      master.lane[i] = refreshed(master.lane[i], values.lane[i]);
+      update<Real>(entry.step, master.lane[i], gradient.lane[i], first.lane[i], second.lane[i]);
+      values.lane[i] = T(master.lane[i]);
+    }
+    store<N>(entry.master + at, master);
+  } else {
+    for (int i = 0; i < N; ++i) {
+      update<Real>(entry.step, values.lane[i], gradient.lane[i], first.lane[i], second.lane[i]);
+    }
   }
   store<N>(entry.values + at, values);
   if (entry.first != nullptr) store<N>(entry.first + at, first);
@@ -131,12 +141,13 @@ __global__ void find_firsts_in_order(std::int64_t* firsts, const std::int64_t* r
 template <class T, class Step>
 Entry<T, Step> entry_for(const ParameterUpdate& p, const Step& step, unsigned first_block = 0) {
   return {.values = static_cast<T*>(p.values),
+          .master = p.master,
           .gradient = static_cast<const T*>(p.gradient),
           .first = static_cast<Compute<T>*>(p.averages[0]),
           .second = static_cast<Compute<T>*>(p.averages[1]),
           .count = p.count,
           .first_block = first_block,
-          .is_aligned = is_aligned(p.values) && is_aligned(p.gradient) &&
+          .is_aligned = is_aligned(p.values) && is_aligned(p.master) && is_aligned(p.gradient) &&
                         is_aligned(p.averages[0]) && is_aligned(p.averages[1]),
           .step = step};
 }

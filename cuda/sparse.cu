@@ -6,6 +6,7 @@
 #include <spool/cuda/sort.h>
 #include <spool/cuda/sparse/launchers.h>
 #include <spool/cuda/sparse/teams.h>
+#include <spool/ops/reduce/reducers.h>
 #include <spool/ops/sparse/algorithm.h>
 #include <spool/ops/sparse/kernels.h>
 
@@ -82,11 +83,6 @@ __global__ void put_kernel(T* out, std::int64_t size, const T* values, std::int6
     out[copy * size + position] = values[i];
   }
 }
-
-/// Sums are kept in double precision, as the dense ones are.
-template <class T>
-using Total = std::conditional_t<ComplexNumber<T>, Complex<double>,
-                                 std::conditional_t<std::integral<T>, std::uint64_t, double>>;
 
 template <class T, class Result, class Combine>
 __global__ void fold_kernel(T* out, const T* values, Schedule schedule, Result identity) {
@@ -170,8 +166,8 @@ struct CudaSparse final : SparseKernels {
       });
     }
     dispatch<Join<NativeFloats, Complexes, Types<std::int64_t>>>(out.dtype(), [&]<class T>() {
-      launch(out.device(), fold_kernel<T, Total<T>, Plus>, schedule.blocks(), block_size,
-             out.data<T>(), values.data<T>(), schedule, Total<T>(0));
+      launch(out.device(), fold_kernel<T, Wide<T>, Plus>, schedule.blocks(), block_size,
+             out.data<T>(), values.data<T>(), schedule, Wide<T>(0));
     });
   }
 

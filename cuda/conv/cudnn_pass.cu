@@ -99,9 +99,28 @@ void describe(const Plan& plan, const Convolution& conv, DType dtype, cudnnMathT
   check(cudnnSetConvolutionMathType(plan.window, math), "cudnnSetConvolutionMathType");
 }
 
-/// The first deterministic algorithm in cuDNN's ranking that works with a fair workspace, or else
-/// the one that needs least. The ranking is a heuristic and not a timing, so every run agrees.
-/// `general` is deterministic, and is tried even if the ranking leaves it out.
+// Whether an algorithm sums products of cells and taps. The others, by Winograd's method or an FFT,
+// leak through taps of 0 and can give negative sums of terms that are not negative. Telling whether
+// a weight is safe from that would need a wait for the device.
+
+bool is_direct(cudnnConvolutionFwdAlgo_t id) {
+  return id == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM ||
+         id == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM ||
+         id == CUDNN_CONVOLUTION_FWD_ALGO_GEMM || id == CUDNN_CONVOLUTION_FWD_ALGO_DIRECT;
+}
+
+bool is_direct(cudnnConvolutionBwdDataAlgo_t id) {
+  return id == CUDNN_CONVOLUTION_BWD_DATA_ALGO_0 || id == CUDNN_CONVOLUTION_BWD_DATA_ALGO_1;
+}
+
+bool is_direct(cudnnConvolutionBwdFilterAlgo_t id) {
+  return id == CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0 || id == CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1 ||
+         id == CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3;
+}
+
+/// The first direct, deterministic algorithm in cuDNN's ranking that works with a fair workspace,
+/// or else the one that needs least. The ranking is a heuristic and not a timing, so every run
+/// agrees. `general` is both, and is tried even if the ranking leaves it out.
 template <class Listing, class Id, class Rank, class Measure, class... Descriptors>
 std::optional<Algorithm> choose_among(Rank rank, Measure measure, Id general, cudnnHandle_t handle,
                                       const Descriptors&... descriptors) {
@@ -118,6 +137,7 @@ std::optional<Algorithm> choose_among(Rank rank, Measure measure, Id general, cu
   for (int i = 0; i <= count; ++i) {
     if (listed[i].status != CUDNN_STATUS_SUCCESS || listed[i].determinism != CUDNN_DETERMINISTIC)
       continue;
+    if (!is_direct(listed[i].algo)) continue;
     Algorithm algorithm{listed[i].algo, 0};
     if (measure(handle, descriptors..., listed[i].algo, &algorithm.workspace_bytes) !=
         CUDNN_STATUS_SUCCESS)
@@ -147,7 +167,7 @@ std::optional<Algorithm> choose(ConvPass pass, cudnnHandle_t handle, const Plan&
 template <class Real>
 void execute(ConvPass pass, cudnnHandle_t handle, const Plan& plan, const ConvTensors& tensors) {
   const Real one = 1;
-  const Real zero = 0;
+  const Real kept = tensors.bias.defined() ? 1 : 0;
   const auto [id, bytes] = *plan.algorithm;
   const Tensor workspace = allocate({bytes}, DType::uint8, tensors.x.device());
   void* const x = tensors.x.raw_data();
@@ -156,17 +176,17 @@ void execute(ConvPass pass, cudnnHandle_t handle, const Plan& plan, const ConvTe
   if (pass == ConvPass::forward) {
     check(cudnnConvolutionForward(handle, &one, plan.x, x, plan.weight, weight, plan.window,
                                   static_cast<cudnnConvolutionFwdAlgo_t>(id), workspace.raw_data(),
-                                  bytes, &zero, plan.y, y),
+                                  bytes, &kept, plan.y, y),
           "cudnnConvolutionForward");
   } else if (pass == ConvPass::input_gradient) {
     check(cudnnConvolutionBackwardData(handle, &one, plan.weight, weight, plan.y, y, plan.window,
                                        static_cast<cudnnConvolutionBwdDataAlgo_t>(id),
-                                       workspace.raw_data(), bytes, &zero, plan.x, x),
+                                       workspace.raw_data(), bytes, &kept, plan.x, x),
           "cudnnConvolutionBackwardData");
   } else {
     check(cudnnConvolutionBackwardFilter(handle, &one, plan.x, x, plan.y, y, plan.window,
                                          static_cast<cudnnConvolutionBwdFilterAlgo_t>(id),
-                                         workspace.raw_data(), bytes, &zero, plan.weight, weight),
+                                         workspace.raw_data(), bytes, &kept, plan.weight, weight),
           "cudnnConvolutionBackwardFilter");
   }
 }

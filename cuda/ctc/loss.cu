@@ -135,6 +135,22 @@ struct GradientInputs {
   const T* posteriors;
 };
 
+/// Replaces the gradient of a frame's likeliest class: see confident_total.
+template <class T>
+__device__ void balance_frame(T* gradient, const T* logits, T peak, int64_t classes) {
+  T others = 0;
+  int64_t likeliest = -1;
+  for (int64_t c = lane(); c < classes; c += warp_size) {
+    if (logits[c] == peak) {
+      likeliest = c;
+    } else {
+      others += gradient[c];
+    }
+  }
+  others = warp_reduce(others);
+  if (likeliest >= 0) gradient[likeliest] = 0 - others;
+}
+
 template <class T, int N>
 __global__ void write_gradient(Divisor frames, CtcFrames<T> dx, GradientInputs<T> in) {
   for_each_frame(dx.batch, frames, [&](int64_t b, int64_t t) {
@@ -168,6 +184,10 @@ __global__ void write_gradient(Divisor frames, CtcFrames<T> dx, GradientInputs<T
       const int64_t c = target.classes[slot];
       const T softmax = has_softmax ? exp(logits[c] - normalizer.peak) * scale : 0;
       out[c] = softmax - incoming * shares[slot];
+    }
+    if (has_softmax && normalizer.total < confident_total) {
+      __syncwarp();
+      balance_frame(out, logits, normalizer.peak, dx.classes);
     }
   });
 }

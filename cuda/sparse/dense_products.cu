@@ -1,6 +1,7 @@
 // Sparse times dense, and dense times dense at a pattern's entries. Neighbouring lanes read
 // neighbouring packs of a dense row.
 #include <spool/core/dispatch.h>
+#include <spool/core/summation.h>
 #include <spool/cuda/sparse/launchers.h>
 #include <spool/cuda/sparse/teams.h>
 
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(block_size)
       const std::int64_t column = left + std::int64_t{team.rank & (across - 1)} * N;
       const T* x = dense.data + member * dense.member_stride + column;
       const std::int64_t end = column < width ? row.end : 0;
-      Pack<T, N> sums{};
+      SumOf<decltype(team), T> sums[N] = {};
       for (auto e = row.begin + (team.rank >> across_bits); e < end; e += in_flight * step) {
         T scales[in_flight] = {};
         Pack<T, N> packs[in_flight] = {};
@@ -63,20 +64,24 @@ __global__ void __launch_bounds__(block_size)
           }
         }
 #pragma unroll
-        for (int k = 0; k < in_flight; ++k) {
-          for (int i = 0; i < N; ++i) sums.lane[i] += scales[k] * packs[k].lane[i];
+        for (int i = 0; i < N; ++i) {
+          T part = scales[0] * packs[0].lane[i];
+          for (int k = 1; k < in_flight; ++k) part += scales[k] * packs[k].lane[i];
+          sums[i] += part;
         }
       }
-      for (T& sum : sums.lane) sum = team.sum_every(across, sum);
+      Pack<T, N> result;
+#pragma unroll
+      for (int i = 0; i < N; ++i) result.lane[i] = team.sum_every(across, static_cast<T>(sums[i]));
       if (row.is_real && team.rank < across && column < width) {
-        store(out + (row.copy * pattern.count + row.index) * width + column, sums);
+        store(out + (row.copy * pattern.count + row.index) * width + column, result);
       }
     }
   });
 }
 
 /// 2^team_bits lanes take an entry, so that the lengths of the rows do not matter.
-template <class T, int N>
+template <class T, int N, class Sum>
 __global__ void __launch_bounds__(block_size)
     sample_dots_kernel(T* __restrict__ out, CsrView pattern, Divisor entries, Divisor rows,
                        const std::int64_t* __restrict__ segment_of, DenseBatch<T> a,
@@ -88,7 +93,7 @@ __global__ void __launch_bounds__(block_size)
   for (std::int64_t first = std::int64_t{blockIdx.x} * teams; first < total;
        first += std::int64_t{gridDim.x} * teams) {
     const std::int64_t number = first + (threadIdx.x >> team_bits);
-    T dot = 0;
+    Sum dot = 0;
     if (number < total) {
       std::int64_t copy = number;
       const std::int64_t entry = entries.take(copy);
@@ -105,7 +110,7 @@ __global__ void __launch_bounds__(block_size)
       }
     }
     dot = warp_reduce(dot, Plus(), lanes);
-    if (number < total && rank == 0) out[number] = dot;
+    if (number < total && rank == 0) out[number] = static_cast<T>(dot);
   }
 }
 
@@ -131,10 +136,11 @@ void sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& segmen
   const std::int64_t width = a.size(2);
   dispatch_pack(out.dtype(), has_wide_rows(a) && has_wide_rows(b), [&]<class T, int N>() {
     const int lanes = lanes_for(width / N / 4);
-    launch(out.device(), sample_dots_kernel<T, N>, blocks_for(out.numel(), block_size / lanes),
-           block_size, out.data<T>(), pattern, Divisor(pattern.entries), Divisor(pattern.rows),
-           segment_of.data<std::int64_t>(), DenseBatch<T>(a), DenseBatch<T>(b), width,
-           log2_of(lanes));
+    const bool is_long = width > longest_serial_sum * lanes;
+    launch(out.device(), is_long ? sample_dots_kernel<T, N, Wide<T>> : sample_dots_kernel<T, N, T>,
+           blocks_for(out.numel(), block_size / lanes), block_size, out.data<T>(), pattern,
+           Divisor(pattern.entries), Divisor(pattern.rows), segment_of.data<std::int64_t>(),
+           DenseBatch<T>(a), DenseBatch<T>(b), width, log2_of(lanes));
   });
 }
 

@@ -18,8 +18,8 @@ Schedule schedule_for(const Segments& segments) {
   return {segments, lanes, std::int64_t{64} * lanes};
 }
 
-/// work[i] = rule.read(i); rule.row(team, a row of work); out[i] = rule.finish(i, work[i]). A tile
-/// too large for shared memory uses `out` as its workspace.
+/// work[i] = rule.read(i); rule.row(team, a row of work, its first i); out[i] = rule.finish(i,
+/// work[i]). A tile too large for shared memory uses `out` as its workspace.
 template <class T, class Rule>
 __global__ void __launch_bounds__(block_size) rows_kernel(T* out, Schedule schedule, Rule rule) {
   __shared__ T staged[most_staged];
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(block_size) rows_kernel(T* out, Schedule sched
       __syncthreads();
       for_each_segment(schedule, first, last, [&](auto team, const Segment& row) {
         const std::int64_t start = row.is_real ? row.copy * entries + row.begin - base : 0;
-        rule.row(team, work + start, static_cast<unsigned>(row.end - row.begin));
+        rule.row(team, work + start, base + start, static_cast<unsigned>(row.end - row.begin));
       });
     };
     if (count > most_staged) {
@@ -68,24 +68,27 @@ struct Forward {
   __device__ T finish(std::int64_t /*i*/, T result) const { return result; }
 
   template <class Team>
-  __device__ void row(Team team, T* work, unsigned count) const {
+  __device__ void row(Team team, T* work, std::int64_t /*first*/, unsigned count) const {
     T top = -std::numeric_limits<T>::infinity();
     for (unsigned i = team.rank; i < count; i += team.size) top = fmax(top, work[i]);
     top = team.reduce(top, GreaterOrNan());
-    T total = 0;
-    for (unsigned i = team.rank; i < count; i += team.size) {
-      const T power = exp(work[i] - top);
-      if (!is_log) work[i] = power;
-      total += power;
-    }
-    total = team.reduce(total);
+    SumOf<Team, T> sum = 0;
     if (is_log) {
-      const T shift = log(total);
+      // The greatest entry's term is 1, beside which small terms would round away.
+      unsigned peaks = 0;
+      for (unsigned i = team.rank; i < count; i += team.size) {
+        const T shifted = work[i] - top;
+        peaks += shifted == 0 ? 1 : 0;
+        sum += shifted == 0 ? 0 : exp(shifted);
+      }
+      const T other_peaks = static_cast<T>(team.reduce(peaks)) - 1;
+      const T shift = log1p(team.reduce(static_cast<T>(sum)) + other_peaks);
       for (unsigned i = team.rank; i < count; i += team.size) work[i] = work[i] - top - shift;
-    } else {
-      const T scale = 1 / total;
-      for (unsigned i = team.rank; i < count; i += team.size) work[i] *= scale;
+      return;
     }
+    for (unsigned i = team.rank; i < count; i += team.size) sum += work[i] = exp(work[i] - top);
+    const T scale = 1 / team.reduce(static_cast<T>(sum));
+    for (unsigned i = team.rank; i < count; i += team.size) work[i] *= scale;
   }
 
   bool is_log;
@@ -95,16 +98,33 @@ struct Forward {
 template <class T>
 struct Gradient {
   __device__ T read(std::int64_t i) const { return is_log ? dy[i] : dy[i] * y[i]; }
-  __device__ T finish(std::int64_t i, T total) const {
-    return is_log ? dy[i] - exp(y[i]) * total : y[i] * (dy[i] - total);
+  /// `row` leaves a dominant entry its result, and the others their row's total.
+  __device__ T finish(std::int64_t i, T left) const {
+    return is_dominant(i) ? left : from_total(i, left);
   }
 
   template <class Team>
-  __device__ void row(Team team, T* work, unsigned count) const {
-    T total = 0;
-    for (unsigned i = team.rank; i < count; i += team.size) total += work[i];
-    total = team.reduce(total);
-    for (unsigned i = team.rank; i < count; i += team.size) work[i] = total;
+  __device__ void row(Team team, T* work, std::int64_t first, unsigned count) const {
+    SumOf<Team, T> sum = 0;
+    for (unsigned i = team.rank; i < count; i += team.size) sum += work[i];
+    const T total = team.reduce(static_cast<T>(sum));
+    sum = 0;
+    unsigned dominant = count;
+    for (unsigned i = team.rank; i < count; i += team.size) {
+      work[i] = total;
+      if (is_dominant(first + i)) {
+        dominant = i;
+      } else {
+        sum += from_total(first + i, total);
+      }
+    }
+    const T others = team.reduce(static_cast<T>(sum));
+    if (dominant < count) work[dominant] = count == 1 ? from_total(first, total) : 0 - others;
+  }
+
+  __device__ bool is_dominant(std::int64_t i) const { return y[i] > dominant_output<T>(is_log); }
+  __device__ T from_total(std::int64_t i, T total) const {
+    return is_log ? dy[i] - exp(y[i]) * total : y[i] * (dy[i] - total);
   }
 
   bool is_log;

@@ -1,7 +1,8 @@
 // Sparse times sparse, a row at a time: row i of the product combines the rows of b that row i of a
-// names. No step needs memory beyond its result.
+// names. No step needs memory beyond a multiple of its result.
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
+#include <spool/core/summation.h>
 #include <spool/cuda/cumsum.h>
 #include <spool/cuda/sparse/launchers.h>
 #include <spool/cuda/sparse/teams.h>
@@ -121,27 +122,40 @@ struct Factor : CsrView {
   T* values;
 };
 
-/// Calls `visit(b's value, c's value)` for a lane's share of the terms of entry `e` of a.
+/// Calls `visit(b's value, the position of c's)` for a lane's share of the terms of entry `e` of a.
 template <class T, class Visit>
 __device__ void for_each_term(const Factor<T>& a, const Factor<T>& b, const Factor<T>& c,
                               std::int64_t copy, std::int64_t row, std::int64_t e, LaneTeam team,
                               const Visit& visit) {
   const std::int64_t* partner = partner_offsets(a, b, row) + a.indices[e];
   const std::int32_t* columns = c.indices + c.offsets[row];
-  T* of_c = c.values + copy * c.entries + c.offsets[row];
+  const std::int64_t first = copy * c.entries + c.offsets[row];
   const auto length = static_cast<int>(c.offsets[row + 1] - c.offsets[row]);
   int at = 0;
   for (auto f = partner[0] + team.rank, end = partner[1]; f < end; f += team.size) {
     at = lower_bound(columns, at, length, b.indices[f]);
-    if (at < length && columns[at] == b.indices[f]) visit(b.values[copy * b.entries + f], of_c[at]);
+    if (at < length && columns[at] == b.indices[f])
+      visit(b.values[copy * b.entries + f], first + at);
   }
 }
 
-/// A team takes a row of c, and adds one row of b after another. Within a row of b the columns
-/// differ, so no two lanes add to the same entry at once.
+/// Adds one row of b after another into `sums`, which is laid out like c's values. Within a row of
+/// b the columns differ, so no two lanes add to the same entry at once.
+template <class T, class Sum>
+__device__ void add_terms(Sum* sums, const Factor<T>& a, const Factor<T>& b, const Factor<T>& c,
+                          std::int64_t copy, std::int64_t row, LaneTeam team, unsigned teammates) {
+  for (auto e = a.offsets[row]; e < a.offsets[row + 1]; ++e) {
+    __syncwarp(teammates);
+    const T scale = a.values[copy * a.entries + e];
+    for_each_term(a, b, c, copy, row, e, team,
+                  [&](T of_b, std::int64_t at) { sums[at] += convert<Sum>(scale * of_b); });
+  }
+}
+
+/// A team takes a row of c. Long rows of a are summed in `wide`, unless it is null.
 template <class T>
 __global__ void __launch_bounds__(block_size)
-    product_kernel(Factor<T> a, Factor<T> b, Factor<T> c, int team_bits) {
+    product_kernel(Factor<T> a, Factor<T> b, Factor<T> c, int team_bits, Wide<T>* wide) {
   const int lane = static_cast<int>(threadIdx.x % warp_size);
   const LaneTeam team{1 << team_bits, lane & ((1 << team_bits) - 1)};
   const unsigned teammates = whole_warp >> (warp_size - team.size) << (lane - team.rank);
@@ -149,14 +163,17 @@ __global__ void __launch_bounds__(block_size)
        number += grid_size() >> team_bits) {
     const std::int64_t copy = number / a.count;
     const std::int64_t row = number - copy * a.count;
-    for (auto e = c.offsets[row] + team.rank; e < c.offsets[row + 1]; e += team.size) {
-      c.values[copy * c.entries + e] = T(0);
+    const std::int64_t begin = copy * c.entries + c.offsets[row] + team.rank;
+    const std::int64_t end = copy * c.entries + c.offsets[row + 1];
+    if (wide == nullptr || a.offsets[row + 1] - a.offsets[row] <= longest_serial_sum) {
+      for (auto e = begin; e < end; e += team.size) c.values[e] = T(0);
+      add_terms(c.values, a, b, c, copy, row, team, teammates);
+      continue;
     }
-    for (auto e = a.offsets[row]; e < a.offsets[row + 1]; ++e) {
-      __syncwarp(teammates);
-      const T scale = a.values[copy * a.entries + e];
-      for_each_term(a, b, c, copy, row, e, team, [&](T of_b, T& of_c) { of_c += scale * of_b; });
-    }
+    for (auto e = begin; e < end; e += team.size) wide[e] = Wide<T>(0);
+    add_terms(wide, a, b, c, copy, row, team, teammates);
+    __syncwarp(teammates);
+    for (auto e = begin; e < end; e += team.size) c.values[e] = convert<T>(wide[e]);
   }
 }
 
@@ -170,15 +187,16 @@ __global__ void __launch_bounds__(block_size)
   for (std::int64_t first = std::int64_t{blockIdx.x} * teams; first < total;
        first += std::int64_t{gridDim.x} * teams) {
     const std::int64_t number = first + (threadIdx.x >> team_bits);
-    T dot = T(0);
+    Wide<T> dot = Wide<T>(0);
     if (number < total) {
       const std::int64_t copy = number / a.entries;
       const std::int64_t e = number - copy * a.entries;
       const std::int64_t row = lower_bound(a.offsets, std::int64_t{0}, a.count, e + 1) - 1;
-      for_each_term(a, b, c, copy, row, e, team, [&](T of_b, T of_c) { dot += of_c * of_b; });
+      for_each_term(a, b, c, copy, row, e, team,
+                    [&](T of_b, std::int64_t at) { dot += convert<Wide<T>>(c.values[at] * of_b); });
     }
-    dot = team.reduce(dot);
-    if (number < total && team.rank == 0) a.values[number] = dot;
+    const T result = team.reduce(convert<T>(dot));
+    if (number < total && team.rank == 0) a.values[number] = result;
   }
 }
 
@@ -212,9 +230,16 @@ void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b, const C
   const int lanes = lanes_for(mean_length(b.pattern) / (by_rows ? 1 : 4));
   const std::int64_t teams = a.pattern.copies * (by_rows ? a.pattern.count : a.pattern.entries);
   dispatch<Join<NativeFloats, Complexes>>(a.values.dtype(), [&]<class T>() {
-    launch(a.values.device(), by_rows ? product_kernel<T> : dots_kernel<T>,
-           blocks_for(teams, block_size / lanes), block_size, Factor<T>(a), Factor<T>(b),
-           Factor<T>(c), log2_of(lanes));
+    const auto run = [&](auto kernel, auto... more) {
+      launch(a.values.device(), kernel, blocks_for(teams, block_size / lanes), block_size,
+             Factor<T>(a), Factor<T>(b), Factor<T>(c), log2_of(lanes), more...);
+    };
+    if (!by_rows) return run(dots_kernel<T>);
+    const bool may_be_long =
+        is_single_precision(dtype_of<T>) && a.pattern.columns > longest_serial_sum;
+    const Tensor wide =
+        allocate({may_be_long ? c.values.numel() : 0}, dtype_of<Wide<T>>, c.values.device());
+    run(product_kernel<T>, may_be_long ? wide.data<Wide<T>>() : nullptr);
   });
 }
 

@@ -12,6 +12,7 @@
 #include <spool/cuda/access.h>
 #include <spool/cuda/collective.h>
 #include <spool/cuda/launch.h>
+#include <spool/ops/reduce/reducers.h>
 #include <spool/ops/sparse/kernels.h>
 
 namespace spool::detail::cuda::sparse {
@@ -57,6 +58,10 @@ struct Segment {
 
 /// `size` neighbouring lanes of a warp, of which this is number `rank`.
 struct LaneTeam {
+  /// The type in which a member of the team adds up its share of a segment.
+  template <class T>
+  using Sum = T;
+
   template <class T, class Combine = Plus>
   __device__ T reduce(T value, Combine combine = {}) const {
     return warp_reduce(value, combine, size);
@@ -77,6 +82,10 @@ struct LaneTeam {
 };
 
 struct BlockTeam {
+  /// Its segments may be any length.
+  template <class T>
+  using Sum = Wide<T>;
+
   static constexpr int size = block_size;
 
   template <class T, class Combine = Plus>
@@ -97,6 +106,9 @@ struct BlockTeam {
 
   int rank;
 };
+
+template <class Team, class T>
+using SumOf = typename Team::template Sum<T>;
 
 struct Schedule {
   /// Segments of more than `longest_for_lanes` entries go to the block.

@@ -1,28 +1,14 @@
 #include <spool/ops/attention/attention.h>
 
-#include <algorithm>
-#include <cmath>
-#include <limits>
-
-#include <spool/autograd/convert.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/create.h>
-#include <spool/core/factory.h>
 #include <spool/core/op_scope.h>
-#include <spool/ops/elementwise/activation.h>
-#include <spool/ops/elementwise/arithmetic.h>
-#include <spool/ops/loss/loss.h>
-#include <spool/ops/matmul/matmul.h>
-#include <spool/ops/reduce/reduce.h>
-#include <spool/ops/shape/shape.h>
+#include <spool/ops/attention/attend.h>
 
 namespace spool {
 namespace {
 
 using namespace detail;
-
-constexpr double hidden = -std::numeric_limits<double>::infinity();
 
 Shape batch_of(const Tensor& x) { return x.shape().sub(0, x.rank() - 2); }
 
@@ -62,48 +48,7 @@ void check_options(const char* op, const Tensor& query, const Shape& scores,
     check_floating(op, "the bias", options.bias);
   }
   check_fraction(op, "dropout", options.dropout);
-}
-
-/// All the masks as one term for the scores, and no larger than they are. Unset if there are none.
-Tensor joint_bias(const Tensor& scores, const AttentionOptions& options) {
-  Tensor bias = options.bias.defined() ? astype(options.bias, scores.dtype()) : Tensor();
-  const auto allow = [&](const Tensor& allowed) {
-    bias = where(allowed, bias.defined() ? bias : zeros({1}, like(scores, {})), hidden);
-  };
-  if (options.allowed.defined()) allow(options.allowed);
-  if (options.causal) {
-    const TensorOptions beside{.device = scores.device()};
-    allow(arange(scores.size(-1), beside) <= unsqueeze(arange(scores.size(-2), beside), 1));
-  }
-  return bias.defined() && bias.rank() == 0 ? unsqueeze(bias, 0) : bias;
-}
-
-struct Weights {
-  /// Its rows for the blind queries are finite, but have no meaning.
-  Tensor values;
-  /// Whether each query may attend to nothing, or unset if there can be no such query.
-  Tensor is_blind;
-
-  /// `rows` has one for each query.
-  Tensor zero_blind(const Tensor& rows) const {
-    return is_blind.defined() ? where(is_blind, 0, rows) : rows;
-  }
-};
-
-Weights weigh(const char* op, const Tensor& query, const Tensor& key,
-              const AttentionOptions& options) {
-  check_options(op, query, shape_of_scores(op, query, key), options);
-  const double scale =
-      options.scale.value_or(1 / std::sqrt(std::max<std::int64_t>(query.size(-1), 1)));
-  Tensor scores = matmul(query * scale, key, {.b = Transform::transpose});
-  Tensor bias = joint_bias(scores, options);
-  Tensor is_blind;
-  if (options.allowed.defined() || options.bias.defined()) {
-    is_blind = all(bias == hidden, {.axes = -1, .keepdims = true});
-    bias = where(is_blind, 0, bias);
-  }
-  if (bias.defined()) scores = scores + bias;
-  return {dropout(softmax(scores), options.dropout, {.training = options.dropout > 0}), is_blind};
+  if (options.scale) check_finite(op, "the scale", *options.scale);
 }
 
 }  // namespace
@@ -121,16 +66,16 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
         op, key.shape(), value.shape());
   }
   broadcast_shapes(op, scores.sub(0, scores.rank() - 2), batch_of(value));
-  const Weights weights = weigh(op, query, key, options);
-  return scope.checked(weights.zero_blind(matmul(weights.values, value)), query, key, value,
+  check_options(op, query, scores, options);
+  return scope.checked(Attend(query, key, value, options).output(), query, key, value,
                        options.bias);
 }
 
 Tensor attention_weights(const Tensor& query, const Tensor& key, const AttentionOptions& options) {
   constexpr const char* op = "attention_weights";
   const OpScope scope(op);
-  const Weights weights = weigh(op, query, key, options);
-  return scope.checked(weights.zero_blind(weights.values), query, key, options.bias);
+  check_options(op, query, shape_of_scores(op, query, key), options);
+  return scope.checked(Attend(query, key, Tensor(), options).weights(), query, key, options.bias);
 }
 
 }  // namespace spool

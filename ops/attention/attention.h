@@ -25,7 +25,8 @@ struct AttentionOptions {
 
 /// softmax(query keyᵀ * scale + bias) value: [..., L, E], [..., S, E] and [..., S, V] give
 /// [..., L, V]. They share one floating dtype, and their batch axes broadcast. A query that may
-/// attend to nothing gives zeros and has no gradient, never NaN.
+/// attend to nothing gives zeros and has no gradient, never NaN. A hidden key or value has no
+/// effect on a result or a gradient, whatever it holds.
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options = {});
 

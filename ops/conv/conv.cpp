@@ -9,7 +9,6 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/conv/kernels.h>
-#include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 
@@ -38,7 +37,7 @@ Tensor compute(ConvPass pass, const Convolution& conv, ConvTensors tensors) {
     tensors.result(pass) = result;
     backend(result.device()).conv.convolve(pass, conv, std::move(tensors));
   } else if (tensors.bias.defined()) {
-    copy(result, broadcast_view(view(tensors.bias, conv.bias_shape()), result.shape()));
+    copy(result, broadcast_view(view(tensors.bias, conv.bias_shape(pass)), result.shape()));
   } else {
     fill(result, 0);
   }
@@ -61,7 +60,7 @@ Tensor convolve(ConvPass pass, const Convolution& conv, const ConvTensors& given
       others.result(passes[input]) = Tensor();
       tape.set(input, convolve(passes[input], conv, others));
     }
-    if (tape.needs(3)) tape.set(3, reshape(sum_to(known.y, conv.bias_shape()), {conv.filters}));
+    if (tape.needs(3)) tape.set(3, flatten(sum_to(known.result(pass), conv.bias_shape(pass))));
   };
   const auto if_used = [](const Tensor& factor, const Tensor& other, const Tensor& third) {
     return other.requires_grad() || third.requires_grad() ? factor : Tensor();
@@ -186,12 +185,8 @@ Tensor conv_transpose(const Tensor& x, const Tensor& weight, const Tensor& bias,
   const Convolution adjoint = describe_adjoint(x, weight, options);
   check_bias("conv_transpose", bias, weight, adjoint.window.channels);
   // Output padding of a stride or more makes room for windows that x has no cells for.
-  Tensor y =
-      convolve(ConvPass::input_gradient, adjoint, {{}, weight, extended(x, adjoint.y_shape()), {}});
-  if (!bias.defined()) return scope.checked(std::move(y), x, weight);
-  Shape along_channels = adjoint.bias_shape();
-  along_channels[0] = bias.numel();
-  return scope.checked(y + reshape(bias, along_channels), x, weight, bias);
+  const ConvTensors given{{}, weight, extended(x, adjoint.y_shape()), bias};
+  return scope.checked(convolve(ConvPass::input_gradient, adjoint, given), x, weight, bias);
 }
 
 }  // namespace spool

@@ -1,8 +1,12 @@
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include <spool/core/cpu/backend.h>
+#include <spool/core/create.h>
+#include <spool/core/kernels.h>
 #include <spool/core/raw.h>
+#include <spool/core/threads.h>
 #include <spool/ops/conv/cpu_methods.h>
 
 namespace spool::detail::cpu {
@@ -46,12 +50,38 @@ bool suits_winograd(const Convolution& conv, const ConvTensors& tensors) {
          std::min(height.output, width.output) >= 4 && tensors.y.numel() / conv.filters >= 192;
 }
 
+/// oneDNN adds the terms of a weight's gradient to one running sum, so its error grows with the
+/// number of cells. It is given a few images at a time, and the results are totalled in float64.
+void find_weight_with_onednn(const Convolution& conv, const ConvTensors& tensors) {
+  constexpr ConvPass pass = ConvPass::weight_gradient;
+  const std::int64_t batch = conv.window.batch;
+  const std::int64_t cells = tensors.y.numel() / conv.filters / batch;
+  if (cells > (1 << 18)) return convolve_by_patches(pass, conv, tensors);
+  const std::int64_t images = std::max<std::int64_t>((1 << 15) / cells, 1) * thread_count();
+  if (batch <= images) return convolve_with_onednn(pass, conv, tensors);
+
+  const Tensor total = zeros_like(tensors.weight, {.dtype = DType::float64});
+  for (std::int64_t first = 0; first < batch; first += images) {
+    Convolution part = conv;
+    part.window.batch = std::min(images, batch - first);
+    convolve_with_onednn(pass, part,
+                         {narrow_view(tensors.x, 0, first, part.window.batch),
+                          tensors.weight,
+                          narrow_view(tensors.y, 0, first, part.window.batch),
+                          {}});
+    core_kernels().add(total, copy_of(tensors.weight, DType::float64, total.device()));
+  }
+  copy(tensors.weight, total);
+}
+
 void convolve_natively(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   if (suits_winograd(conv, tensors) && convolve_by_winograd(pass, conv, tensors)) return;
   if (!fits_onednn(conv, tensors) || suits_patches(pass, conv, tensors)) {
     convolve_by_patches(pass, conv, tensors);
   } else if (suits_direct(pass, conv)) {
     convolve_directly(pass, conv, tensors);
+  } else if (pass == ConvPass::weight_gradient) {
+    find_weight_with_onednn(conv, tensors);
   } else {
     convolve_with_onednn(pass, conv, tensors);
   }
@@ -67,7 +97,14 @@ struct CpuConv final : ConvKernels {
         *x = x->is(result) ? allocate(x->shape(), dtype, x->device()) : packed(*x, dtype);
       }
     }
+    // The methods add a bias only in the forward pass.
+    const Tensor bias =
+        pass == ConvPass::forward ? Tensor() : std::exchange(tensors.bias, Tensor());
     convolve_natively(pass, conv, tensors);
+    if (bias.defined()) {
+      core_kernels().add(tensors.x,
+                         broadcast_view(view(bias, conv.bias_shape(pass)), conv.x_shape()));
+    }
     if (dtype != result.dtype()) copy(result, tensors.result(pass));
   }
 };

@@ -19,9 +19,9 @@ void convolve_directly(ConvPass pass, const Convolution& conv, const ConvTensors
 bool fits_direct(ConvPass pass, const Convolution& conv);
 
 /// Winograd's method, which takes 16 multiplications for a square of four cells in place of 36. For
-/// the float32 problems that fit it. It subtracts neighbouring cells, and so cannot tell an
-/// infinity from a NaN: it returns false, leaving the result undefined, if a value of that is not
-/// finite.
+/// the float32 problems that fit it. It returns false, leaving the result undefined, where it would
+/// be less accurate than direct sums (see winograd_accuracy.h), or if a value of the result is not
+/// finite: it subtracts neighbouring cells, and so cannot tell an infinity from a NaN.
 bool convolve_by_winograd(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
 bool fits_winograd(const Convolution& conv);
 

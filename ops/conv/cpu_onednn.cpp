@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <memory>
+#include <string_view>
 #include <tuple>
 #include <unordered_map>
 
 #include <spool/core/check.h>
-#include <spool/core/cpu/library_threads.h>
+#include <spool/core/cpu/onednn.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
@@ -67,7 +68,15 @@ struct Plan {
   Argument weight;
   Argument y;
   Description bias;
+  bool is_reference;
 };
+
+/// Where oneDNN has no kernel for a shape or a processor, it offers plain loops. Off x86 that
+/// includes the product in its im2col method.
+bool is_reference(const dnnl::primitive_desc_base& chosen) {
+  const std::string_view name = chosen.impl_info_str();
+  return name.starts_with("ref") || name.ends_with(":ref");
+}
 
 /// oneDNN lists sizes channels first, whatever their order in memory.
 Description describe_images(Shape shape, Layout layout) {
@@ -151,9 +160,12 @@ Plan make_plan(ConvPass pass, const Convolution& conv, bool has_bias) {
     const auto argument = [&](int id, ConvPass writer, const Description& held) {
       return connect(id, pass == writer, held, chosen.query_md(dnnl::query::exec_arg_md, id));
     };
-    return Plan{Step(chosen), argument(x_id, ConvPass::input_gradient, held_x),
+    return Plan{Step(chosen),
+                argument(x_id, ConvPass::input_gradient, held_x),
                 argument(weight_id, ConvPass::weight_gradient, held_weight),
-                argument(y_id, ConvPass::forward, held_y), bias};
+                argument(y_id, ConvPass::forward, held_y),
+                bias,
+                is_reference(chosen)};
   };
   if (pass == ConvPass::forward) {
     return plan_for(forward, DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST);
@@ -205,11 +217,12 @@ bool onednn_uses_avx2() {
 
 void convolve_with_onednn(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   const bool has_bias = tensors.bias.defined();
-  const LibraryThreads threads;
+  const OneDnnCall call;
   try {
     const auto plan = immortal<PlanCache<Plan>>().find(pass, conv, {has_bias, thread_count()}, [&] {
       return std::make_shared<const Plan>(make_plan(pass, conv, has_bias));
     });
+    if (plan->is_reference) return convolve_by_patches(pass, conv, tensors);
     execute(*plan, tensors);
   } catch (const dnnl::error& error) {
     if (error.status == dnnl_unimplemented) return convolve_by_patches(pass, conv, tensors);

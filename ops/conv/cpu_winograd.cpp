@@ -11,6 +11,7 @@
 #include <spool/core/threads.h>
 #include <spool/ops/conv/cpu_methods.h>
 #include <spool/ops/conv/cpu_volumes.h>
+#include <spool/ops/conv/winograd_accuracy.h>
 #include <spool/ops/conv/winograd_transforms.h>
 #include <spool/ops/matmul/gemm_methods.h>
 
@@ -237,9 +238,14 @@ bool convolve_by_winograd(ConvPass pass, const Convolution& conv, const ConvTens
   Tensor& result = finds_weight ? job.weight : job.output;
   const Tensor target = result;
   if (!result.is_contiguous()) result = allocate(result.shape(), result);
-  const Winograd method({job.window, packed(job.input), packed(job.weight), packed(job.output)});
+  job.weight = packed(job.weight);
+  if (!finds_weight && !winograd::is_harmless(job.weight)) return false;
+  job.input = packed(job.input);
+  job.output = packed(job.output);
+  const Winograd method(job);
   const float* const bias = tensors.bias.defined() ? tensors.bias.data<float>() : nullptr;
   if (!(finds_weight ? method.find_weight() : method.find_output(bias))) return false;
+  if (finds_weight && !winograd::repair_small_taps(job)) return false;
   if (!result.is(target)) copy(target, result);
   return true;
 }

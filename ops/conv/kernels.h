@@ -8,6 +8,10 @@
 
 namespace spool::detail {
 
+/// The sum of y times conv(x, weight) is linear in each of the three. A pass computes its gradient
+/// for one from the other two, so the derivatives of every pass are the other two passes.
+enum class ConvPass : std::uint8_t { forward, input_gradient, weight_gradient };
+
 /// The shapes and the window that tie an input x and a weight to an output y.
 struct Convolution {
   WindowGeometry window;
@@ -21,25 +25,21 @@ struct Convolution {
     for (std::int64_t i = 3 - window.rank; i < 3; ++i) shape.push_back(window.axes[i].kernel);
     return shape;
   }
-  /// The shape under which a bias broadcasts to y.
-  Shape bias_shape() const {
+  /// The shape under which a bias broadcasts to the result of the pass, which is y or x.
+  Shape bias_shape(ConvPass pass) const {
     const bool is_last = window.layout == Layout::channels_last;
     Shape shape = Shape::filled(is_last ? 1 : window.rank + 1, 1);
-    shape[0] = filters;
+    shape[0] = pass == ConvPass::forward ? filters : window.channels;
     return shape;
   }
 };
-
-/// The sum of y times conv(x, weight) is linear in each of the three. A pass computes its gradient
-/// for one from the other two, so the derivatives of every pass are the other two passes.
-enum class ConvPass : std::uint8_t { forward, input_gradient, weight_gradient };
 
 /// All are contiguous, not empty, and of one floating dtype.
 struct ConvTensors {
   Tensor x;
   Tensor weight;
   Tensor y;
-  /// May be set only in the forward pass, which adds it to y.
+  /// If set, it is added to the result, which is y or x, before that is rounded.
   Tensor bias;
 
   /// The one that `pass` writes.

@@ -16,6 +16,7 @@
 #include <spool/ops/ctc/arguments.h>
 #include <spool/ops/ctc/decode.h>
 #include <spool/ops/ctc/kernels.h>
+#include <spool/ops/ctc/prefix_buffer.h>
 
 namespace spool {
 namespace {
@@ -87,13 +88,6 @@ class Search {
   }
 
  private:
-  /// A node of the tree of every prefix that has been in the beam.
-  struct Prefix {
-    int64_t parent;
-    int64_t label;
-    int64_t place;  ///< In the beam, or none.
-  };
-
   struct Entry {
     int64_t prefix;
     int64_t added_label;  ///< A candidate joins the tree only if it outlives its frame.
@@ -106,7 +100,7 @@ class Search {
 
   /// What label_score is given and has said for one prefix.
   struct Asked {
-    std::vector<int64_t> labels;
+    PrefixBuffer buffer;
     std::unordered_map<int64_t, double> answers;
   };
 
@@ -172,10 +166,10 @@ class Search {
   double label_score(int64_t prefix, int64_t label) {
     if (!options_.label_score) return 0;
     Asked& asked = asked_[prefix];
-    if (asked.answers.empty()) asked.labels = labels_of(prefix);
     const auto [answer, is_new] = asked.answers.try_emplace(label);
     if (is_new) {
-      answer->second = checked_score("label_score", options_.label_score(asked.labels, label));
+      const std::span<const int64_t> labels = asked.buffer.labels_of(prefix, prefixes_);
+      answer->second = checked_score("label_score", options_.label_score(labels, label));
     }
     return answer->second;
   }
@@ -198,7 +192,8 @@ class Search {
 
   int64_t add_child(int64_t parent, int64_t label) {
     const auto [child, is_new] = children_.try_emplace({parent, label}, std::ssize(prefixes_));
-    if (is_new) prefixes_.push_back({parent, label, none});
+    if (is_new) prefixes_.push_back({parent, label, prefixes_[parent].length + 1, none});
+    if (options_.label_score) asked_.try_emplace(child->second, Asked{asked_[parent].buffer, {}});
     return child->second;
   }
 
@@ -212,7 +207,7 @@ class Search {
 
   const CtcBeamOptions& options_;
   int64_t blank_;
-  std::vector<Prefix> prefixes_ = {{none, none, 0}};
+  std::vector<Prefix> prefixes_ = {{none, none, 0, 0}};
   std::map<std::pair<int64_t, int64_t>, int64_t> children_;
   std::unordered_map<int64_t, Asked> asked_;
   std::vector<Entry> beam_ = {{0, none, 0, impossible, 0, 0, 0}};  ///< Best first.

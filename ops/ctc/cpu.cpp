@@ -9,6 +9,7 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/ops/ctc/cpu/loss.h>
+#include <spool/ops/ctc/small_loss.h>
 #include <spool/ops/ctc/viterbi.h>
 
 namespace spool::detail {
@@ -31,6 +32,36 @@ void align_sample(const CtcPathRows<T>& out, const CtcProblem& problem, int64_t 
     for (int64_t state = viterbi.band_begin(t); state < end; ++state) viterbi.advance(t, state);
   }
   viterbi.finish(out);
+}
+
+template <class T>
+void refine_loss(SmallLoss<T> steps, T& loss) {
+  std::vector<double> reached(2 * steps.states());
+  steps.reached = reached.data();
+  double missed = 0;
+  double log_totals = 0;
+  for (int64_t state = 0; state < steps.states(); ++state) steps.start(state);
+  for (int64_t t = 0; t < steps.target.frames; ++t) {
+    const FrameSummary frame = steps.summarize(t);
+    log_totals += steps.log_total(frame);
+    for (int64_t state = 0; state < steps.states(); ++state) steps.advance(t, frame, state, missed);
+  }
+  for (int64_t state = 0; state < steps.states(); ++state) steps.stop(state, missed);
+  steps.finish(missed, log_totals, loss);
+}
+
+template <class T>
+void refine_small_losses(T* losses, const CtcProblem& problem) {
+  const CtcFrames<T> scores(problem.scores);
+  std::vector<SmallLoss<T>> small;
+  for (int64_t b = 0; b < scores.batch; ++b) {
+    const SmallLoss<T> steps{scores, b, problem.targets.rows()[b], problem.from_logits, nullptr};
+    if (steps.improves(losses[b])) small.push_back(steps);
+  }
+  const int64_t cost = 16 * scores.frames * (scores.classes + problem.targets.longest);
+  parallel_for(std::ssize(small), cost, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) refine_loss(small[i], losses[small[i].sample]);
+  });
 }
 
 std::span<const int64_t> row_of(const LabelRows& rows, int64_t b) {
@@ -56,6 +87,9 @@ int64_t levenshtein(std::span<const int64_t> first, std::span<const int64_t> sec
 struct CpuCtc final : CtcKernels {
   void loss(const CtcSolution& solution, const CtcProblem& problem) const override {
     cpu::ctc_loss(solution, problem);
+    dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
+      refine_small_losses(solution.losses.data<T>(), problem);
+    });
   }
 
   void loss_backward(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,

@@ -44,7 +44,8 @@ struct CtcBeamOptions {
   /// Drops a prefix whose score is more than this below the frame's best.
   double beam_margin = std::numeric_limits<double>::infinity();
   /// What appending `label` adds to the score of `prefix`, such as a language model's weighted
-  /// log-probability plus a bonus. -inf forbids it. Answers are reused while the prefix lives.
+  /// log-probability plus a bonus. -inf forbids it. Answers are reused while the prefix lives. The
+  /// span is valid only during the call.
   std::function<double(std::span<const std::int64_t> prefix, std::int64_t label)> label_score =
       nullptr;
   /// What ending there adds to the score of each prefix that outlives the last frame.

@@ -48,6 +48,11 @@ struct CtcSolution {
   Tensor posteriors = Tensor();
 };
 
+/// Where one class has nearly all of a frame's softmax, its gradient is a difference of nearly
+/// equal numbers. A frame's gradients add up to 0, so that one is taken as minus the sum of the
+/// others, in frames whose second normalizer is below this.
+inline constexpr float confident_total = 1 + 1.0F / 64;
+
 /// The tensors of CtcAlignment, which hold their padding already.
 struct CtcPaths {
   Tensor path;

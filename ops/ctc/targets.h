@@ -23,6 +23,15 @@ struct CtcTarget {
   SPOOL_HOST_DEVICE std::int32_t blank() const { return classes[0]; }
   SPOOL_HOST_DEVICE std::int32_t label(std::int64_t i) const { return classes[slots[i]]; }
 
+  /// State 2i of the lattice is the blank before label i, and state 2i + 1 that label.
+  SPOOL_HOST_DEVICE std::int32_t class_of_state(std::int64_t state) const {
+    return state % 2 == 0 ? blank() : label(state / 2);
+  }
+  /// Whether a path may come to the state from two before it, with no blank between the labels.
+  SPOOL_HOST_DEVICE bool can_skip_to(std::int64_t state) const {
+    return state % 2 == 1 && state > 1 && slots[state / 2] != slots[state / 2 - 1];
+  }
+
   /// A path passes at most one label a frame, so at frame t it is at label i, or at the blank
   /// before it, for an i between these two, both included.
   SPOOL_HOST_DEVICE std::int64_t band_first(std::int64_t t) const {

@@ -1,7 +1,6 @@
 // The best path through one sample's lattice, in steps that the CPU and a GPU block both take.
 //
-// State 2i is the blank before label i, and state 2i + 1 that label. Sums are kept in double, so
-// that close paths are still told apart after many frames.
+// Sums are kept in double, so that close paths are still told apart after many frames.
 #pragma once
 
 #include <cmath>
@@ -55,11 +54,11 @@ struct Viterbi {
   }
 
   SPOOL_HOST_DEVICE void advance(std::int64_t t, std::int64_t state) const {
-    const std::int64_t i = state / 2;
-    const bool can_skip = state % 2 == 1 && i > 0 && target.slots[i] != target.slots[i - 1];
+    const bool can_skip = target.can_skip_to(state);
     const int move = best_move(before(t) + state, state == 0 ? 0 : can_skip ? 2 : 1);
     moves[t * states() + state] = static_cast<std::uint8_t>(move);
-    before(t + 1)[state] = before(t)[state - move] + log_probs.row(t, sample)[class_of(state)];
+    before(t + 1)[state] =
+        before(t)[state - move] + log_probs.row(t, sample)[target.class_of_state(state)];
   }
 
   SPOOL_HOST_DEVICE void finish(const CtcPathRows<T>& out) const {
@@ -72,8 +71,8 @@ struct Viterbi {
     std::int64_t stop = target.frames;
     double total = 0;
     for (std::int64_t t = stop - 1; t >= 0; --t) {
-      out.path[sample * log_probs.frames + t] = class_of(state);
-      total += log_probs.row(t, sample)[class_of(state)];
+      out.path[sample * log_probs.frames + t] = target.class_of_state(state);
+      total += log_probs.row(t, sample)[target.class_of_state(state)];
       const int move = moves[t * states() + state];
       if (move == 0) continue;
       if (state % 2 == 1) {
@@ -89,9 +88,6 @@ struct Viterbi {
   }
 
   SPOOL_HOST_DEVICE double* before(std::int64_t t) const { return best + t % 2 * states(); }
-  SPOOL_HOST_DEVICE std::int32_t class_of(std::int64_t state) const {
-    return state % 2 == 0 ? target.blank() : target.label(state / 2);
-  }
   /// How far back from `score` the greatest is, up to `reach`. NaN wins, and so reaches the end.
   SPOOL_HOST_DEVICE static int best_move(const double* score, int reach) {
     int move = 0;

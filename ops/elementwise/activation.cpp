@@ -7,8 +7,6 @@
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/apply.h>
 
-// Each rule is one fused pass, or under create_graph the same formula in recorded ops.
-
 namespace spool {
 
 using namespace detail;
@@ -18,7 +16,7 @@ namespace {
 /// The parameters of a rule: g is the gradient of y, which is the function of x.
 using In = const Tensor&;
 
-/// function(x, parameter), with `fused` or `composed` as its rule.
+/// function(x, parameter). Its rule is `fused`, or under create_graph `composed`.
 Tensor with_parameter(const char* op, Function function, Function fused, const Tensor& x,
                       double parameter, Tensor (*composed)(In g, In x, double parameter)) {
   const DType dtype = dtype_for(op, function, {x});
@@ -27,21 +25,46 @@ Tensor with_parameter(const char* op, Function function, Function fused, const T
     record(op, {x}, y, [=](Backward& tape) {
       const Tensor& g = tape.grad();
       const Tensor input = tape.saved(0);
-      tape.set(0, grad_enabled() ? composed(g, input, parameter)
-                                 : map_gradient(fused, {g, input, parameter}));
+      set_summed(tape, 0,
+                 grad_enabled() ? composed(widened(g), widened(input), parameter)
+                                : map_gradient(fused, {g, input, parameter}));
     }).save(x);
   }
   return y;
 }
 
+/// For a factor of a density, which is 0 beyond these bounds and must not meet an infinity.
+Tensor bounded(const Tensor& x) { return clamp(x, -1e3, 1e3); }
+
+constexpr Activation sigmoid_activation{"sigmoid", function_of<fn::Sigmoid>,
+                                        function_of<fn::SigmoidBackward>,
+                                        [](In x, In slope) { return -tanh(x / 2) * slope; }};
+constexpr Activation softplus_activation{
+    "softplus", function_of<fn::Softplus>, function_of<fn::SoftplusBackward>,
+    [](In x, In /*slope*/) { return sigmoid_activation.slope(x); }};
+constexpr Activation silu_activation{
+    "silu", function_of<fn::Silu>, function_of<fn::SiluBackward>, [](In x, In /*slope*/) {
+      return sigmoid_activation.slope(x) * (2 - bounded(x) * tanh(x / 2));
+    }};
+constexpr Activation gelu_activation{
+    "gelu", function_of<fn::Gelu>, function_of<fn::GeluBackward>, [](In x, In /*slope*/) {
+      const Tensor squared = square(bounded(x));
+      return std::numbers::inv_sqrtpi / std::numbers::sqrt2 * (2 - squared) * exp(squared / -2);
+    }};
+
 }  // namespace
 
 Tensor relu(const Tensor& x) {
   if (x.defined() && x.dtype() == DType::boolean) return clone(x);
-  return unary("relu", function_of<fn::Relu>, x, Keep::output, [](In g, In y) {
-    if (grad_enabled()) return where(y <= 0, 0, g);
-    return map_gradient(function_of<fn::ReluBackward>, {g, y});
-  });
+  Tensor y = map_unary("relu", function_of<fn::Relu>, x);
+  if (is_recorded(x)) {
+    record("relu", {x}, y, [](Backward& tape) {
+      const Tensor& g = tape.grad();
+      tape.set(0, grad_enabled() ? where(tape.saved(0) <= 0, 0, g)
+                                 : map_gradient(function_of<fn::ReluBackward>, {g, tape.saved(0)}));
+    }).save(y);
+  }
+  return y;
 }
 
 Tensor leaky_relu(const Tensor& x, double slope) {
@@ -59,36 +82,10 @@ Tensor elu(const Tensor& x, double alpha) {
                         });
 }
 
-Tensor sigmoid(const Tensor& x) {
-  return unary("sigmoid", function_of<fn::Sigmoid>, x, Keep::output, [](In g, In y) {
-    if (grad_enabled()) return g * y * (1 - y);
-    return map_gradient(function_of<fn::SigmoidBackward>, {g, y});
-  });
-}
-
-Tensor silu(const Tensor& x) {
-  return unary("silu", function_of<fn::Silu>, x, Keep::input, [](In g, In x) {
-    if (!grad_enabled()) return map_gradient(function_of<fn::SiluBackward>, {g, x});
-    const Tensor gate = sigmoid(x);
-    return g * (gate + where(isinf(x), 0, x) * gate * (1 - gate));
-  });
-}
-
-Tensor gelu(const Tensor& x) {
-  return unary("gelu", function_of<fn::Gelu>, x, Keep::input, [](In g, In x) {
-    if (!grad_enabled()) return map_gradient(function_of<fn::GeluBackward>, {g, x});
-    const Tensor z = x / std::numbers::sqrt2;
-    const Tensor finite = where(isinf(z), 0, z);
-    return g * (0.5 * (1 + erf(z)) + std::numbers::inv_sqrtpi * finite * exp(-square(finite)));
-  });
-}
-
-Tensor softplus(const Tensor& x) {
-  return unary("softplus", function_of<fn::Softplus>, x, Keep::input, [](In g, In x) {
-    if (grad_enabled()) return g * sigmoid(x);
-    return map_gradient(function_of<fn::SoftplusBackward>, {g, x});
-  });
-}
+Tensor sigmoid(const Tensor& x) { return sigmoid_activation(x); }
+Tensor silu(const Tensor& x) { return silu_activation(x); }
+Tensor gelu(const Tensor& x) { return gelu_activation(x); }
+Tensor softplus(const Tensor& x) { return softplus_activation(x); }
 
 Tensor dropout(const Tensor& x, double probability, const DropoutOptions& options) {
   const OpScope scope("dropout");
@@ -98,7 +95,7 @@ Tensor dropout(const Tensor& x, double probability, const DropoutOptions& option
   if (!options.training) return x;
   const double kept = 1 - probability;
   // A 16-bit mask would round the scale, and so bias every result the same way.
-  const bool mask_scales = x.dtype() == compute_dtype(x.dtype());
+  const bool mask_scales = !is_half(x.dtype());
   const double scale = kept == 0 ? 0 : 1 / kept;
   const Tensor mask = allocate(x.shape(), x);
   fill_random(

@@ -150,8 +150,9 @@ Tensor map_unary(const char* op, Function function, const Tensor& x) {
 }
 
 void set_summed(Backward& tape, std::size_t input, Tensor gradient) {
-  const Shape& shape = tape.input(input).shape;
-  tape.set(input, gradient.shape() == shape ? std::move(gradient) : sum_to(gradient, shape));
+  const TensorType& type = tape.input(input);
+  if (gradient.shape() != type.shape) gradient = sum_to(gradient, type.shape);
+  tape.set(input, rounded(std::move(gradient), type.dtype));
 }
 
 void set_zeros(Backward& tape, std::size_t input) {
@@ -162,10 +163,38 @@ void set_zeros(Backward& tape, std::size_t input) {
 
 Tensor unary(const char* op, Function function, const Tensor& x, Keep keep, UnaryRule rule) {
   Tensor y = map_unary(op, function, x);
-  if (is_recorded(x)) {
+  if (!is_recorded(x)) return y;
+  if (is_half(x.dtype())) {
+    record(op, {x}, y, [=](Backward& tape) {
+      Tensor kept = widened(tape.saved(0));
+      if (keep == Keep::output) kept = unary(op, function, kept, keep, rule);
+      set_summed(tape, 0, rule(widened(tape.grad()), kept));
+    }).save(x);
+  } else {
     record(op, {x}, y, [rule](Backward& tape) {
       tape.set(0, rule(tape.grad(), tape.saved(0)));
     }).save(keep == Keep::input ? x : y);
+  }
+  return y;
+}
+
+Tensor Activation::operator()(const Tensor& x) const {
+  Tensor y = map_unary(op, forward, x);
+  if (is_recorded(x)) {
+    record(op, {x}, y, [this](Backward& tape) {
+      if (!grad_enabled()) return tape.set(0, map_gradient(backward, {tape.grad(), tape.saved(0)}));
+      set_summed(tape, 0, widened(tape.grad()) * slope(widened(tape.saved(0))));
+    }).save(x);
+  }
+  return y;
+}
+
+Tensor Activation::slope(const Tensor& x) const {
+  Tensor y = map(op, backward, x.dtype(), {1, x});
+  if (is_recorded(x)) {
+    record(op, {x}, y, [this](Backward& tape) {
+      tape.set(0, tape.grad() * curvature(tape.saved(0), tape.saved(1)));
+    }).save(x, y);
   }
   return y;
 }

@@ -5,7 +5,9 @@
 #include <cstdint>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/fingerprint.h>
 #include <spool/autograd/record.h>
+#include <spool/autograd/widen.h>
 #include <spool/ops/elementwise/kernels.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/reduce/reduce.h>
@@ -42,6 +44,21 @@ inline DType dtype_for(const char* op, Function function, const Operands& in) {
   return function.takes(dtype) ? dtype : widen_for(op, function, dtype);
 }
 
+/// The dtype to which the operands are converted for a result of `dtype`. That is float32 for a
+/// 16-bit result with a tensor of another dtype, such as a count, which 16 bits may not hold.
+inline DType working_dtype(DType dtype, const Operands& in) {
+  for (int i = 0; is_half(dtype) && i < in.size(); ++i) {
+    const Tensor* x = in[i].tensor();
+    if (x != nullptr && x->dtype() != dtype && x->dtype() != DType::boolean) return DType::float32;
+  }
+  return dtype;
+}
+
+/// y in `dtype`, on the tape.
+inline Tensor rounded(Tensor y, DType dtype) {
+  return y.dtype() == dtype ? std::move(y) : astype(y, dtype);
+}
+
 /// function(x), with x checked and converted. Not recorded.
 Tensor map_unary(const char* op, Function function, const Tensor& x);
 
@@ -72,7 +89,7 @@ class Argument : public Operand {
   Tensor owned_;
 };
 
-/// The operands of a binary op in their common dtype, and its result.
+/// The operands of a binary op in their working dtype, and its result.
 struct BinaryCall {
   BinaryCall(const char* name, Function function, const Operand& first, const Operand& second)
       : BinaryCall(name, function, first, second, dtype_for(name, function, {first, second})) {}
@@ -84,32 +101,46 @@ struct BinaryCall {
 
   template <class Rule>
   Node& record(Rule rule) const {
+    if (Fingerprint* print = Fingerprint::current()) print->add_number(number());
     return detail::record(op, {a.input(), b.input()}, y, std::move(rule));
   }
 
-  /// The result, recorded if need be with `rule(tape, a, b)`, for which both operands are saved.
+  Tensor result() && { return rounded(std::move(y), dtype); }
+
+  /// The result, recorded if need be with `rule(tape, g, a, b)`, for which both operands are saved.
+  /// The rule sees no 16-bit floats.
   template <class Rule>
   Tensor with_rule(Rule rule) && {
     if (is_recorded()) {
       record([rule, number = number()](Backward& tape) {
-        rule(tape, Argument(tape.saved(0), number), Argument(tape.saved(1), number));
+        rule(tape, widened(tape.grad()), Argument(widened(tape.saved(0)), number),
+             Argument(widened(tape.saved(1)), number));
       }).save(a.input(), b.input());
     }
-    return std::move(y);
+    return std::move(*this).result();
   }
 
   const char* op;
+  DType dtype;  ///< Of the result.
   Argument a;
   Argument b;
-  Tensor y;
+  Tensor y;  ///< In the working dtype.
 
  private:
   BinaryCall(const char* name, Function function, const Operand& first, const Operand& second,
-             DType dtype)
-      : op(name), a(first, dtype), b(second, dtype), y(map(name, function, dtype, {a, b})) {}
+             DType promoted)
+      : BinaryCall(name, function, first, second, promoted,
+                   working_dtype(promoted, {first, second})) {}
+  BinaryCall(const char* name, Function function, const Operand& first, const Operand& second,
+             DType promoted, DType working)
+      : op(name),
+        dtype(promoted),
+        a(first, working),
+        b(second, working),
+        y(map(name, function, working, {a, b})) {}
 };
 
-/// Gives an input that may have been broadcast its gradient.
+/// Gives an input that may have been broadcast its gradient, which may have been widened.
 void set_summed(Backward& tape, std::size_t input, Tensor gradient);
 /// The rule of a function that is flat wherever it is continuous.
 void set_zeros(Backward& tape, std::size_t input);
@@ -119,7 +150,23 @@ enum class Keep : std::uint8_t { input, output };
 /// The gradient of the input, from that of the output and the kept tensor.
 using UnaryRule = Tensor (*)(const Tensor& g, const Tensor& kept);
 
-/// function(x), recorded if need be.
+/// function(x), recorded if need be. The rule sees no 16-bit floats: for those the input is kept,
+/// and an output is computed again in float32.
 Tensor unary(const char* op, Function function, const Tensor& x, Keep keep, UnaryRule rule);
+
+/// A function whose gradient is one kernel, `backward(g, x)`. The tape points to it, so it must be
+/// a constant with static storage.
+struct Activation {
+  const char* op;
+  Function forward;
+  Function backward;
+  /// The second derivative at x, from recorded ops. `slope` is the first.
+  Tensor (*curvature)(const Tensor& x, const Tensor& slope);
+
+  /// The function of x, recorded if need be.
+  Tensor operator()(const Tensor& x) const;
+  /// Its derivative, likewise, for float32 or float64.
+  Tensor slope(const Tensor& x) const;
+};
 
 }  // namespace spool::detail

@@ -33,13 +33,17 @@ Tensor scale_gradient(const Tensor& g, const Operand& factor, bool is_last_use) 
                      : map("multiply", product, g.dtype(), {g, factor});
 }
 
-void pow_rule(Backward& tape, const Operand& base, const Operand& exponent) {
-  const Tensor& g = tape.grad();
+/// Whether terms of an input's gradient would be rounded to 16 bits before they are summed.
+bool sums_halves(Backward& tape, std::size_t input) {
+  return is_half(tape.input(input).dtype) && tape.input(input).shape != tape.grad().shape();
+}
+
+void pow_rule(Backward& tape, const Tensor& g, const Operand& base, const Operand& exponent) {
   const Tensor b = as_tensor(base, g);
   if (exponent.tensor() == nullptr && !is_complex(exponent.scalar().dtype())) {
     const double power = exponent.scalar().real();
     if (power == 0) return set_zeros(tape, 0);
-    return tape.set(0, g * conj(power * pow(b, power - 1)));
+    return set_summed(tape, 0, g * conj(power * pow(b, power - 1)));
   }
   // At a base of 0 the formulas give 0 * inf, where the limits are 0.
   const Tensor e = as_tensor(exponent, g);
@@ -71,7 +75,7 @@ Tensor common_power(const Tensor& x, double power) {
   if (power == 1) return clone(x);
   if (power == 2) return square(x);
   // A 16-bit square would be rounded on the way to the cube.
-  if (power == 3 && x.dtype() == compute_dtype(x.dtype())) return cube(x);
+  if (power == 3 && !is_half(x.dtype())) return cube(x);
   if (power == -1) return reciprocal(x);
   if (power == 0.5) return sqrt(x);
   if (power == -0.5 && is_floating(x.dtype())) return rsqrt(x);
@@ -88,7 +92,7 @@ Tensor add(const Operand& a, const Operand& b) {
       if (tape.needs(1)) set_summed(tape, 1, tape.grad());
     });
   }
-  return std::move(call.y);
+  return std::move(call).result();
 }
 
 Tensor subtract(const Operand& a, const Operand& b) {
@@ -99,36 +103,49 @@ Tensor subtract(const Operand& a, const Operand& b) {
       if (tape.needs(1)) tape.set(1, -sum_to(tape.grad(), tape.input(1).shape));
     });
   }
-  return std::move(call.y);
+  return std::move(call).result();
 }
 
 Tensor multiply(const Operand& first, const Operand& second) {
   constexpr Function product = function_of<fn::Multiply>;
-  const DType dtype = common_dtype("multiply", {first, second});
+  const DType promoted = common_dtype("multiply", {first, second});
+  const DType dtype = working_dtype(promoted, {first, second});
   // Kernels read a mask as it is, and it is saved at one byte for each element.
   const Argument a(first, is_boolean(first) ? DType::boolean : dtype);
   const Argument b(second, is_boolean(second) ? DType::boolean : dtype);
   Tensor y = map("multiply", product, dtype, {a, b});
-  if (!is_recorded(a.input(), b.input())) return y;
+  if (!is_recorded(a.input(), b.input())) return rounded(std::move(y), promoted);
 
   const Tensor unneeded;
   const Scalar& number = a.tensor() == nullptr ? a.scalar() : b.scalar();
+  if (Fingerprint* print = Fingerprint::current()) print->add_number(number);
   record("multiply", {a.input(), b.input()}, y,
          [number](Backward& tape) {
            for (const std::size_t i : {0, 1}) {
              if (!tape.needs(i)) continue;
              const bool is_last_use = i == 1 || !tape.needs(1);
              const Argument other = conjugate(tape.saved(1 - i), number);
-             set_summed(tape, i, scale_gradient(tape.grad(), other, is_last_use));
+             set_summed(tape, i,
+                        sums_halves(tape, i) ? widened(tape.grad()) * other
+                                             : scale_gradient(tape.grad(), other, is_last_use));
            }
          })
       .save(b.input().requires_grad() ? a.input() : unneeded,
             a.input().requires_grad() ? b.input() : unneeded);
-  return y;
+  return rounded(std::move(y), promoted);
 }
 
 Tensor divide(const Operand& a, const Operand& b) {
   BinaryCall call("divide", function_of<fn::Divide>, a, b);
+  if (is_half(call.y.dtype()) && call.b.input().defined()) {
+    // The rule below would read a rounded quotient, and sum rounded terms.
+    return std::move(call).with_rule(
+        [](Backward& tape, const Tensor& g, const Operand& a, const Operand& b) {
+          const Tensor share = g / b;
+          if (tape.needs(0)) set_summed(tape, 0, share);
+          if (tape.needs(1)) set_summed(tape, 1, share * -divide(a, b));
+        });
+  }
   if (call.is_recorded()) {
     call.record([number = call.number()](Backward& tape) {
           const Tensor share = tape.grad() / conjugate(tape.saved(0), number);
@@ -137,7 +154,7 @@ Tensor divide(const Operand& a, const Operand& b) {
         })
         .save(call.b.input(), call.b.input().requires_grad() ? call.y : Tensor());
   }
-  return std::move(call.y);
+  return std::move(call).result();
 }
 
 Tensor floor_divide(const Operand& a, const Operand& b) {
@@ -149,16 +166,17 @@ Tensor floor_divide(const Operand& a, const Operand& b) {
       set_zeros(tape, 1);
     });
   }
-  return std::move(call.y);
+  return std::move(call).result();
 }
 
 Tensor remainder(const Operand& a, const Operand& b) {
   BinaryCall call("remainder", function_of<fn::Remainder>, a, b);
   check_in_range(call.op, {a, b}, call.y.dtype());
-  return std::move(call).with_rule([](Backward& tape, const Operand& a, const Operand& b) {
-    if (tape.needs(0)) set_summed(tape, 0, tape.grad());
-    if (tape.needs(1)) set_summed(tape, 1, tape.grad() * -floor_divide(a, b));
-  });
+  return std::move(call).with_rule(
+      [](Backward& tape, const Tensor& g, const Operand& a, const Operand& b) {
+        if (tape.needs(0)) set_summed(tape, 0, g);
+        if (tape.needs(1)) set_summed(tape, 1, g * -floor_divide(a, b));
+      });
 }
 
 Tensor pow(const Operand& base, const Operand& exponent) {

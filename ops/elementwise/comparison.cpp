@@ -25,7 +25,7 @@ DType comparison_dtype(const char* op, Function function, const Operand& a, cons
 
 /// A number is compared as the tensor would have stored it, so that full(shape, 0.1) == 0.1.
 Operand as_stored(const Operand& x, DType dtype) {
-  if (x.tensor() != nullptr || dtype == compute_dtype(dtype)) return x;
+  if (x.tensor() != nullptr || !is_half(dtype)) return x;
   if (dtype == DType::float16) return static_cast<float>(scalar_as<Float16>(x.scalar()));
   return static_cast<float>(scalar_as<BFloat16>(x.scalar()));
 }
@@ -47,11 +47,17 @@ Tensor extremum(const char* op, Function function, const Operand& a, const Opera
                 Tensor (*loses)(const Operand&, const Operand&)) {
   BinaryCall call(op, function, a, b);
   check_in_range(op, {a, b}, call.y.dtype());
-  return std::move(call).with_rule([loses](Backward& tape, const Operand& a, const Operand& b) {
-    const Tensor share = where(equal(a, b), tape.grad() * 0.5, tape.grad());
-    if (tape.needs(0)) set_summed(tape, 0, where(loses(a, b), 0, share));
-    if (tape.needs(1)) set_summed(tape, 1, where(loses(b, a), 0, share));
-  });
+  if (call.is_recorded()) {
+    call.record([loses, number = call.number()](Backward& tape) {
+          const Argument a(tape.saved(0), number);
+          const Argument b(tape.saved(1), number);
+          const Tensor share = where(equal(a, b), tape.grad() * 0.5, tape.grad());
+          if (tape.needs(0)) set_summed(tape, 0, where(loses(a, b), 0, share));
+          if (tape.needs(1)) set_summed(tape, 1, where(loses(b, a), 0, share));
+        })
+        .save(call.a.input(), call.b.input());
+  }
+  return std::move(call).result();
 }
 
 void clamp_rule(Backward& tape, const Tensor& x, const Operand& low, const Operand& high) {
@@ -103,7 +109,8 @@ Tensor minimum(const Operand& a, const Operand& b) {
 
 Tensor clamp(const Tensor& x, const Operand& low, const Operand& high) {
   constexpr Function function = function_of<fn::Clamp>;
-  const DType dtype = dtype_for("clamp", function, {x, low, high});
+  const DType promoted = dtype_for("clamp", function, {x, low, high});
+  const DType dtype = working_dtype(promoted, {x, low, high});
   check_in_range("clamp", {low, high}, dtype);
   const Argument value(x, dtype);
   const Argument floor(low, dtype);
@@ -117,11 +124,12 @@ Tensor clamp(const Tensor& x, const Operand& low, const Operand& high) {
            })
         .save(value.input(), floor.input(), ceiling.input());
   }
-  return y;
+  return rounded(std::move(y), promoted);
 }
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
-  const DType dtype = common_dtype_of_rest("where", {condition, a, b});
+  const DType promoted = common_dtype_of_rest("where", {condition, a, b});
+  const DType dtype = working_dtype(promoted, {a, b});
   if (condition.dtype() != DType::boolean) {
     fail("where: the condition must be boolean, but is {}", condition.dtype());
   }
@@ -135,7 +143,7 @@ Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
       if (tape.needs(1)) set_summed(tape, 1, where(tape.saved(0), 0, tape.grad()));
     }).save(condition);
   }
-  return y;
+  return rounded(std::move(y), promoted);
 }
 
 }  // namespace spool

@@ -71,6 +71,12 @@ struct Forms {
   static HWY_INLINE V of(fn::Log1p, V x) { return simd::log1p(d, x); }
   static HWY_INLINE V of(fn::Tanh, V x) { return simd::tanh(d, x); }
   static HWY_INLINE V of(fn::Erf, V x) { return simd::erf(d, x); }
+  static HWY_INLINE V of(fn::ScaledDifference, V scale, V x, V center) {
+    return scale * (x - center);
+  }
+  static HWY_INLINE V of(fn::ScaledExp, V scale, V x, V peak) {
+    return scale * simd::exp(d, x - peak);
+  }
 
   static HWY_INLINE V of(fn::Relu, V x) { return hn::IfThenZeroElse(x < all(0), x); }
   static HWY_INLINE V of(fn::LeakyRelu, V x, V slope) {
@@ -86,7 +92,9 @@ struct Forms {
     return of(fn::Relu(), x) + simd::log1p(d, simd::exp(d, hn::Neg(hn::Abs(x))));
   }
 
-  static HWY_INLINE V of(fn::TanhBackward, V g, V y) { return g * hn::NegMulAdd(y, y, all(1)); }
+  static HWY_INLINE V of(fn::TanhBackward, V g, V x) {
+    return g * (all(4) * logistic_density(x + x));
+  }
   static HWY_INLINE V of(fn::ReluBackward, V g, V y) { return hn::IfThenZeroElse(y <= all(0), g); }
   static HWY_INLINE V of(fn::LeakyReluBackward, V g, V x, V slope) {
     return hn::IfThenElse(x > all(0), g, g * slope);
@@ -94,7 +102,7 @@ struct Forms {
   static HWY_INLINE V of(fn::EluBackward, V g, V x, V alpha) {
     return hn::IfThenElse(x > all(0), g, g * alpha * simd::exp(d, x));
   }
-  static HWY_INLINE V of(fn::SigmoidBackward, V g, V y) { return g * y * (all(1) - y); }
+  static HWY_INLINE V of(fn::SigmoidBackward, V g, V x) { return g * logistic_density(x); }
   static HWY_INLINE V of(fn::SiluBackward, V g, V x) {
     const V gate = simd::sigmoid(d, x);
     return g * (gate + damped(x, gate * (all(1) - gate)));
@@ -105,6 +113,11 @@ struct Forms {
   }
   static HWY_INLINE V of(fn::SoftplusBackward, V g, V x) { return g * simd::sigmoid(d, x); }
 
+  static HWY_INLINE V logistic_density(V x) {
+    const V small = simd::exp(d, hn::Neg(hn::Abs(x)));
+    const V total = all(1) + small;
+    return small / (total * total);
+  }
   static HWY_INLINE V bell(V x) { return simd::exp(d, all(-0.5) * x * x); }
   /// `height` is bell(x).
   static HWY_INLINE V normal_distribution(V x, V height) {
@@ -134,11 +147,11 @@ void replace_rows(cpu::RowTable& table) {
   using Singles = Forms<hn::ScalableTag<float> >;
   using Doubles = Forms<hn::ScalableTag<double> >;
   const List<Add, Subtract, Multiply, Divide, Negate, Reciprocal, Maximum, Minimum, Clamp, Where,
-             Abs, Sign, Floor, Ceil, Round, Relu, LeakyRelu, TanhBackward, ReluBackward,
-             LeakyReluBackward, SigmoidBackward>
+             Abs, Sign, Floor, Ceil, Round, ScaledDifference, Relu, LeakyRelu, ReluBackward,
+             LeakyReluBackward>
       light;
-  const List<Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Tanh, Elu, Sigmoid, Silu, Softplus, EluBackward,
-             SiluBackward, SoftplusBackward>
+  const List<Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Tanh, ScaledExp, Elu, Sigmoid, Silu, Softplus,
+             TanhBackward, EluBackward, SigmoidBackward, SiluBackward, SoftplusBackward>
       heavy;
   rows::replace<Singles>(table, 1, light);
   rows::replace<Doubles>(table, 1, light);

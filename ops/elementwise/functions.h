@@ -224,7 +224,16 @@ struct Hypot : Binary<Floats> {
   SPOOL_HOST_DEVICE static auto of(auto x, auto y) { return std::hypot(x, y); }
 };
 
-// Activations. Each one's Backward takes the gradient of its result first.
+/// For the statistics, which must subtract a centre or a peak before they scale.
+struct ScaledDifference : Ternary<NativeFloats> {
+  SPOOL_HOST_DEVICE static auto of(auto scale, auto x, auto center) { return scale * (x - center); }
+};
+struct ScaledExp : Ternary<NativeFloats> {
+  SPOOL_HOST_DEVICE static auto of(auto scale, auto x, auto peak) { return scale * exp(x - peak); }
+};
+
+// Activations. Each one's Backward takes the gradient of its result, and then its input: a result
+// that has rounded to its limit no longer tells the slope. Only relu's takes the result.
 
 /// x times a weight that is not negative, or the limit of 0 where x is infinite and that vanishes.
 template <class T>
@@ -234,6 +243,13 @@ SPOOL_HOST_DEVICE T damped(T x, T weight) {
 template <class T>
 SPOOL_HOST_DEVICE T normal_distribution(T x) {
   return T(0.5) * std::erfc(x * T(-0.7071067811865476));
+}
+
+/// sigmoid(x) sigmoid(-x)
+template <class T>
+SPOOL_HOST_DEVICE T logistic_density(T x) {
+  const T small = exp(-std::abs(x));
+  return small / ((1 + small) * (1 + small));
 }
 
 struct Relu : Unary<RealNumbers> {
@@ -262,7 +278,7 @@ struct Softplus : Unary<Floats> {
 };
 
 struct TanhBackward : Binary<Floats> {
-  SPOOL_HOST_DEVICE static auto of(auto g, auto y) { return g * (1 - y * y); }
+  SPOOL_HOST_DEVICE static auto of(auto g, auto x) { return g * (4 * logistic_density(2 * x)); }
 };
 struct ReluBackward : Binary<Floats> {
   SPOOL_HOST_DEVICE static auto of(auto g, auto y) { return y <= 0 ? 0 : g; }
@@ -276,7 +292,7 @@ struct EluBackward : Ternary<Floats> {
   }
 };
 struct SigmoidBackward : Binary<Floats> {
-  SPOOL_HOST_DEVICE static auto of(auto g, auto y) { return g * y * (1 - y); }
+  SPOOL_HOST_DEVICE static auto of(auto g, auto x) { return g * logistic_density(x); }
 };
 struct SiluBackward : Binary<Floats> {
   SPOOL_HOST_DEVICE static auto of(auto g, auto x) {
@@ -312,9 +328,10 @@ using AllFunctions =
     List<Add, Subtract, Multiply, Divide, Negate, Reciprocal, Conj, Remainder, FloorDivide, Pow,
          Maximum, Minimum, Clamp, Where, Equal, NotEqual, Less, LessEqual, IsInf, IsFinite, Abs,
          Sign, Exp, Log, Sqrt, Sin, Cos, Tanh, Expm1, Log1p, Log2, Log10, Tan, Asin, Acos, Atan,
-         Sinh, Cosh, Erf, Floor, Ceil, Round, Rsqrt, Atan2, Hypot, Relu, LeakyRelu, Elu, Sigmoid,
-         Silu, Gelu, Softplus, TanhBackward, ReluBackward, LeakyReluBackward, EluBackward,
-         SigmoidBackward, SiluBackward, GeluBackward, SoftplusBackward>;
+         Sinh, Cosh, Erf, Floor, Ceil, Round, Rsqrt, Atan2, Hypot, ScaledDifference, ScaledExp,
+         Relu, LeakyRelu, Elu, Sigmoid, Silu, Gelu, Softplus, TanhBackward, ReluBackward,
+         LeakyReluBackward, EluBackward, SigmoidBackward, SiluBackward, GeluBackward,
+         SoftplusBackward>;
 
 /// F of the first F::arity of the arguments, in the type of its result.
 template <class F, class T>

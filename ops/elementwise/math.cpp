@@ -57,6 +57,9 @@ Tensor test_parts(const Tensor& z, Tensor (*test)(In), Tensor (*join)(In, In)) {
   return join(test(part_view(z, 0)), test(part_view(z, 1)));
 }
 
+constexpr Activation real_tanh{"tanh", function_of<fn::Tanh>, function_of<fn::TanhBackward>,
+                               [](In x, In slope) { return -2 * tanh(x) * slope; }};
+
 }  // namespace
 
 Tensor exp(const Tensor& x) {
@@ -80,14 +83,16 @@ Tensor cos(const Tensor& x) {
                [](In g, In x) { return g * -conj(sin(x)); });
 }
 Tensor tanh(const Tensor& x) {
-  return unary("tanh", function_of<fn::Tanh>, x, Keep::output, [](In g, In y) {
-    if (grad_enabled() || is_complex(y.dtype())) return g * conj(1 - square(y));
-    return map_gradient(function_of<fn::TanhBackward>, {g, y});
+  if (!is_complex(checked_dtype("tanh", x))) return real_tanh(x);
+  return unary("tanh", function_of<fn::Tanh>, x, Keep::input, [](In g, In z) {
+    // 1 - tanh(z)^2, without the cancellation.
+    const Tensor small = exp(-2 * where(real(z) < 0, -z, z));
+    return g * conj(4 * small / square(1 + small));
   });
 }
 Tensor reciprocal(const Tensor& x) {
   return unary("reciprocal", function_of<fn::Reciprocal>, x, Keep::output,
-               [](In g, In y) { return g * -conj(square(y)); });
+               [](In g, In y) { return -g * conj(y) * conj(y); });
 }
 
 Tensor expm1(const Tensor& x) {
@@ -142,10 +147,10 @@ Tensor erf(const Tensor& x) {
 
 Tensor atan2(const Operand& y, const Operand& x) {
   return BinaryCall("atan2", function_of<fn::Atan2>, y, x)
-      .with_rule([](Backward& tape, const Operand& y, const Operand& x) {
+      .with_rule([](Backward& tape, In g, const Operand& y, const Operand& x) {
         // Dividing twice by the distance cannot overflow as its square would.
         const Tensor distance = zero_to_one(hypot(x, y));
-        const Tensor share = tape.grad() / distance;
+        const Tensor share = g / distance;
         if (tape.needs(0)) set_summed(tape, 0, share * divide(x, distance));
         if (tape.needs(1)) set_summed(tape, 1, share * -divide(y, distance));
       });
@@ -153,10 +158,10 @@ Tensor atan2(const Operand& y, const Operand& x) {
 
 Tensor hypot(const Operand& x, const Operand& y) {
   return BinaryCall("hypot", function_of<fn::Hypot>, x, y)
-      .with_rule([](Backward& tape, const Operand& x, const Operand& y) {
+      .with_rule([](Backward& tape, In g, const Operand& x, const Operand& y) {
         const Tensor distance = zero_to_one(hypot(x, y));
-        if (tape.needs(0)) set_summed(tape, 0, tape.grad() * divide(x, distance));
-        if (tape.needs(1)) set_summed(tape, 1, tape.grad() * divide(y, distance));
+        if (tape.needs(0)) set_summed(tape, 0, g * divide(x, distance));
+        if (tape.needs(1)) set_summed(tape, 1, g * divide(y, distance));
       });
 }
 
@@ -164,7 +169,7 @@ Tensor square(const Tensor& x) {
   Tensor y = map("square", function_of<fn::Multiply>, checked_dtype("square", x), {x, x});
   if (is_recorded(x)) {
     record("square", {x}, y, [](Backward& tape) {
-      tape.set(0, tape.grad() * conj(tape.saved(0)) * 2);
+      set_summed(tape, 0, widened(tape.grad()) * conj(tape.saved(0)) * 2);
     }).save(x);
   }
   return y;

@@ -35,18 +35,25 @@ struct Loops {
   }
   static HWY_INLINE V all(double value) { return hn::Set(D(), static_cast<T>(value)); }
 
-  /// log(sum(exp(x - peak))) for each slice of the group.
+  /// sum(exp(x - peak)) - 1 for each slice of the group. The terms that are 1 are summed apart.
   template <class Group>
-  static HWY_INLINE V log_total(const Group& group, const T* x, V peak) {
-    return simd::log(D(), group.sum([&](int64_t at, int64_t count) HWY_ATTR {
-      return simd::exp(D(), hn::Sub(load(x + at, count), peak));
-    }));
+  static HWY_INLINE V excess_of(const Group& group, const T* x, V peak) {
+    const auto [small, ones] =
+        group
+            .sums([&](int64_t at, int64_t count) HWY_ATTR {
+              const V shifted = hn::Sub(load(x + at, count), peak);
+              const auto is_peak = hn::Eq(shifted, all(0));
+              return Sums<T, 2>{hn::IfThenZeroElse(is_peak, simd::exp(D(), shifted)),
+                                hn::IfThenElseZero(is_peak, all(1))};
+            })
+            .each;
+    return hn::Add(small, hn::Sub(ones, all(1)));
   }
 
   static void softmax(T* y, const T* x, const AxisSplit& split) {
     for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
       const V peak = group.max(x + start);
-      const V total = group.sum([&](int64_t at, int64_t count) HWY_ATTR {
+      const V total = sum<T>(group, [&](int64_t at, int64_t count) HWY_ATTR {
         const V term = simd::exp(D(), hn::Sub(load(x + start + at, count), peak));
         store(term, y + start + at, count);
         return term;
@@ -61,7 +68,7 @@ struct Loops {
   static void log_softmax(T* y, const T* x, const AxisSplit& split) {
     for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
       const V peak = group.max(x + start);
-      const V logarithm = log_total(group, x + start, peak);
+      const V logarithm = simd::log1p(D(), excess_of(group, x + start, peak));
       group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
         store(hn::Sub(hn::Sub(load(x + start + at, count), peak), logarithm), y + start + at,
               count);
@@ -69,19 +76,45 @@ struct Loops {
     });
   }
 
-  template <Softmax Kind>
   static void softmax_backward(T* dx, const T* dy, const T* y, const AxisSplit& split) {
     for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
-      const V total = group.sum([&](int64_t at, int64_t count) HWY_ATTR {
-        const V incoming = load(dy + start + at, count);
-        return Kind == Softmax::log ? incoming : hn::Mul(incoming, load(y + start + at, count));
-      });
-      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
+      const V limit = all(dominance(Softmax::plain));
+      const auto sums = group.sums([&](int64_t at, int64_t count) HWY_ATTR {
         const V incoming = load(dy + start + at, count);
         const V output = load(y + start + at, count);
-        store(Kind == Softmax::log ? hn::NegMulAdd(simd::exp(D(), output), total, incoming)
-                                   : hn::Mul(output, hn::Sub(incoming, total)),
-              dx + start + at, count);
+        const V minor = hn::IfThenZeroElse(hn::Gt(output, limit), output);
+        return Sums<T, 3>{hn::Mul(incoming, output), hn::Mul(incoming, minor), minor};
+      });
+      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
+        const auto& [total, minor_total, minor_mass] = sums.each;
+        const V incoming = load(dy + start + at, count);
+        const V output = load(y + start + at, count);
+        const V centered =
+            hn::IfThenElse(hn::Gt(output, limit), hn::MulSub(incoming, minor_mass, minor_total),
+                           hn::Sub(incoming, total));
+        store(hn::Mul(output, centered), dx + start + at, count);
+      });
+    });
+  }
+
+  static void log_softmax_backward(T* dx, const T* dy, const T* y, const AxisSplit& split) {
+    for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
+      const V limit = all(dominance(Softmax::log));
+      const auto sums = group.sums([&](int64_t at, int64_t count) HWY_ATTR {
+        const V incoming = load(dy + start + at, count);
+        return Sums<T, 2>{incoming,
+                          hn::IfThenZeroElse(hn::Gt(load(y + start + at, count), limit), incoming)};
+      });
+      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
+        const auto& [total, minor_total] = sums.each;
+        const V output = load(y + start + at, count);
+        const auto is_dominant = hn::Gt(output, limit);
+        // So near 0, the fraction of the exponential is expm1.
+        const V probability = hn::IfThenElse(is_dominant, simd::exp_parts(D(), output).fraction,
+                                             simd::exp(D(), output));
+        const V incoming =
+            hn::IfThenElse(is_dominant, hn::Neg(minor_total), load(dy + start + at, count));
+        store(hn::NegMulAdd(probability, total, incoming), dx + start + at, count);
       });
     });
   }
@@ -90,13 +123,13 @@ struct Loops {
     for_each_group<T>(split, [=](auto group, int64_t start, int64_t slice) HWY_ATTR {
       const T* x = p.logits + start;
       const V peak = group.max(x);
-      const V logarithm = log_total(group, x, peak);
+      const V excess = excess_of(group, x, peak);
       group.store_each(peak, p.peaks + slice);
-      group.store_each(logarithm, p.logarithms + slice);
-      V loss = logarithm;
+      group.store_each(excess, p.excesses + slice);
+      V loss = simd::log1p(D(), excess);
       if (p.class_share != 0) {
-        const V gaps = group.sum([&](int64_t at, int64_t count)
-                                     HWY_ATTR { return hn::Sub(peak, load(x + at, count)); });
+        const V gaps = sum<T>(group, [&](int64_t at, int64_t count)
+                                         HWY_ATTR { return hn::Sub(peak, load(x + at, count)); });
         loss = hn::MulAdd(gaps, all(p.class_share), loss);
       }
       group.store_each(loss, losses + slice);
@@ -118,21 +151,24 @@ struct Loops {
     const auto scale = static_cast<T>(gradient.scale);
     for_each_group<T>(split, [=](auto group, int64_t start, int64_t slice) HWY_ATTR {
       const V peak = group.load_each(p.peaks + slice);
-      const V logarithm = group.load_each(p.logarithms + slice);
+      const V normalizer = hn::Div(all(1), hn::Add(all(1), group.load_each(p.excesses + slice)));
       const V factor =
           hn::Mul(is_shared ? all(*incoming) : group.load_each(incoming + slice), all(scale));
       group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
         const V shifted = hn::Sub(load(p.logits + start + at, count), peak);
-        const V probability = simd::exp(D(), hn::Sub(shifted, logarithm));
-        store(hn::Mul(hn::Sub(probability, all(p.class_share)), factor), dx + start + at, count);
+        const V error = hn::MulSub(simd::exp(D(), shifted), normalizer, all(p.class_share));
+        store(hn::Mul(error, factor), dx + start + at, count);
       });
       for (int64_t i = 0; i < group.slices; ++i) {
         T* out = dx + start + i;
-        if (const int64_t target = p.targets[slice + i]; target != p.ignore_index) {
-          out[target * group.stride] -=
-              p.target_share * (incoming[is_shared ? 0 : slice + i] * scale);
-        } else {
+        const int64_t target = p.targets[slice + i];
+        const T own_factor = incoming[is_shared ? 0 : slice + i] * scale;
+        if (target == p.ignore_index) {
           for (int64_t row = 0; row < group.size; ++row) out[row * group.stride] = 0;
+        } else if (p.logits[start + i + target * group.stride] == p.peaks[slice + i]) {
+          out[target * group.stride] = p.slope_at_peak(p.excesses[slice + i]) * own_factor;
+        } else {
+          out[target * group.stride] -= p.target_share * own_factor;
         }
       }
     });
@@ -164,12 +200,19 @@ struct Loops {
                    simd::log1p(D(), simd::exp(D(), hn::Neg(size))));
   }
 
-  static HWY_INLINE V pointwise_slope(PointwiseLoss kind, V x, V target) {
+  static HWY_INLINE V pointwise_slope(PointwiseLoss kind, V x, V target,
+                                      const CertainVariance& certain) {
     if (kind == PointwiseLoss::squared_error) return hn::Mul(all(2), hn::Sub(x, target));
     if (kind == PointwiseLoss::surprise) return hn::Neg(target);
-    if (kind == PointwiseLoss::binary_with_logits) return hn::Sub(simd::sigmoid(D(), x), target);
-    return hn::Div(hn::Sub(x, target),
-                   at_least(hn::Mul(x, hn::Sub(all(1), x)), least_binary_variance));
+    if (kind == PointwiseLoss::binary_with_logits) {
+      const V tail = simd::sigmoid(D(), hn::Neg(hn::Abs(x)));
+      return hn::IfThenElse(hn::Lt(x, all(0)), hn::Sub(tail, target),
+                            hn::Sub(hn::Sub(all(1), target), tail));
+    }
+    V variance = at_least(hn::Mul(x, hn::Sub(all(1), x)), std::numeric_limits<T>::min());
+    variance = hn::IfThenElse(hn::Eq(x, all(0)), all(certain.at_zero), variance);
+    variance = hn::IfThenElse(hn::Eq(x, all(1)), all(certain.at_one), variance);
+    return hn::Div(hn::Sub(x, target), variance);
   }
 
   /// Calls `body(offset, count)` for each vector of `size` elements, in parallel.
@@ -191,13 +234,15 @@ struct Loops {
   }
 
   static void pointwise_backward(PointwiseLoss kind, T* dx, const LossGradient& gradient,
-                                 const T* x, const T* targets, int64_t size) {
+                                 const T* x, const T* targets, int64_t size,
+                                 CertainVariance certain) {
     const T* incoming = gradient.values.data<T>();
     const bool is_shared = gradient.values.numel() == 1;
     const auto scale = static_cast<T>(gradient.scale);
     for_each_vector(kind, size, [=](int64_t at, int64_t count) HWY_ATTR {
       const V factor = hn::Mul(is_shared ? all(*incoming) : load(incoming + at, count), all(scale));
-      const V slope = pointwise_slope(kind, load(x + at, count), load(targets + at, count));
+      const V slope =
+          pointwise_slope(kind, load(x + at, count), load(targets + at, count), certain);
       store(hn::Mul(slope, factor), dx + at, count);
     });
   }
@@ -217,8 +262,8 @@ struct CpuLoss final : LossKernels {
   void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y,
                         const AxisSplit& split) const override {
     dispatch<NativeFloats>(y.dtype(), [&]<class T>() {
-      const auto loop = kind == Softmax::log ? &Loops<T>::template softmax_backward<Softmax::log>
-                                             : &Loops<T>::template softmax_backward<Softmax::plain>;
+      const auto loop =
+          kind == Softmax::log ? Loops<T>::log_softmax_backward : Loops<T>::softmax_backward;
       loop(dx.data<T>(), dy.data<T>(), y.data<T>(), split);
     });
   }
@@ -245,10 +290,11 @@ struct CpuLoss final : LossKernels {
   }
 
   void pointwise_backward(PointwiseLoss kind, const Tensor& dx, const LossGradient& gradient,
-                          const Tensor& x, const Tensor& targets) const override {
+                          const Tensor& x, const Tensor& targets,
+                          const CertainVariance& certain) const override {
     dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
       Loops<T>::pointwise_backward(kind, dx.data<T>(), gradient, x.data<T>(), targets.data<T>(),
-                                   x.numel());
+                                   x.numel(), certain);
     });
   }
 };

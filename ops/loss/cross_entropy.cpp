@@ -70,7 +70,8 @@ Tensor recorded_gradient(const Classification& problem, const Tensor& incoming) 
   const Tensor wanted = astype(targets == numbers, logits.dtype()) * (1 - problem.smoothing) +
                         problem.smoothing / static_cast<double>(classes);
   // An ignored slice may hold anything, and must not send NaN back.
-  const Tensor error = softmax(where(counts, logits, 0), axis) - wanted;
+  const Tensor predicted = softmax(where(counts, logits, 0), axis);
+  const Tensor error = balanced(predicted - wanted, predicted > dominance(Softmax::plain), axis);
   const Tensor factor = incoming.rank() == 0 ? incoming : unsqueeze(incoming, axis);
   return astype(where(counts, error * factor, 0), problem.logits.dtype());
 }
@@ -105,8 +106,6 @@ Tensor fused_cross_entropy(const Tensor& logits, const CheckedIndices& targets,
   }
   return y;
 }
-
-Tensor widened(const Tensor& x) { return x.defined() ? astype(x, compute_dtype(x.dtype())) : x; }
 
 /// factors * log_probs, where a factor of 0 silences a log probability of -inf.
 Tensor weighted(const Tensor& factors, const Tensor& log_probs) {

@@ -15,8 +15,6 @@ namespace {
 
 using namespace detail;
 
-Tensor widened(const Tensor& x) { return astype(x, compute_dtype(x.dtype())); }
-
 Tensor difference(const char* op, const Tensor& predictions, const Tensor& targets) {
   check_pointwise(op, predictions, targets);
   return widened(predictions) - astype(targets, compute_dtype(predictions.dtype()));
@@ -76,7 +74,10 @@ Tensor cosine_similarity(const Tensor& a, const Tensor& b, const DirectionOption
     own[axis] = shape[axis];
     return directions(op, broadcast_to(x, own), options);
   };
-  return scope.checked(astype(sum(unit(a) * unit(b), {.axes = axis}), a.dtype()), a, b);
+  const Tensor cosines = sum(unit(a) * unit(b), {.axes = axis});
+  // Rounding may leave [-1, 1]. Only the value is clamped, since the derivatives there are not 0.
+  const Tensor overshoot = detach(cosines) - clamp(detach(cosines), -1, 1);
+  return scope.checked(astype(cosines - overshoot, a.dtype()), a, b);
 }
 
 }  // namespace spool

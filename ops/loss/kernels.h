@@ -15,8 +15,9 @@ enum class Softmax : std::uint8_t { plain, log };
 struct Classification {
   Tensor logits;
   Tensor targets;  ///< int64 [outer, inner]
-  /// [2, outer, inner] in the compute dtype: each slice's largest logit m, and then
-  /// log(sum(exp(logits - m))). They stay apart because their sum would lose the second's digits.
+  /// [2, outer, inner] in the compute dtype: each slice's largest logit m, and then its
+  /// excess, sum(exp(logits - m)) - 1. That is summed without the 1, which would round away the
+  /// digits of a confident prediction.
   Tensor statistics;
   AxisSplit split;
   std::int64_t ignore_index;
@@ -32,19 +33,26 @@ struct ClassificationArrays {
       : logits(problem.logits.data<T>()),
         targets(problem.targets.data<std::int64_t>()),
         peaks(problem.statistics.data<Real>()),
-        logarithms(peaks + problem.targets.numel()),
+        excesses(peaks + problem.targets.numel()),
         ignore_index(problem.ignore_index),
         target_share(static_cast<Real>(1 - problem.smoothing)),
-        class_share(
-            static_cast<Real>(problem.smoothing / static_cast<double>(problem.split.size))) {}
+        class_share(static_cast<Real>(problem.smoothing / static_cast<double>(problem.split.size))),
+        others_share(static_cast<Real>(problem.smoothing) - class_share) {}
+
+  /// The derivative of a loss by its target's logit, where that is the largest. This is
+  /// 1 / (1 + excess) - target_share - class_share, without the cancellation.
+  SPOOL_HOST_DEVICE Real slope_at_peak(Real excess) const {
+    return others_share - excess / (1 + excess);
+  }
 
   const T* logits;
   const std::int64_t* targets;
   Real* peaks;
-  Real* logarithms;
+  Real* excesses;
   std::int64_t ignore_index;
   Real target_share;  ///< The probability that the target has beyond that of every class.
   Real class_share;
+  Real others_share;  ///< The probability of all classes but the target.
 };
 
 enum class PointwiseLoss : std::uint8_t {
@@ -54,9 +62,20 @@ enum class PointwiseLoss : std::uint8_t {
   surprise,  ///< -target * x for a log probability x, and 0 for a target of 0 where x is -inf.
 };
 
-/// The limits that binary_cross_entropy puts on log(p), and on p (1 - p) in its gradient.
+/// At most one entry of a softmax is more probable than this, or its logarithm. The usual formulas
+/// for that entry's gradient cancel, so it is found from the other entries.
+SPOOL_HOST_DEVICE constexpr double dominance(Softmax kind) {
+  return kind == Softmax::log ? -0.25 : 0.75;
+}
+
+/// The limit that binary_cross_entropy puts on log(p).
 inline constexpr double least_log_probability = -100;
-inline constexpr double least_binary_variance = 1e-12;
+
+/// What binary_cross_entropy's gradient divides by in place of p (1 - p), where that is 0.
+struct CertainVariance {
+  double at_zero = 1e-12;
+  double at_one = 1e-12;
+};
 
 /// The gradient that arrives for each of some losses: `scale` times an element of `values`, which
 /// has the compute dtype and either an element for each loss or just one.
@@ -69,7 +88,8 @@ struct LossGradient {
 struct LossKernels {
   virtual ~LossKernels() = default;
 
-  /// Whether softmax and cross entropy take 16-bit floats. If not, they are given float32.
+  /// Whether softmax and cross entropy take 16-bit floats. If not, they are given float32, as
+  /// softmax_backward always is.
   virtual bool reads_half_precision() const = 0;
 
   virtual void softmax(Softmax kind, const Tensor& y, const Tensor& x,
@@ -88,7 +108,7 @@ struct LossKernels {
                          const Tensor& targets) const = 0;
   virtual void pointwise_backward(PointwiseLoss kind, const Tensor& dx,
                                   const LossGradient& gradient, const Tensor& x,
-                                  const Tensor& targets) const = 0;
+                                  const Tensor& targets, const CertainVariance& certain) const = 0;
 };
 
 }  // namespace spool::detail

@@ -1,4 +1,6 @@
 // Losses that compare element by element.
+#include <cfloat>
+
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
@@ -19,12 +21,30 @@ Tensor limited_log(const Tensor& p) {
   return where(is_limited, least_log_probability, log(where(is_limited, 1, p)));
 }
 
+/// A computed probability of 1 may be a rounded sigmoid, whose own slope is up to the variance of
+/// the next probability below. A loss that was steeper than that would give the logit a huge
+/// gradient.
+CertainVariance certain_variance(const Tensor& probabilities) {
+  if (probabilities.is_leaf()) return {};
+  switch (probabilities.dtype()) {
+    case DType::bfloat16: return {.at_one = 0x1p-8};
+    case DType::float16: return {.at_one = 0x1p-11};
+    case DType::float32: return {.at_one = 0x1p-24};
+    default: return {};
+  }
+}
+
 /// The derivatives of each loss, from recorded ops.
-Tensor slope_for_prediction(PointwiseLoss kind, const Tensor& x, const Tensor& target) {
+Tensor slope_for_prediction(PointwiseLoss kind, const Tensor& x, const Tensor& target,
+                            const CertainVariance& certain) {
   if (kind == PointwiseLoss::squared_error) return 2 * (x - target);
   if (kind == PointwiseLoss::surprise) return -target;
-  if (kind == PointwiseLoss::binary_with_logits) return sigmoid(x) - target;
-  return (x - target) / maximum(x * (1 - x), least_binary_variance);
+  if (kind == PointwiseLoss::binary_with_logits) {
+    return (1 - target) * sigmoid(x) - target * sigmoid(-x);
+  }
+  const double least = x.dtype() == DType::float32 ? FLT_MIN : DBL_MIN;
+  const Tensor variance = where(x == 1, certain.at_one, maximum(x * (1 - x), least));
+  return (x - target) / where(x == 0, certain.at_zero, variance);
 }
 
 Tensor slope_for_target(PointwiseLoss kind, const Tensor& x, const Tensor& target) {
@@ -51,8 +71,9 @@ Tensor pointwise_loss(const char* op, PointwiseLoss kind, const Tensor& predicti
   check_pointwise(op, predictions, targets);
   if (kind == PointwiseLoss::binary) check_probabilities(predictions);
   const DType dtype = compute_dtype(predictions.dtype());
-  const Tensor y = fused_pointwise(op, kind, astype(predictions, dtype), astype(targets, dtype),
-                                   {options.reduction, predictions.numel()});
+  const Tensor y =
+      fused_pointwise(op, kind, astype(predictions, dtype), astype(targets, dtype),
+                      {options.reduction, predictions.numel()}, certain_variance(predictions));
   return scope.checked(astype(y, predictions.dtype()), predictions, targets);
 }
 
@@ -71,22 +92,24 @@ void detail::check_pointwise(const char* op, const Tensor& predictions, const Te
 }
 
 Tensor detail::fused_pointwise(const char* op, PointwiseLoss kind, const Tensor& x,
-                               const Tensor& targets, const LossReduction& reduction) {
+                               const Tensor& targets, const LossReduction& reduction,
+                               const CertainVariance& certain) {
   const Tensor losses = allocate(x.shape(), x);
   if (x.numel() > 0) kernels_for(x).pointwise(kind, losses, packed(x), packed(targets));
   Tensor y = reduction.apply(losses);
   if (is_recorded(x, targets)) {
-    record(op, {x, targets}, y, [kind, slope = reduction.slope()](Backward& tape) {
+    record(op, {x, targets}, y, [kind, certain, slope = reduction.slope()](Backward& tape) {
       const Tensor input = tape.saved(0);
       const Tensor target = tape.saved(1);
       if (tape.needs(1)) tape.set(1, tape.grad() * slope * slope_for_target(kind, input, target));
       if (!tape.needs(0)) return;
       if (grad_enabled() || input.numel() == 0) {
-        return tape.set(0, tape.grad() * slope * slope_for_prediction(kind, input, target));
+        return tape.set(0,
+                        tape.grad() * slope * slope_for_prediction(kind, input, target, certain));
       }
       Tensor dx = allocate(input.shape(), input);
       kernels_for(dx).pointwise_backward(kind, dx, {packed(tape.grad()), slope}, packed(input),
-                                         packed(target));
+                                         packed(target), certain);
       tape.set(0, std::move(dx));
     }).save(x, targets);
   }

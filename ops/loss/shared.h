@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include <spool/autograd/convert.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/raw.h>
 #include <spool/ops/loss/kernels.h>
 #include <spool/ops/loss/loss.h>
@@ -15,9 +15,12 @@ inline const LossKernels& kernels_for(const Tensor& x) { return backend(x.device
 
 /// x, converted on the tape if the softmax and cross entropy kernels cannot read its dtype.
 inline Tensor readable(const Tensor& x) {
-  const DType dtype = compute_dtype(x.dtype());
-  return dtype == x.dtype() || kernels_for(x).reads_half_precision() ? x : astype(x, dtype);
+  return kernels_for(x).reads_half_precision() ? x : widened(x);
 }
+
+/// The gradient of a softmax's input, from recorded ops. Each slice of it sums to 0, so the entry
+/// where `is_dominant` holds, which has lost its digits, is replaced by minus the others' sum.
+Tensor balanced(const Tensor& gradient, const Tensor& is_dominant, std::int64_t axis);
 
 /// A reduction of losses, of which `count` count toward a mean.
 struct LossReduction {
@@ -44,8 +47,8 @@ struct LossReduction {
 void check_pointwise(const char* op, const Tensor& predictions, const Tensor& targets);
 
 /// The reduced losses of `x` against `targets`, which have one shape and are both float32 or both
-/// float64. Recorded, but not checked.
+/// float64. Recorded, but not checked. Only PointwiseLoss::binary reads `certain`.
 Tensor fused_pointwise(const char* op, PointwiseLoss kind, const Tensor& x, const Tensor& targets,
-                       const LossReduction& reduction);
+                       const LossReduction& reduction, const CertainVariance& certain = {});
 
 }  // namespace spool::detail

@@ -2,7 +2,7 @@
 // interface, so that a kernel is written once for any axis.
 //
 // A group is one or more slices that are walked together. `for_each(f)` calls `f(offset, count)`
-// for each of its vectors; `max` and `sum` reduce `f` over each slice, leaving the result in all
+// for each of its vectors; `max` and `sums` reduce over each slice, leaving the results in all
 // of that slice's lanes; `load_each` and `store_each` move one value for each slice.
 #if defined(SPOOL_LOSS_SLICES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SPOOL_LOSS_SLICES_INL_H
@@ -12,6 +12,7 @@
 #endif
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 
@@ -24,6 +25,33 @@ namespace spool::detail::HWY_NAMESPACE::lanes {
 
 /// Sums are taken this many vectors at a time, which keeps those of long slices accurate.
 inline constexpr std::int64_t vectors_per_subtotal = 256;
+
+/// N sums that are taken in one pass, or a term of each.
+template <class T, std::size_t N>
+struct Sums {
+  using D = hn::ScalableTag<T>;
+  hn::Vec<D> each[N];
+
+  static HWY_INLINE Sums zeros() {
+    Sums result;
+    for (auto& sum : result.each) sum = hn::Zero(D());
+    return result;
+  }
+  /// Adds the first `count` lanes of the terms.
+  HWY_INLINE void add(const Sums& terms, std::int64_t count = count_of<D>) {
+    for (std::size_t i = 0; i < N; ++i) {
+      each[i] = hn::Add(each[i], keep_first(D(), terms.each[i], count, hn::Zero(D())));
+    }
+  }
+};
+
+/// The one sum of `f(offset, count)`, a vector, over each slice of a group.
+template <class T, class Group, class F>
+HWY_INLINE auto sum(const Group& group, const F& f) {
+  return group
+      .sums([&](std::int64_t at, std::int64_t count) HWY_ATTR { return Sums<T, 1>{f(at, count)}; })
+      .each[0];
+}
 
 /// One contiguous slice, spread over the lanes.
 template <class T>
@@ -52,19 +80,19 @@ struct Row {
     return hn::MaxOfLanes(D(), peak);
   }
   template <class F>
-  HWY_INLINE V sum(const F& f) const {
+  HWY_INLINE auto sums(const F& f) const {
+    using Totals = decltype(f(0, 0));
     constexpr std::int64_t stretch = vectors_per_subtotal * count_of<D>;
-    const V zero = hn::Zero(D());
-    V total = zero;
+    Totals totals = Totals::zeros();
     for (std::int64_t start = 0; start < size; start += stretch) {
-      V subtotal = zero;
-      const auto add = [&](std::int64_t at, std::int64_t count) HWY_ATTR {
-        subtotal = hn::Add(subtotal, keep_first(D(), f(at, count), count, zero));
-      };
+      Totals subtotals = Totals::zeros();
+      const auto add = [&](std::int64_t at, std::int64_t count)
+                           HWY_ATTR { subtotals.add(f(at, count), count); };
       for_each(add, start, std::min(start + stretch, size));
-      total = hn::Add(total, subtotal);
+      totals.add(subtotals);
     }
-    return hn::SumOfLanes(D(), total);
+    for (V& total : totals.each) total = hn::SumOfLanes(D(), total);
+    return totals;
   }
   HWY_INLINE V load_each(const T* from) const { return hn::Set(D(), *from); }
   HWY_INLINE void store_each(V values, T* to) const { *to = hn::GetLane(values); }
@@ -90,16 +118,17 @@ struct Columns {
     return peak;
   }
   template <class F>
-  HWY_INLINE V sum(const F& f) const {
-    V total = hn::Zero(D());
+  HWY_INLINE auto sums(const F& f) const {
+    using Totals = decltype(f(0, 0));
+    Totals totals = Totals::zeros();
     for (std::int64_t start = 0; start < size; start += vectors_per_subtotal) {
-      V subtotal = hn::Zero(D());
+      Totals subtotals = Totals::zeros();
       for (std::int64_t row = start; row < std::min(start + vectors_per_subtotal, size); ++row) {
-        subtotal = hn::Add(subtotal, f(row * stride, slices));
+        subtotals.add(f(row * stride, slices));
       }
-      total = hn::Add(total, subtotal);
+      totals.add(subtotals);
     }
-    return total;
+    return totals;
   }
   HWY_INLINE V load_each(const T* from) const { return load_first(D(), from, slices); }
   HWY_INLINE void store_each(V values, T* to) const { store_first(values, D(), to, slices); }

@@ -1,6 +1,7 @@
 #include <spool/ops/matmul/matmul.h>
 
 #include <spool/autograd/record.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/ops/elementwise/math.h>
@@ -45,6 +46,12 @@ Tensor multiply_to(const Shape& shape, Matrices a, Matrices b) {
   // matrix for each member.
   if (shape.rank() == 2 && a.tensor.rank() > 2 && a.adjoint && !b.adjoint) {
     return multiply_matrices("matmul", {as_rows(a.tensor), true}, {as_rows(b.tensor), false});
+  }
+  const DType dtype = a.tensor.dtype();
+  if (is_half(dtype) && product_shape(a, b).numel() != shape.numel()) {
+    // The members' products are terms of a sum, and so must not be rounded.
+    return astype(
+        multiply_to(shape, {widened(a.tensor), a.adjoint}, {widened(b.tensor), b.adjoint}), dtype);
   }
   return sum_to(multiply_matrices("matmul", a, b), shape);
 }

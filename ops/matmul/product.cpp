@@ -1,10 +1,16 @@
 #include <spool/ops/matmul/product.h>
 
+#include <algorithm>
+#include <cstddef>
 #include <optional>
 #include <utility>
 
+#include <spool/core/kernels.h>
+#include <spool/core/layout.h>
 #include <spool/core/raw.h>
+#include <spool/core/summation.h>
 #include <spool/ops/matmul/kernels.h>
+#include <spool/ops/reduce/reduce.h>
 
 namespace spool::detail {
 namespace {
@@ -92,6 +98,40 @@ void merge_batch_into_rows(BatchedProduct& product) {
   if (a.batch_stride == product.m * a.pitch) product.m *= std::exchange(product.batch, 1);
 }
 
+/// Kernels add blocks of a few hundred terms to a running sum, which loses digits beyond this many
+/// terms in all.
+constexpr std::int64_t longest_inner_size = 128 * longest_serial_sum;
+
+/// Cuts the inner axis into parts, multiplies those as a batch, and totals them in double
+/// precision.
+void multiply_in_parts(const Tensor& out, const BatchedProduct& p, const Tensor& bias) {
+  // The parts' products take at most a quarter of the memory of the larger operand.
+  const std::int64_t length = std::max(longest_inner_size / 8, 4 * std::min(p.m, p.n));
+  const std::int64_t whole = p.k / length;
+  const Tensor parts = allocate({ceil_div(p.k, length), p.m * p.n}, out);
+  const MatmulKernels& kernels = backend(out.device()).matmul;
+  for (std::int64_t member = 0; member < p.batch; ++member) {
+    const auto multiply = [&](std::int64_t first, std::int64_t count, std::int64_t terms) {
+      const auto cut = [&](const Factor& x, bool is_inner_axis_contiguous) {
+        const std::int64_t step = is_inner_axis_contiguous ? length : length * x.pitch;
+        const std::int64_t offset = member * x.batch_stride + first * step;
+        return Factor{static_cast<const std::byte*>(x.data) + offset * size_of(out.dtype()),
+                      x.pitch, step, x.transform};
+      };
+      if (count == 0 || terms == 0) return;
+      kernels.multiply(narrow_view(parts, 0, first, count),
+                       {count, p.m, p.n, terms, cut(p.a, p.a.transform == Transform::none),
+                        cut(p.b, p.b.transform != Transform::none)},
+                       Tensor());
+    };
+    multiply(0, whole, length);
+    multiply(whole, 1, p.k % length);
+    const Tensor result = view(out, {p.m, p.n}, {p.n, 1}, member * p.m * p.n);
+    copy(result, view(sum(parts, {.axes = 0}), result.shape()));
+  }
+  if (bias.defined()) backend(out.device()).core.add(out, broadcast_view(bias, out.shape()));
+}
+
 }  // namespace
 
 Tensor compute_product(const Shape& shape, Matrices a, Matrices b, const Tensor& bias) {
@@ -114,7 +154,11 @@ Tensor compute_product(const Shape& shape, Matrices a, Matrices b, const Tensor&
                          .a = as_factor(a, shape, copy_of_a),
                          .b = as_factor(b, shape, copy_of_b)};
   merge_batch_into_rows(product);
-  backend(out.device()).matmul.multiply(out, product, bias.defined() ? packed(bias) : bias);
+  if (product.k > longest_inner_size && is_single_precision(out.dtype())) {
+    multiply_in_parts(out, product, bias);
+  } else {
+    backend(out.device()).matmul.multiply(out, product, bias.defined() ? packed(bias) : bias);
+  }
   return out;
 }
 

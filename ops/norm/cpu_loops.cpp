@@ -95,9 +95,10 @@ void map_rows(Rows<T> in, std::int64_t first, std::int64_t channels, const Affin
     const Rows<T> row = in.part(i, i + 1);
     for_each_portion(d, in.width, [&](auto at) HWY_ATTR {
       const auto y = apply(d, map, at.load(row.x));
-      at.store(
-          row.grad == nullptr ? y : hn::MulAdd(at.load(row.grad), hn::Set(d, map.grad_scale), y),
-          out);
+      at.store(row.grad == nullptr
+                   ? y
+                   : hn::Mul(hn::Add(y, at.load(row.grad)), hn::Set(d, map.grad_scale)),
+               out);
     });
   }
 }
@@ -135,8 +136,9 @@ void map_columns(Rows<T> in, const T* maps, T* out) {
     for_each_portion(hn::ScalableTag<T>(), in.width, [&](auto at) HWY_ATTR {
       const auto y =
           hn::MulAdd(hn::Sub(at.load(row.x), at.load(center)), at.load(scale), at.load(shift));
-      at.store(row.grad == nullptr ? y : hn::MulAdd(at.load(row.grad), at.load(grad_scale), y),
-               out);
+      at.store(
+          row.grad == nullptr ? y : hn::Mul(hn::Add(y, at.load(row.grad)), at.load(grad_scale)),
+          out);
     });
   }
 }
@@ -190,9 +192,11 @@ void layer_norm_backward(Rows<T> in, bool centers, const T* weight, const Statis
         statistics[i].backward_map<T>(of_row.total().with_mean_if(centers), in.width);
     T* const out = x_grad + i * in.width;
     for_each_portion(d, in.width, [&](auto at) HWY_ATTR {
-      auto grad = at.load(row.grad);
-      if (weight != nullptr) grad = hn::Mul(grad, at.load(weight));
-      at.store(hn::MulAdd(grad, hn::Set(d, map.grad_scale), apply(d, map, at.load(row.x))), out);
+      const auto grad = at.load(row.grad);
+      const auto rest = apply(d, map, at.load(row.x));
+      const auto pull =
+          weight != nullptr ? hn::MulAdd(grad, at.load(weight), rest) : hn::Add(grad, rest);
+      at.store(hn::Mul(pull, hn::Set(d, map.grad_scale)), out);
     });
   }
 }

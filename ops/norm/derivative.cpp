@@ -1,6 +1,7 @@
 #include <spool/ops/norm/derivative.h>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/norm/kernels.h>
@@ -49,33 +50,41 @@ void fused_backward(const NormDerivative& norm, Backward& tape) {
 void recorded_backward(const NormDerivative& norm, Backward& tape) {
   const auto [outer, size, inner] = norm.split;
   const DType wide = compute_dtype(tape.grad().dtype());
-  const Tensor x = reshape(astype(tape.saved(0), wide), {outer, size, inner});
-  const Tensor grad = reshape(astype(tape.grad(), wide), x.shape());
+  const Tensor x = reshape(widened(tape.saved(0)), {outer, size, inner});
+  const Tensor grad = reshape(widened(tape.grad()), x.shape());
   const Tensor weight = tape.saved(1);
   const Shape parameter_shape{size, 1};
   const auto statistic = [&](std::int64_t which) {
     const Shape shape = norm.over == Over::layer ? Shape{outer, 1, 1} : parameter_shape;
-    return astype(reshape(select(tape.saved(2), 1, which), shape), wide);
+    return reshape(select(tape.saved(2), 1, which), shape);
   };
   const auto average = [&](const Tensor& values) {
     return mean(values,
                 {.axes = norm.over == Over::layer ? Ints{1} : Ints{0, 2}, .keepdims = true});
   };
-
-  // Taking the mean of what the saved mean leaves is as accurate as the forward pass, and has the
-  // derivative of the whole mean.
-  const bool depends_on_x = norm.over != Over::nothing;
-  Tensor centered = x - statistic(0);
   const auto without_mean = [&](const Tensor& values) {
     return norm.centers ? values - average(values) : values;
   };
-  if (depends_on_x) centered = without_mean(centered);
-  const Tensor scale = depends_on_x ? rsqrt(average(square(centered)) + norm.eps) : statistic(1);
-  const Tensor normalized = centered * scale;
+
+  // The saved statistics are constants. Normalising by them first and then again by what they leave
+  // is as accurate as the forward pass, squares nothing large or small, and has the whole
+  // derivative.
+  const bool depends_on_x = norm.over != Over::nothing;
+  const Tensor scale = astype(statistic(1), wide);
+  Tensor normalized = (x - astype(statistic(0), wide)) * scale;
+  Tensor rescale;
+  if (depends_on_x) {
+    const Tensor centered = without_mean(normalized);
+    const Tensor scaled_eps = astype(statistic(1) * norm.eps * statistic(1), wide);
+    rescale = rsqrt(average(square(centered)) + scaled_eps);
+    normalized = centered * rescale;
+  }
 
   if (tape.needs(0)) {
-    Tensor pull = weight.defined() ? grad * reshape(astype(weight, wide), parameter_shape) : grad;
-    if (depends_on_x) pull = without_mean(pull) - normalized * average(pull * normalized);
+    Tensor pull = weight.defined() ? grad * reshape(widened(weight), parameter_shape) : grad;
+    if (depends_on_x) {
+      pull = (without_mean(pull) - normalized * average(pull * normalized)) * rescale;
+    }
     give(tape, 0, pull * scale);
   }
   if (tape.needs(1)) give(tape, 1, sum_to(grad * normalized, parameter_shape));

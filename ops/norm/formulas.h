@@ -35,8 +35,9 @@ SPOOL_HOST_DEVICE inline Moments moments_of(Sums sums, double pivot, std::int64_
   return {pivot + offset, variance < 0 ? 0 : variance};
 }
 
-/// The map (x - center) * scale + shift + g * grad_scale. `center` is the mean rounded to T, and
-/// `shift` makes up for the rounding.
+/// The map (x - center) * scale + shift, or going backward (that + g) * grad_scale. `center` is the
+/// mean rounded to T, and `shift` makes up for the rounding. Applying grad_scale last keeps the
+/// square of the inverse deviation, which may not fit in T, out of `scale`.
 template <class T>
 struct alignas(16) Affine {
   T center;
@@ -45,7 +46,7 @@ struct alignas(16) Affine {
   T grad_scale;
 
   SPOOL_HOST_DEVICE T operator()(T x) const { return (x - center) * scale + shift; }
-  SPOOL_HOST_DEVICE T operator()(T x, T grad) const { return (*this)(x) + grad * grad_scale; }
+  SPOOL_HOST_DEVICE T operator()(T x, T grad) const { return ((*this)(x) + grad) * grad_scale; }
 };
 
 struct Statistics {
@@ -59,7 +60,7 @@ struct Statistics {
   /// From x to y.
   template <class T>
   SPOOL_HOST_DEVICE Affine<T> forward_map(double weight = 1, double bias = 0) const {
-    return map<T>(weight * inverse_deviation, bias, 0);
+    return map<T>(weight * inverse_deviation, bias, 1);
   }
 
   /// The sum of g times the normalised x, from sums whose pivot is the mean rounded to T.
@@ -71,10 +72,9 @@ struct Statistics {
   /// From x and g to the gradient of x, where these statistics are those of x itself.
   template <class T>
   SPOOL_HOST_DEVICE Affine<T> backward_map(Sums sums, std::int64_t count, double weight = 1) const {
-    const double grad_scale = weight * inverse_deviation;
-    const double share = grad_scale / static_cast<double>(count);
+    const double share = 1 / static_cast<double>(count);
     return map<T>(-share * correlation<T>(sums) * inverse_deviation, -share * sums.first,
-                  grad_scale);
+                  weight * inverse_deviation);
   }
 
  private:
@@ -168,7 +168,7 @@ class ChannelBackward {
     if (bias_grad_ != nullptr) bias_grad_[channel] = static_cast<T>(sums.first);
     const double weight = weight_ != nullptr ? weight_[channel] : 1;
     if (from_batch_) return statistics.backward_map<T>(sums, count_, weight);
-    return {0, static_cast<T>(weight * statistics.inverse_deviation), 0, 0};
+    return {0, static_cast<T>(weight * statistics.inverse_deviation), 0, 1};
   }
 
  private:

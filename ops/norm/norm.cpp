@@ -4,6 +4,7 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/recompute.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/core/op_scope.h>
@@ -63,6 +64,13 @@ void check_running(const Tensor& mean, const Tensor& variance, const BatchNormOp
          mean.requires_grad() ? "mean" : "var");
   }
   if (mean.defined() && options.training) {
+    if (is_half(mean.dtype()) || is_half(variance.dtype())) {
+      fail(
+          "batch_norm: running_mean is {} and running_var is {}, but in 16 bits their updates "
+          "would "
+          "stall or overflow; make them float32, and in a module list them with members.statistic",
+          mean.dtype(), variance.dtype());
+    }
     check_writable("batch_norm", mean);
     check_writable("batch_norm", variance);
     if (mean.numel() > 0 && mean.raw_data() == variance.raw_data()) {
@@ -174,17 +182,16 @@ Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight, co
   check_parameter(op, "the bias", bias, x, {channels});
 
   // With the groups as axis 1, each is a layer.
-  const DType wide = compute_dtype(x.dtype());
   const std::int64_t run = channels / groups;
   const std::int64_t cells = x.shape().sub(is_last ? 1 : 2, x.rank() - (is_last ? 1 : 0)).numel();
-  const Tensor layers =
-      is_last ? transpose(reshape(astype(x, wide), {x.size(0), cells, groups, run}), 1, 2)
-              : reshape(astype(x, wide), {x.size(0), groups, run, cells});
+  const Tensor layers = is_last
+                            ? transpose(reshape(widened(x), {x.size(0), cells, groups, run}), 1, 2)
+                            : reshape(widened(x), {x.size(0), groups, run, cells});
   Tensor y = normalize_layers(op, true, layers, {}, {}, {.normalized_rank = 2, .eps = options.eps});
   if (is_last) y = transpose(y, 1, 2);
   const Shape per_channel = is_last ? Shape{groups, run} : Shape{groups, run, 1};
-  if (weight.defined()) y = y * reshape(astype(weight, wide), per_channel);
-  if (bias.defined()) y = y + reshape(astype(bias, wide), per_channel);
+  if (weight.defined()) y = y * reshape(widened(weight), per_channel);
+  if (bias.defined()) y = y + reshape(widened(bias), per_channel);
   return scope.checked(astype(reshape(y, x.shape()), x.dtype()), x, weight, bias);
 }
 

@@ -30,7 +30,7 @@ struct BatchNormOptions {
 /// Training uses the biased variance, and needs more than one value in a channel, or none. It
 /// updates the running statistics in place to (1 - momentum) * old + momentum * new, where the new
 /// variance is the unbiased one. An empty batch leaves them alone. If they are unset, the batch's
-/// statistics are used in either mode.
+/// statistics are used in either mode. It refuses to update 16-bit ones: use float32.
 Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
                   const Tensor& running_mean, const Tensor& running_var,
                   const BatchNormOptions& options = {});

@@ -5,11 +5,12 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/elementwise/math.h>
+#include <spool/ops/elementwise/apply.h>
 #include <spool/ops/reduce/fold.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
@@ -24,8 +25,6 @@ constexpr double infinity = std::numeric_limits<double>::infinity();
 Tensor differentiable(const Tensor& x) {
   return is_differentiable(x.dtype()) ? x : astype(x, DType::float32);
 }
-
-Tensor widened(const Tensor& x) { return astype(x, compute_dtype(x.dtype())); }
 
 /// `result` in the shape that was asked for, and the real dtype that goes with x's.
 Tensor finished(const Tensor& result, const Tensor& x, const ReducedAxes& axes) {
@@ -45,33 +44,51 @@ Tensor root(const Tensor& x) {
   return except_at_zero(x, 0, [](const Tensor& value) { return sqrt(value); });
 }
 
+/// The float64 means, with the shape `axes.kept`. Not recorded.
+Tensor means(const Tensor& x, const ReducedAxes& axes) {
+  Tensor result = allocate(axes.kept, DType::float64, x.device());
+  fold_into({.fold = Fold::sum, .divisor = static_cast<double>(axes.count)}, result, x, axes.kept);
+  return result;
+}
+
+/// scale * (x - its mean), given that mean in float64. Rounded to x's dtype, the mean may be off by
+/// as much as x deviates from it, so what the rounding left is subtracted too.
+Tensor scaled_deviations(const Tensor& scale, const Tensor& x, const Tensor& centers,
+                         double count) {
+  const Tensor head = astype(centers, x.dtype());
+  const Tensor rough = x - head;
+  if (grad_enabled()) return scale * (rough - sum_to(rough, centers.shape()) / count);
+  const Tensor tail = astype(centers - astype(head, DType::float64), x.dtype());
+  return map("var", function_of<fn::ScaledDifference>, x.dtype(), {scale, rough, tail});
+}
+
 enum class About : std::uint8_t { zero, mean };
 
 /// The sum of |x - center|^2 over `divisor`, in float64 and with the shape `axes.kept`.
-Tensor squares(const Tensor& x, const ReducedAxes& axes, About center, double divisor) {
-  if (is_complex(x.dtype())) {
-    return squares(real(x), axes, center, divisor) + squares(imag(x), axes, center, divisor);
+Tensor squares(const Tensor& input, const ReducedAxes& axes, About center, double divisor) {
+  if (is_complex(input.dtype())) {
+    return squares(real(input), axes, center, divisor) +
+           squares(imag(input), axes, center, divisor);
   }
-  const auto count = static_cast<double>(axes.count);
+  // The mean of doubles is rounded, and equal values would seem to deviate from it. The mean of
+  // those deviations is exact (the corrected two-pass algorithm).
+  const bool needs_shift = center == About::mean && input.dtype() == DType::float64;
+  const Tensor x = needs_shift ? input - means(input, axes) : input;
   FoldTask task{.fold = Fold::squares, .divisor = divisor};
-  if (center == About::mean) {
-    task.centers = allocate(axes.kept, DType::float64, x.device());
-    fold_into({.fold = Fold::sum, .divisor = count}, task.centers, x, axes.kept);
-  }
+  if (center == About::mean) task.centers = means(x, axes);
   Tensor y = allocate(axes.kept, DType::float64, x.device());
   fold_into(task, y, x, axes.kept);
   if (is_recorded(x)) {
-    record("sum of squares", {x}, y, [count, divisor](Backward& tape) {
-      Tensor deviation = widened(tape.saved(0));
-      const DType dtype = deviation.dtype();
-      if (const Tensor centers = tape.saved(1); centers.defined()) {
-        // The saved means carry no graph.
-        deviation = deviation - (grad_enabled() ? sum_to(deviation, centers.shape()) / count
-                                                : astype(centers, dtype));
-      }
-      const Tensor slope = astype(tape.grad() * (2 / divisor), dtype);
-      tape.set(0, astype(deviation * slope, tape.input(0).dtype));
-    }).save(x, task.centers);
+    record("sum of squares", {x}, y,
+           [count = static_cast<double>(axes.count), divisor](Backward& tape) {
+             const Tensor values = widened(tape.saved(0));
+             const Tensor centers = tape.saved(1);
+             const Tensor scale = astype(tape.grad() * (2 / divisor), values.dtype());
+             set_summed(tape, 0,
+                        centers.defined() ? scaled_deviations(scale, values, centers, count)
+                                          : scale * values);
+           })
+        .save(x, task.centers);
   }
   return y;
 }
@@ -111,6 +128,36 @@ Tensor kept_norm(const Tensor& x, const ReducedAxes& axes, const ReduceOptions& 
   return scaled_norm(widened(x), axes, along, p);
 }
 
+/// scale * exp(x - shift), not recorded.
+Tensor scaled_exp(const Tensor& scale, const Tensor& x, const Tensor& shift) {
+  return map("logsumexp", function_of<fn::ScaledExp>, x.dtype(), {scale, x, shift});
+}
+
+/// logsumexp of float32 or float64, over at least one element, with `along.keepdims` set.
+Tensor kept_logsumexp(const Tensor& x, const ReduceOptions& along, std::int64_t count) {
+  const Tensor peak = max(detach(x), along);
+  const Tensor shift = where(isfinite(peak), peak, 0);
+  // The peak's own term is 1, and would round away the digits of a sum that it dominates.
+  const Tensor is_below = detach(x) != shift;
+  const Tensor excess =
+      sum(scaled_exp(is_below, x, shift), along) + (count - 1 - sum(is_below, along));
+  Tensor y = log1p(excess) + shift;
+  if (is_recorded(x)) {
+    record("logsumexp", {x}, y, [along](Backward& tape) {
+      const auto share = [&](const Tensor& total) {
+        return tape.grad() / where(total == 0, infinity, total);
+      };
+      if (!grad_enabled()) {
+        return tape.set(0, scaled_exp(share(1 + tape.saved(2)), tape.saved(0), tape.saved(1)));
+      }
+      // The gradient is the same for any shift, so the shift needs none.
+      const Tensor terms = exp(tape.saved(0) - tape.saved(1));
+      tape.set(0, share(sum(terms, along)) * terms);
+    }).save(x, shift, excess);
+  }
+  return y;
+}
+
 }  // namespace
 
 Tensor logsumexp(const Tensor& x, const ReduceOptions& options) {
@@ -120,12 +167,7 @@ Tensor logsumexp(const Tensor& x, const ReduceOptions& options) {
   const ReduceOptions along{.axes = options.axes, .keepdims = true};
   const Tensor values = widened(differentiable(x));
   if (axes.count == 0) return finished(sum(values, along) - infinity, x, axes);
-  // The result is the same for any shift, so the shift needs no gradient.
-  const Tensor peak = max(detach(values), along);
-  const Tensor shift = where(isfinite(peak), peak, 0);
-  const Tensor logarithm = except_at_zero(sum(exp(values - shift), along), -infinity,
-                                          [](const Tensor& total) { return log(total); });
-  return scope.checked(finished(logarithm + shift, x, axes), x);
+  return scope.checked(finished(kept_logsumexp(values, along, axes.count), x, axes), x);
 }
 
 Tensor var(const Tensor& x, const VarianceOptions& options) {

@@ -52,7 +52,6 @@ Tensors scan(const std::function<Tensors(const Tensors&, const Tensors&)>& step,
              TensorList elements, TensorList initial, const ScanOptions& options) {
   check_arguments(elements, initial);
   const std::int64_t count = elements[0].size(0);
-  // One unstack, unlike a select at each step, has a backward pass that is linear in the count.
   std::vector<Tensors> slices(count);
   for (const Tensor& tensor : elements) {
     const Tensors parts = unstack(tensor);

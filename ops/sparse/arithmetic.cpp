@@ -1,8 +1,10 @@
 // Sums and elementwise products. The arithmetic itself is that of the dense tensors of values.
 #include <spool/autograd/convert.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/core/summation.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/index/index.h>
 #include <spool/ops/shape/shape.h>
@@ -53,18 +55,23 @@ Assembly unite(const Structures& parts) {
 
 CsrMatrix sum_of(const char* op, CsrList matrices) {
   std::vector<CsrPattern> patterns = checked_patterns(op, matrices);
+  DType dtype = matrices[0].dtype();
+  for (const CsrMatrix& s : matrices) dtype = promote(dtype, s.dtype());
   if (std::ranges::count(patterns, patterns[0]) == std::ssize(patterns)) {
-    Tensor total = matrices.size() == 1 ? clone(matrices[0].values()) : matrices[0].values();
+    if (matrices.size() == 1) return clone(matrices[0]);
+    if (matrices.size() == 2) {
+      return matrices[0].with_values(matrices[0].values() + matrices[1].values());
+    }
+    const bool is_long = is_differentiable(dtype) && std::ssize(matrices) > longest_serial_sum;
+    Tensor total = astype(matrices[0].values(), is_long ? wide_dtype(dtype) : compute_dtype(dtype));
     for (const CsrMatrix& s : matrices.subspan(1)) total = total + s.values();
-    return matrices[0].with_values(total);
+    return matrices[0].with_values(astype(total, dtype));
   }
 
   patterns = stored_alike(std::move(patterns));
   const Structures parts = structures_of(patterns);
   const Assembly all = unite(parts);
   const std::int64_t copies = copies_of(patterns[0]);
-  DType dtype = matrices[0].dtype();
-  for (const CsrMatrix& s : matrices) dtype = promote(dtype, s.dtype());
   std::vector<Tensor> terms;
   for (const CsrMatrix& s : matrices) {
     terms.push_back(reshape(astype(s.values(), dtype), {copies, parts[terms.size()]->nnz()}));
@@ -73,14 +80,25 @@ CsrMatrix sum_of(const char* op, CsrList matrices) {
                    sum_groups(flatten(concat(terms, 1)), all.grouping, copies));
 }
 
+bool is_one(const Scalar& factor) {
+  return factor.dtype() == DType::int64 && factor.integer() == 1;
+}
+
+/// s times the factor, in its compute dtype.
 CsrMatrix scaled(const CsrMatrix& s, const Scalar& factor) {
-  const bool is_one = factor.dtype() == DType::int64 && factor.integer() == 1;
-  return is_one || !s.defined() ? s : s.with_values(s.values() * factor);
+  return is_one(factor) ? s : s.with_values(widened(s.values()) * factor);
+}
+
+/// The dtype of x * operand, as of x + operand.
+DType result_dtype(const Tensor& x, const Operand& operand) {
+  const Tensor none = allocate({0}, x);
+  const Tensor* other = operand.tensor();
+  if (other != nullptr && other->rank() > 0) return promote(x.dtype(), other->dtype());
+  return (none * operand).dtype();
 }
 
 /// The elements of x, broadcast to the pattern's shape, at its entries; or one element for all.
 Tensor at_entries(const char* op, const Tensor& x, const CsrPattern& pattern) {
-  check_beside(op, "the dense operand", x, pattern);
   if (!broadcasts_to(x.shape(), pattern.shape())) {
     fail("{}: the dense operand has shape {}, and must broadcast to the sparse one's, {}", op,
          x.shape(), pattern.shape());
@@ -104,14 +122,30 @@ CsrMatrix scale(const char* op, Tensor (*apply)(const Operand&, const Operand&),
                 const Operand& x) {
   check_defined(op, "the sparse operand", s);
   if (x.tensor() == nullptr) return s.with_values(apply(s.values(), x));
-  return s.with_values(apply(s.values(), at_entries(op, *x.tensor(), s.pattern())));
+  const Tensor& dense = *x.tensor();
+  check_beside(op, "the dense operand", dense, s.pattern());
+  const OpScope scope(op);
+  // Widened before it is spread, so that its gradient is not rounded until it has been summed.
+  const DType dtype = promote(s.dtype(), dense.dtype());
+  const bool is_widened = dense.rank() > 0 && is_half(dtype);
+  const Tensor factors =
+      at_entries(op, is_widened ? astype(dense, DType::float32) : dense, s.pattern());
+  const Tensor y = apply(s.values(), factors);
+  return s.with_values(scope.checked(is_widened ? astype(y, dtype) : y, s.values(), dense));
 }
 
 }  // namespace
 
 CsrMatrix add(const CsrMatrix& a, const CsrMatrix& b, const SparseAddOptions& options) {
   const OpScope scope("add");
+  checked_patterns("add", {a, b});
   CsrMatrix result = sum_of("add", {scaled(a, options.alpha), scaled(b, options.beta)});
+  if (is_half(a.dtype()) || is_half(b.dtype())) {
+    const auto scaled_dtype = [](const CsrMatrix& s, const Scalar& factor) {
+      return is_one(factor) ? s.dtype() : result_dtype(s.values(), factor);
+    };
+    result = astype(result, promote(scaled_dtype(a, options.alpha), scaled_dtype(b, options.beta)));
+  }
   scope.check(result.values(), a.values(), b.values());
   return result;
 }
@@ -150,8 +184,10 @@ CsrMatrix add_diagonal(const CsrMatrix& s, const Operand& addend) {
   const Structure& structure = structure_of(s.pattern());
   const StructurePtr diagonal =
       remembered({&structure}, 0, [&] { return diagonal_structure(structure.extent, s.device()); });
-  const Tensor values = zeros(shape, {.dtype = s.dtype(), .device = s.device()}) + addend;
+  const Tensor values =
+      zeros(shape, {.dtype = compute_dtype(s.dtype()), .device = s.device()}) + addend;
   CsrMatrix result = sum_of(op, {s, CsrMatrix({diagonal, s.shape()}, flatten(values))});
+  if (is_half(s.dtype())) result = astype(result, result_dtype(s.values(), addend));
   scope.check(result.values(), s.values());
   return result;
 }

@@ -7,17 +7,13 @@
 #include <spool/core/cpu/backend.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
+#include <spool/ops/reduce/reducers.h>
 #include <spool/ops/sparse/cpu/methods.h>
 #include <spool/ops/sparse/cpu/split.h>
 #include <spool/ops/sparse/kernels.h>
 
 namespace spool::detail::cpu {
 namespace {
-
-/// Sums are kept in double precision, as the dense ones are.
-template <class T>
-using Total = std::conditional_t<ComplexNumber<T>, Complex<double>,
-                                 std::conditional_t<std::integral<T>, std::uint64_t, double>>;
 
 /// `fold(count, value)` gives the result for a segment whose i-th value is `value(i)`.
 template <class T, class Fold>
@@ -146,8 +142,8 @@ struct CpuSparse final : SparseKernels {
     }
     dispatch<Join<NativeFloats, Complexes, Types<std::int64_t>>>(out.dtype(), [&]<class T>() {
       fold_as(out.data<T>(), values.data<T>(), segments, [](std::int64_t count, auto value) {
-        Total<T> total = 0;
-        for (std::int64_t i = 0; i < count; ++i) total += convert<Total<T>>(value(i));
+        Wide<T> total = 0;
+        for (std::int64_t i = 0; i < count; ++i) total += convert<Wide<T>>(value(i));
         return convert<T>(total);
       });
     });

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include <spool/core/backend.h>
+#include <spool/core/portable.h>
 #include <spool/core/tensor.h>
 
 namespace spool::detail {
@@ -38,6 +39,14 @@ enum class Unknown : std::uint8_t {
 };
 
 enum class SegmentFold : std::uint8_t { sum, max };
+
+/// In the gradient of a softmax, that of an entry with nearly all its row's probability is a
+/// difference of nearly equal numbers. A row's gradients add up to 0, so it is taken as minus the
+/// sum of the others. This is the output of softmax, or of log_softmax, above which that is done.
+template <class T>
+SPOOL_HOST_DEVICE constexpr T dominant_output(bool is_log) {
+  return (is_log ? 0 : 1) - T(1) / 64;
+}
 
 /// The rows of a pattern, as Structure holds them.
 struct CompressedRows {
@@ -77,6 +86,7 @@ struct SparseKernels {
   /// Over each segment, for real values that are in order.
   virtual void softmax(bool is_log, const Tensor& y, const Tensor& x,
                        const Segments& segments) const = 0;
+  /// `y` is what softmax gave.
   virtual void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Tensor& y,
                                 const Segments& segments) const = 0;
 

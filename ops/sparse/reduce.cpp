@@ -3,6 +3,7 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
@@ -64,6 +65,13 @@ Tensor totals(const CsrMatrix& s, const Reduction& plan) {
   return sum_groups(astype(s.values(), dtype), *plan.grouping, plan.copies);
 }
 
+Tensor means(const CsrMatrix& s, const Reduction& plan) {
+  if (!plan.grouping) return s.nnz() > 0 ? mean(s.values()) : totals(s, plan) / 1;
+  const Tensor& offsets = plan.grouping->offsets;
+  const Tensor counts = maximum(slice(offsets, 0, 1) - slice(offsets, 0, 0, -1), 1);
+  return reshape(totals(s, plan), {plan.copies, counts.numel()}) / counts;
+}
+
 Tensor greatest(const char* op, const Tensor& x, const Reduction& plan) {
   if (!plan.grouping) return x.numel() > 0 ? max(x) : sum(x);
   const Grouping& grouping = *plan.grouping;
@@ -84,13 +92,23 @@ Tensor greatest(const char* op, const Tensor& x, const Reduction& plan) {
   return y;
 }
 
+/// Gives each entry the sum of its row.
+Tensor row_totals(const CsrPattern& pattern, const Tensor& x) {
+  const Grouping rows = by_row(structure_of(pattern));
+  return spread(sum_groups(x, rows, copies_of(pattern)), rows, copies_of(pattern));
+}
+
+/// The gradient of softmax for any y, in recorded ops.
+Tensor softmax_formula(const CsrPattern& pattern, const Tensor& dy, const Tensor& y) {
+  return y * (dy - row_totals(pattern, dy * y));
+}
+
 Tensor through_softmax(bool is_log, const CsrPattern& pattern, const Tensor& dy, const Tensor& y) {
   if (is_recorded(dy, y)) {
-    const Grouping rows = by_row(structure_of(pattern));
-    const auto row_total = [&](const Tensor& x) {
-      return spread(sum_groups(x, rows, copies_of(pattern)), rows, copies_of(pattern));
-    };
-    return is_log ? dy - exp(y) * row_total(dy) : y * (dy - row_total(dy * y));
+    const Tensor dx =
+        is_log ? dy - exp(y) * row_totals(pattern, dy) : softmax_formula(pattern, dy, y);
+    const Tensor is_dominant = y > dominant_output<double>(is_log);
+    return where(is_dominant, 0 - row_totals(pattern, where(is_dominant, 0, dx)), dx);
   }
   Tensor dx = allocate(y.shape(), y);
   if (dx.numel() > 0) {
@@ -123,14 +141,15 @@ CsrMatrix log_softmax(const CsrMatrix& s) { return normalized("log_softmax", tru
 
 CsrMatrix softmax_gradient(const CsrMatrix& y, const CsrMatrix& g) {
   const char* op = "softmax_gradient";
+  const OpScope scope(op);
   check_real(op, y);
   check_defined(op, "the gradient", g);
   check_same_type(op, "the gradient", g.values(), "the softmax", y.values());
   if (g.shape() != y.shape()) {
     fail("{}: the gradient has shape {}, but the softmax has {}", op, g.shape(), y.shape());
   }
-  return y.with_values(
-      through_softmax(false, y.pattern(), with_pattern(g, y.pattern()).values(), y.values()));
+  const Tensor dx = softmax_formula(y.pattern(), with_pattern(g, y.pattern()).values(), y.values());
+  return y.with_values(scope.checked(dx, y.values(), g.values()));
 }
 
 Tensor sum(const CsrMatrix& s, const ReduceOptions& options) {
@@ -142,12 +161,8 @@ Tensor sum(const CsrMatrix& s, const ReduceOptions& options) {
 Tensor mean(const CsrMatrix& s, const ReduceOptions& options) {
   const OpScope scope("mean");
   const Reduction plan = plan_reduction("mean", s, options);
-  const Tensor sums = totals(s, plan);
-  scope.check(sums, s.values());
-  if (!plan.grouping) return reshape(sums / std::max<std::int64_t>(s.nnz(), 1), plan.shape);
-  const Tensor& offsets = plan.grouping->offsets;
-  const Tensor counts = maximum(slice(offsets, 0, 1) - slice(offsets, 0, 0, -1), 1);
-  return reshape(reshape(sums, {plan.copies, counts.numel()}) / counts, plan.shape);
+  const Tensor y = reshape(means(s.with_values(widened(s.values())), plan), plan.shape);
+  return scope.checked(is_half(s.dtype()) ? astype(y, s.dtype()) : y, s.values());
 }
 
 Tensor max(const CsrMatrix& s, const ReduceOptions& options) {

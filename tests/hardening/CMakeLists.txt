@@ -3,7 +3,7 @@ add_library(spool_test_calls STATIC calls.cpp draw.cpp program.cpp steps.cpp
 target_link_libraries(spool_test_calls PUBLIC spool_test_device spool_test_options fmt::fmt)
 spool_warnings(spool_test_calls)
 
-foreach(name arguments exhaustion programs)
+foreach(name arguments exhaustion half_precision programs replay)
   target_link_libraries(test_${name} PRIVATE spool_test_calls)
 endforeach()
 foreach(name exhaustion file_limits)

@@ -444,15 +444,21 @@ std::vector<Call> training_calls() {
   };
 }
 
+std::vector<Call> joined(std::initializer_list<std::vector<Call>> families) {
+  std::vector<Call> calls;
+  for (const auto& family : families) calls.insert(calls.end(), family.begin(), family.end());
+  return calls;
+}
+
 }  // namespace
 
+std::vector<Call> function_calls() {
+  return joined({elementwise_calls(), moving_calls(), reducing_calls(), layer_calls(), ctc_calls(),
+                 matrix_calls()});
+}
+
 std::vector<Call> all_calls() {
-  std::vector<Call> calls;
-  for (const auto& family : {elementwise_calls(), moving_calls(), reducing_calls(), layer_calls(),
-                             ctc_calls(), matrix_calls(), module_calls(), training_calls()}) {
-    calls.insert(calls.end(), family.begin(), family.end());
-  }
-  return calls;
+  return joined({function_calls(), module_calls(), training_calls()});
 }
 
 void run_through(const Call& call, const Tensors& arguments) {

@@ -21,6 +21,8 @@ struct Call {
 /// What `run` throws if an argument that stands for a sparse matrix cannot be made into one.
 struct NoSuchMatrix {};
 
+/// The functions, and with them the layers and optimisers.
+std::vector<Call> function_calls();
 std::vector<Call> all_calls();
 
 /// Runs the call and its backward pass, and waits for the device.

@@ -67,6 +67,20 @@ TEST_CASE("npy files are held to their limits") {
                     mentions({"truncated"}));
 }
 
+TEST_CASE("the members of an npz file can claim no more than the file could hold") {
+  const Scratch scratch;
+  const bool compress = GENERATE(false, true);
+  save_npz(scratch.path("out"), {{"x", zeros({4})}}, {.compress = compress});
+  const auto claiming = [&](std::size_t field_offset) {
+    std::string bytes = bytes_of(scratch.path("out"));
+    return bytes.replace(bytes.find("PK\1\2") + field_offset, 4,
+                         bytes_of_length<std::uint32_t>(1'000'000'000));
+  };
+  constexpr std::size_t compressed_size = 20, size = 24;
+  CHECK_THROWS_WITH(capped(load_npz, claiming(size)), mentions({"cannot hold 1000000000"}));
+  CHECK_THROWS_WITH(capped(load_npz, claiming(compressed_size)), mentions({"do not fit"}));
+}
+
 TEST_CASE("Matrix Market files are held to their limits") {
   const auto load = [](const char* format, const char* rest) {
     return capped(load_matrix_market, matrix_market(format, rest));

@@ -148,8 +148,7 @@ Tensor small_integers(const Shape& shape) {
   return to(astype(randint(-3, 4, shape), DType::float32), device());
 }
 
-/// Checks the three passes in float32 on integers, whose sums no order of addition rounds. On a
-/// GPU, cuDNN may choose Winograd's method or an FFT, which do round.
+/// Checks the three passes in float32 on integers, whose sums no order of addition rounds.
 void check_passes(const Case& given) {
   const PlainConv plain(given);
   const Tensor x = small_integers(given.x);
@@ -158,10 +157,7 @@ void check_passes(const Case& given) {
   const Tensor seed = small_integers(plain.y_shape());
   const Tensors expected = plain.all_passes(x, weight, seed);
   const Tensor expected_y = plain(x, weight, bias);
-  const auto matches = [](const Tensor& exact) {
-    const double tolerance = device().is_cpu() ? 0 : 1e-5 * max(abs(exact)).item<double>();
-    return close_to(astype(exact, DType::float32), tolerance);
-  };
+  const auto matches = [](const Tensor& exact) { return equals(astype(exact, DType::float32)); };
   for (const Layout layout : layouts) {
     CAPTURE(given.x, given.weight, layout);
     const Tensor input = detach(rearranged(x, first, layout)).set_requires_grad(true);

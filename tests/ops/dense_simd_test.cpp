@@ -260,8 +260,12 @@ TEST_CASE("every SIMD target convolves by its own methods as unfolded patches do
         const bool fits = pass != ConvPass::input_gradient || given.stride[0] == 1;
         REQUIRE(cpu::fits_direct(pass, problem) == fits);
         if (!fits) continue;
-        ConvTensors tensors{small_integers(shape), small_integers(problem.weight_shape()),
-                            small_integers(problem.y_shape()),
+        // Winograd's method declines weights, and gradients of weights, with many zeros.
+        const auto odd_integers = [](const Shape& sizes) {
+          return astype(randint(-16, 16, sizes) * 2 + 1, DType::float32);
+        };
+        ConvTensors tensors{odd_integers(shape), odd_integers(problem.weight_shape()),
+                            odd_integers(problem.y_shape()),
                             pass == ConvPass::forward ? small_integers({given.filters}) : Tensor()};
         cpu::convolve_by_patches(pass, problem, tensors);
         const Tensor expected = tensors.result(pass);
@@ -272,8 +276,10 @@ TEST_CASE("every SIMD target convolves by its own methods as unfolded patches do
           REQUIRE(cpu::fits_winograd(problem) == (given.kernel == Shape{3, 3}));
           if (!cpu::fits_winograd(problem)) return;
           tensors.result(pass) = full_like(expected, nan);
-          CHECK(cpu::convolve_by_winograd(pass, problem, tensors));
-          CHECK_THAT(tensors.result(pass), equals(expected));
+          // A tap that sees only padding has a gradient of exactly 0.
+          const bool has_blind_taps = pass == ConvPass::weight_gradient && given.x[2] == 1;
+          REQUIRE(cpu::convolve_by_winograd(pass, problem, tensors) == !has_blind_taps);
+          if (!has_blind_taps) CHECK_THAT(tensors.result(pass), equals(expected));
         });
       }
     }

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include <spool/core/layout.h>
+#include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/loss/distance.h>
 #include <spool/ops/loss/loss.h>
@@ -331,6 +332,13 @@ TEST_CASE("normalize and cosine_similarity see directions, and survive zeros", "
   CHECK_THAT(gradcheck(all_pairs, {normal({2, 1, 3}), normal({2, 3})}, {.order = 2, .fast = true}),
              testing::passes());
   CHECK_THROWS_WITH(normalize(x, {.axis = 2}), mentions({"normalize", "axis 2"}));
+}
+
+TEST_CASE("cosine_similarity stays within [-1, 1]") {
+  const TensorOptions there{.device = device()};
+  const Tensor x = stack({ones({100}, there), 1 + arange(100, there) * 1.0}, 1);
+  CHECK(max(cosine_similarity(x, x)).item<double>() == 1);
+  CHECK(min(cosine_similarity(x, -x)).item<double>() == -1);
 }
 
 }  // namespace spool::test

@@ -143,18 +143,19 @@ TEST_CASE("batch_norm by running statistics", "[norm]") {
 TEST_CASE("training updates the running statistics with the unbiased variance", "[norm]") {
   const DType dtype = GENERATE(DType::float64, DType::float32, DType::float16);
   const bool is_strided = GENERATE(false, true);
+  const DType wide = compute_dtype(dtype);
   const auto running = [&](const std::vector<double>& elements) {
-    return is_strided ? scrambled(values(elements, dtype)) : values(elements, dtype);
+    return is_strided ? scrambled(values(elements, wide)) : values(elements, wide);
   };
   const Tensor mean = running({0, 8});
   const Tensor variance = running({1, 4});
   batch_norm(values({1, 10, 3, 20, 5, 30}, {3, 2}, dtype), {}, {}, mean, variance,
              {.momentum = 0.25});
-  CHECK_THAT(mean, close_to(values({0.75, 11}, dtype)));
-  CHECK_THAT(variance, close_to(values({1.75, 28}, dtype)));
+  CHECK_THAT(mean, close_to(values({0.75, 11}, wide)));
+  CHECK_THAT(variance, close_to(values({1.75, 28}, wide)));
 
   batch_norm(normal({0, 2}, dtype), {}, {}, mean, variance);
-  CHECK_THAT(mean, close_to(values({0.75, 11}, dtype)));
+  CHECK_THAT(mean, close_to(values({0.75, 11}, wide)));
 }
 
 TEST_CASE("a gradient uses the running statistics of its own forward pass", "[norm][H30]") {
@@ -323,6 +324,46 @@ TEST_CASE("group_norm takes an empty batch, and refuses groups that do not fit",
   CHECK_THROWS_WITH(group_norm(normal({2, 4}), 3), mentions({"group_norm", "3", "4 channels"}));
   CHECK_THROWS_WITH(group_norm(normal({4}), 2), mentions({"group_norm", "[4]"}));
   CHECK_THROWS_WITH(group_norm(normal({2, 4}), 2, normal({2})), mentions({"weight", "needs [4]"}));
+}
+
+TEST_CASE("batch_norm reads 16-bit running statistics, but refuses to update them", "[norm]") {
+  const DType dtype = GENERATE(DType::float16, DType::bfloat16);
+  const Tensor x = values({1, 5}, {2, 1}, dtype);
+  const Tensor mean = values({1}, dtype);
+  const Tensor variance = values({4}, dtype);
+  CHECK_THROWS_WITH(batch_norm(x, {}, {}, mean, variance), mentions({"running_mean", "float32"}));
+  CHECK_THAT(batch_norm(x, {}, {}, mean, variance, {.training = false, .eps = 0}),
+             equals(values({0, 2}, {2, 1}, dtype)));
+}
+
+TEST_CASE("normalisation and its gradient keep their digits at large and small magnitudes",
+          "[norm]") {
+  const auto [dtype, size, tolerance] =
+      GENERATE(table<DType, double, double>({{DType::float32, 1e30, 2e-6},
+                                             {DType::float32, 1e-30, 2e-6},
+                                             {DType::bfloat16, 1e30, 0x1p-8},
+                                             {DType::bfloat16, 1e-30, 0x1p-8},
+                                             {DType::float16, 1e3, 0x1p-11},
+                                             {DType::float16, 1e-3, 0x1p-11}}));
+  const bool create_graph = GENERATE(false, true);
+  const std::vector<std::function<Tensor(const Tensor&)>> ops{
+      [](const Tensor& x) { return layer_norm(x, {}, {}, {.eps = 0}); },
+      [](const Tensor& x) { return rms_norm(x, {}, {.eps = 0}); },
+      [](const Tensor& x) { return batch_norm(x, {}, {}, {}, {}, {.eps = 0}); },
+      [](const Tensor& x) { return batch_norm(reshape(x, {-1, 4}), {}, {}, {}, {}, {.eps = 0}); },
+      [](const Tensor& x) { return group_norm(x, 1, {}, {}, {.eps = 0}); }};
+  const Tensor x = astype(normal({2, 2, 32}) * size, dtype).set_requires_grad(true);
+  const Tensor exact_x = astype(detach(x), DType::float64).set_requires_grad(true);
+  for (std::size_t i = 0; i < ops.size(); ++i) {
+    CAPTURE(i, dtype, size, create_graph);
+    const Tensor y = ops[i](x);
+    const Tensor exact_y = ops[i](exact_x);
+    const Tensor seed = normal(y.shape(), dtype);
+    const Tensor slope = grad(y, {x}, {.seed = seed, .create_graph = create_graph})[0];
+    const Tensor exact_slope = grad(exact_y, {exact_x}, {.seed = astype(seed, DType::float64)})[0];
+    CHECK_THAT(astype(y, DType::float64), close_to(exact_y, tolerance));
+    CHECK_THAT(astype(slope, DType::float64) * size, close_to(exact_slope * size, tolerance));
+  }
 }
 
 }  // namespace

@@ -423,4 +423,17 @@ TEST_CASE("reductions explain bad input") {
   CHECK_THROWS_WITH(norm(x, {.p = nan}), mentions({"norm", "NaN"}));
 }
 
+TEST_CASE("equal values have a deviation of 0, and so no gradient") {
+  const Tensor x = values({0.1, 0.1, 0.1}, GENERATE(DType::float32, DType::float64));
+  const Tensor y = stddev(x.set_requires_grad(true));
+  CHECK(y.item<double>() == 0);
+  CHECK_THAT(grad(y, {x}, {.create_graph = GENERATE(false, true)})[0], equals(zeros_like(x)));
+}
+
+TEST_CASE("the gradient of var keeps its digits where the mean is not a float32") {
+  const Tensor x = values({0x1p23, 0x1p23, 0x1p23 + 1}, DType::float32).set_requires_grad(true);
+  CHECK_THAT(grad(var(x), {x}, {.create_graph = GENERATE(false, true)})[0],
+             close_to(values({-1.0 / 3, -1.0 / 3, 2.0 / 3}, DType::float32)));
+}
+
 }  // namespace spool::test

@@ -270,5 +270,31 @@ TEST_CASE("attention names what is wrong with its arguments", "[attention]") {
   CHECK_THROWS_WITH(attend({.dropout = 2}), mentions({"dropout is 2"}));
 }
 
+TEST_CASE("a key or value that is hidden has no effect, whatever it holds", "[attention]") {
+  const double junk = GENERATE(nan, inf, 1e308);
+  const Tensor is_real = values({1, 1, 0}, DType::boolean);
+  const AttentionOptions masks[] = {
+      {.allowed = is_real}, {.bias = values({0, 0, -inf})}, {.causal = true}};
+  const Tensors clean{normal({2, 2}), normal({3, 2}), normal({3, 2})};
+  for (const AttentionOptions& mask : masks) {
+    const auto results = [&](double hidden) {
+      Tensors in = clean;
+      for (const int i : {1, 2}) in[i] = where(unsqueeze(is_real, 1), in[i], hidden);
+      for (Tensor& x : in) x = detach(x).set_requires_grad(true);
+      const Tensor y = scaled_dot_product_attention(in[0], in[1], in[2], mask);
+      Tensors all = grad(sum(y * y), in);
+      all.push_back(detach(y));
+      return concat(all);
+    };
+    CHECK_THAT(results(junk), close_to(results(0), 1e-14));
+  }
+}
+
+TEST_CASE("a NaN in a value reaches the queries that see it, and no others", "[attention]") {
+  const Tensor x = values({0, 0}, {2, 1});
+  CHECK_THAT(scaled_dot_product_attention(x, x, values({1, 2, nan, 4}, {2, 2}), {.causal = true}),
+             equals(values({1, 2, nan, 3}, {2, 2})));
+}
+
 }  // namespace
 }  // namespace spool::test

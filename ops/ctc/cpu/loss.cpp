@@ -309,6 +309,21 @@ class Lattice {
   std::vector<hwy::MakeSigned<T>> classes_;
 };
 
+/// Replaces the gradient of a frame's likeliest class, if the target has it: see confident_total.
+template <class T>
+void balance_frame(T* gradient, const T* logits, T peak, int64_t classes, const CtcTarget& target) {
+  const std::int32_t* const end = target.classes + target.slot_count;
+  const std::int32_t* likeliest =
+      std::find_if(target.classes, end, [&](int64_t c) { return logits[c] == peak; });
+  if (likeliest == end) return;
+  gradient[*likeliest] = 0;
+  const hn::ScalableTag<T> d;
+  auto sums = hn::Zero(d);
+  simd::for_each_portion(d, classes,
+                         [&](auto at) HWY_ATTR { sums = hn::Add(sums, at.load(gradient)); });
+  gradient[*likeliest] = 0 - hn::GetLane(hn::SumOfLanes(d, sums));
+}
+
 template <class T>
 void write_gradient(const CtcFrames<T>& dx, const T* dlosses, const CtcSolution& solution,
                     const CtcProblem& problem) {
@@ -343,6 +358,9 @@ void write_gradient(const CtcFrames<T>& dx, const T* dlosses, const CtcSolution&
     }
     for (int64_t slot = 0; slot < target.slot_count; ++slot) {
       out[target.classes[slot]] -= incoming * shares[slot];
+    }
+    if (problem.from_logits && normalizers[frame].total < confident_total) {
+      balance_frame(out, scores.row(t, b), normalizers[frame].peak, dx.classes, target);
     }
   };
   parallel_for(dx.frames * dx.batch, 4 * dx.classes, [&](int64_t begin, int64_t end) HWY_ATTR {

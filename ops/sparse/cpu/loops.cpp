@@ -4,8 +4,11 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <numeric>
 
+#include <spool/core/summation.h>
 #include <spool/ops/sparse/cpu/loops.h>
+#include <spool/ops/sparse/kernels.h>
 
 #define HWY_TARGET_INCLUDE "spool/ops/sparse/cpu/loops.cpp"
 #include <hwy/foreach_target.h>
@@ -66,6 +69,9 @@ HWY_INLINE void store_over(const Portion& at, V values, T* array, std::int64_t l
 }
 
 // A NaN, an infinity or a row of -inf makes one term of the total NaN, and so the whole row.
+//
+// The greatest entry's term is 1, beside which small terms would round away. So log_softmax sums
+// the terms below the peak apart from those at it, and takes log1p of all but one of the latter.
 
 template <class T>
 HWY_NOINLINE void long_softmax(bool is_log, T* y, const T* x, std::int64_t count,
@@ -75,16 +81,26 @@ HWY_NOINLINE void long_softmax(bool is_log, T* y, const T* x, std::int64_t count
   for_each_portion(d, count,
                    [&](auto at) HWY_ATTR { top = hn::Max(top, padded(d, at, at.load(x))); });
   top = hn::MaxOfLanes(d, top);
+  if (is_log) {
+    std::int64_t peaks = 0;
+    const auto below = row_sum(d, 0, count, [&](auto at) HWY_ATTR {
+      const auto shifted = padded(d, at, hn::Sub(at.load(x), top));
+      const auto is_peak = hn::Eq(shifted, hn::Zero(d));
+      peaks += hn::CountTrue(d, is_peak);
+      return hn::IfThenZeroElse(is_peak, simd::exp(d, at.zero_unused(shifted)));
+    });
+    const auto shift = hn::Set(d, std::log1p(hn::GetLane(below) + static_cast<T>(peaks - 1)));
+    return for_each_portion(d, count, [&](auto at) HWY_ATTR {
+      store_over(at, hn::Sub(hn::Sub(at.load(x), top), shift), y, limit);
+    });
+  }
   const auto total = row_sum(d, 0, count, [&](auto at) HWY_ATTR {
     const auto power = simd::exp(d, at.zero_unused(hn::Sub(at.load(x), top)));
     store_over(at, power, y, limit);
     return power;
   });
-  const auto shift = hn::Set(d, is_log ? std::log(hn::GetLane(total)) : 0);
-  for_each_portion(d, count, [&](auto at) HWY_ATTR {
-    store_over(at, is_log ? hn::Sub(hn::Sub(at.load(x), top), shift) : hn::Div(at.load(y), total),
-               y, limit);
-  });
+  for_each_portion(d, count,
+                   [&](auto at) HWY_ATTR { store_over(at, hn::Div(at.load(y), total), y, limit); });
 }
 
 /// Rows that fit one vector have no loops, and so overlap in the processor.
@@ -100,36 +116,64 @@ void softmax(bool is_log, T* y, const T* x, const std::int64_t* offsets, std::in
     const auto scores = at.load(x);
     const auto shifted = at.zero_unused(hn::Sub(scores, hn::MaxOfLanes(d, padded(d, at, scores))));
     const auto power = at.zero_unused(simd::exp(d, shifted));
-    const auto total = hn::SumOfLanes(d, power);
-    store_over(at, is_log ? hn::Sub(shifted, simd::log(d, total)) : hn::Div(power, total), y,
-               offsets[rows]);
+    if (is_log) {
+      const auto is_peak = hn::Eq(padded(d, at, shifted), hn::Zero(d));
+      const auto rest = hn::Add(hn::SumOfLanes(d, hn::IfThenZeroElse(is_peak, power)),
+                                hn::Set(d, static_cast<T>(hn::CountTrue(d, is_peak)) - 1));
+      store_over(at, hn::Sub(shifted, simd::log1p(d, rest)), y, offsets[rows]);
+    } else {
+      store_over(at, hn::Div(power, hn::SumOfLanes(d, power)), y, offsets[rows]);
+    }
   }
 }
 
+/// Replaces the gradient of the row's entry whose output is above `dominant`: see dominant_output.
 template <class T>
-void softmax_backward(bool is_log, T* dx, const T* dy, const T* y, const std::int64_t* offsets,
+HWY_NOINLINE void balance_row(T* dx, const T* y, std::int64_t count, T dominant) {
+  if (count == 1) return;
+  const std::int64_t peak = std::find_if(y, y + count, [&](T v) { return v > dominant; }) - y;
+  dx[peak] = 0;
+  dx[peak] = static_cast<T>(0 - std::accumulate(dx, dx + count, 0.0));
+}
+
+template <bool is_log, class T>
+void softmax_backward(T* dx, const T* dy, const T* y, const std::int64_t* offsets,
                       std::int64_t rows) {
   constexpr Full<T> d;
+  constexpr T dominant = dominant_output<T>(is_log);
+  const std::int64_t limit = offsets[rows];
   const auto term = [&](auto at) HWY_ATTR {
     return is_log ? at.load(dy) : hn::Mul(at.load(dy), at.load(y));
   };
+  // Returns whether the portion has a dominant entry.
   const auto finish = [&](auto at, auto total) HWY_ATTR {
+    const auto outputs = at.load(y);
     store_over(at,
-               is_log ? hn::NegMulAdd(simd::exp(d, at.load(y)), total, at.load(dy))
-                      : hn::Mul(at.load(y), hn::Sub(at.load(dy), total)),
-               dx, offsets[rows]);
+               is_log ? hn::NegMulAdd(simd::exp(d, outputs), total, at.load(dy))
+                      : hn::Mul(outputs, hn::Sub(at.load(dy), total)),
+               dx, limit);
+    return !hn::AllFalse(d,
+                         hn::Gt(is_log ? padded(d, at, outputs) : outputs, hn::Set(d, dominant)));
   };
   for (std::int64_t row = 0; row < rows; ++row) {
     const std::int64_t begin = offsets[row];
     const std::int64_t end = offsets[row + 1];
+    bool has_dominant = false;
     if (end - begin <= lanes_of<Full<T>>) {
       const PartialPortion<Full<T>> at{begin, end - begin};
-      finish(at, hn::SumOfLanes(d, term(at)));
+      has_dominant = finish(at, hn::SumOfLanes(d, term(at)));
     } else {
       const auto total = row_sum(d, begin, end, term);
-      for_each_portion(d, begin, end, [&](auto at) HWY_ATTR { finish(at, total); });
+      for_each_portion(d, begin, end, [&](auto at) HWY_ATTR { has_dominant |= finish(at, total); });
     }
+    if (has_dominant) balance_row(dx + begin, y + begin, end - begin, dominant);
   }
+}
+
+template <class T>
+void either_softmax_backward(bool is_log, T* dx, const T* dy, const T* y,
+                             const std::int64_t* offsets, std::int64_t rows) {
+  (is_log ? softmax_backward<true, T> : softmax_backward<false, T>)(dx, dy, y, offsets, rows);
 }
 
 /// The hardware cannot guess which dense row comes next, so it is fetched this many entries early.
@@ -141,6 +185,24 @@ HWY_INLINE void prefetch(const T* row) {
   for (std::int64_t i = 0; i < Count; i += per_line) __builtin_prefetch(row + i);
 }
 
+constexpr int widest_panel = 8;
+
+template <class T>
+void times_dense(T* out, SparseRows<T> rows, DenseRows<T> dense);
+
+/// One row of a panel, from the entries [begin, end), as the total of partial sums.
+template <class T>
+HWY_NOINLINE void times_long_row(T* out, SparseRows<T> rows, std::int64_t begin, std::int64_t end,
+                                 DenseRows<T> dense) {
+  double totals[widest_panel * lanes_of<Full<T>>] = {};
+  for (; begin < end; begin += longest_serial_sum) {
+    const std::int64_t part[] = {begin, std::min(begin + longest_serial_sum, end)};
+    times_dense(out, {1, part, rows.end, rows.indices, rows.order, rows.values}, dense);
+    for (std::int64_t k = 0; k < dense.width; ++k) totals[k] += out[k];
+  }
+  std::copy_n(totals, dense.width, out);
+}
+
 /// A panel of the result that is `Vectors` wide, the last of them perhaps in part, is summed in
 /// registers. Rows of `out` are `pitch` apart.
 template <int Vectors, class D, class T>
@@ -149,10 +211,15 @@ void times_panel(D d, T* out, std::int64_t pitch, SparseRows<T> rows, DenseRows<
   constexpr int whole = Vectors - 1;
   const PartialPortion<D> rest{whole * lanes, dense.width - whole * lanes};
   for (std::int64_t row = 0; row < rows.count; ++row, out += pitch) {
+    const std::int64_t begin = rows.offsets[row];
+    const std::int64_t end = std::min(rows.offsets[row + 1], rows.end);
+    if (end - begin > longest_serial_sum) [[unlikely]] {
+      times_long_row(out, rows, begin, end, dense);
+      continue;
+    }
     hn::Vec<D> sums[Vectors];
     for (auto& sum : sums) sum = hn::Zero(d);
-    const std::int64_t end = std::min(rows.offsets[row + 1], rows.end);
-    for (std::int64_t e = rows.offsets[row]; e < end; ++e) {
+    for (std::int64_t e = begin; e < end; ++e) {
       if constexpr (Vectors > 1) {
         const std::int64_t soon = std::min(e + lookahead, rows.end - 1);
         const T* ahead = dense.data + rows.indices[soon] * dense.stride;
@@ -178,7 +245,8 @@ void times_dense(T* out, SparseRows<T> rows, DenseRows<T> dense) {
   constexpr std::int64_t lanes = lanes_of<Full<T>>;
   const std::int64_t pitch = dense.width;
   for (std::int64_t left = 0; left < pitch;) {
-    const std::int64_t most = pitch - left > 7 * lanes ? 8 * lanes : 4 * lanes;
+    const std::int64_t most =
+        (pitch - left > (widest_panel - 1) * lanes ? widest_panel : 4) * lanes;
     const DenseRows<T> panel{dense.data + left, dense.stride, std::min(pitch - left, most)};
     if (panel.width <= lanes_of<Narrow<T>>) {
       times_panel<1>(Narrow<T>(), out + left, pitch, rows, panel);
@@ -191,7 +259,7 @@ void times_dense(T* out, SparseRows<T> rows, DenseRows<T> dense) {
     } else if (panel.width <= 4 * lanes) {
       times_panel<4>(d, out + left, pitch, rows, panel);
     } else {
-      times_panel<8>(d, out + left, pitch, rows, panel);
+      times_panel<widest_panel>(d, out + left, pitch, rows, panel);
     }
     left += panel.width;
   }
@@ -213,6 +281,14 @@ void sample_dots(T* out, Entries entries, DenseRows<T> a, DenseRows<T> b) {
   }
   constexpr Full<T> d;
   constexpr std::int64_t lanes = lanes_of<Full<T>>;
+  if (a.width > longest_serial_sum * lanes) {
+    for (std::int64_t e = 0; e < entries.count; ++e) {
+      out[e] = hn::GetLane(row_sum(d, 0, a.width, [x = left(e), y = right(e)](auto at) HWY_ATTR {
+        return hn::Mul(at.load(x), at.load(y));
+      }));
+    }
+    return;
+  }
   const std::int64_t in_fours = a.width - a.width % (4 * lanes);
   for (std::int64_t e = 0; e < entries.count; ++e) {
     const T* x = left(e);
@@ -237,7 +313,7 @@ void sample_dots(T* out, Entries entries, DenseRows<T> a, DenseRows<T> b) {
 }
 
 template <class T>
-constexpr cpu::sparse::Loops<T> all_loops{softmax<T>, softmax_backward<T>, times_dense<T>,
+constexpr cpu::sparse::Loops<T> all_loops{softmax<T>, either_softmax_backward<T>, times_dense<T>,
                                           sample_dots<T>};
 cpu::sparse::Loops<float> float_loops() { return all_loops<float>; }
 cpu::sparse::Loops<double> double_loops() { return all_loops<double>; }

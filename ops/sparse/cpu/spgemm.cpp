@@ -10,6 +10,8 @@
 
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
+#include <spool/core/summation.h>
+#include <spool/ops/reduce/reducers.h>
 #include <spool/ops/sparse/cpu/methods.h>
 #include <spool/ops/sparse/cpu/split.h>
 
@@ -206,53 +208,72 @@ template <class T, class Finder>
 void contract_rows(Unknown unknown, Factor<T> a, Factor<T> b, Factor<T> c, std::int64_t first,
                    std::int64_t last) {
   const Finder finder(c.pattern);
+  std::vector<Wide<T>> sums;
   for (std::int64_t row = first; row < last; ++row) {
     const std::int64_t begin = c.pattern.offsets[row];
     const std::int64_t end = c.pattern.offsets[row + 1];
     const auto find = finder.open(begin, end);
-    if (unknown == Unknown::c) std::fill(c.values + begin, c.values + end, T(0));
+    if (unknown == Unknown::c) sums.assign(end - begin, 0);
     const std::int64_t* partners = partner_offsets(a.pattern, b.pattern, row);
     for (std::int64_t e = a.pattern.offsets[row]; e < a.pattern.offsets[row + 1]; ++e) {
       const auto for_each_term = [&](const auto& visit) {
         const std::int64_t* partner = partners + a.pattern.indices[e];
         for (std::int64_t f = partner[0], stop = partner[1]; f < stop; ++f) {
           const std::int64_t at = find(b.pattern.indices[f]);
-          if (at >= begin) visit(b.values[f], c.values[at]);
+          if (at >= begin) visit(b.values[f], at);
         }
       };
       if (unknown == Unknown::c) {
-        for_each_term([scale = a.values[e]](T of_b, T& of_c) { of_c += scale * of_b; });
+        for_each_term([&, scale = a.values[e]](T of_b, std::int64_t at) {
+          sums[at - begin] += convert<Wide<T>>(scale * of_b);
+        });
       } else {
-        T total = 0;
-        for_each_term([&](T of_b, T of_c) { total += of_c * of_b; });
-        a.values[e] = total;
+        Wide<T> total = 0;
+        for_each_term(
+            [&](T of_b, std::int64_t at) { total += convert<Wide<T>>(c.values[at] * of_b); });
+        a.values[e] = convert<T>(total);
       }
     }
+    std::ranges::transform(sums, c.values + begin, convert<T, Wide<T>>);
   }
 }
 
-/// The same for an unknown c, in a dense row of sums. Terms that c does not store pile up there
+/// One row of an unknown c, in a dense row of sums. Terms that c does not store pile up there
 /// unread, which is cheaper than looking for each.
+template <class T, class Sum>
+void sum_row(const Factor<T>& a, const Factor<T>& b, const Factor<T>& c, std::int64_t row,
+             std::vector<Sum>& workspace) {
+  if (workspace.empty()) workspace.assign(c.pattern.columns, Sum(0));
+  Sum* const sums = workspace.data();
+  const std::int64_t begin = c.pattern.offsets[row];
+  const std::int64_t end = c.pattern.offsets[row + 1];
+  for (std::int64_t e = begin; e < end; ++e) sums[c.pattern.indices[e]] = Sum(0);
+  const std::int64_t* partners = partner_offsets(a.pattern, b.pattern, row);
+  for (std::int64_t e = a.pattern.offsets[row]; e < a.pattern.offsets[row + 1]; ++e) {
+    const std::int64_t soon = partners[named_soon(a.pattern, e)];
+    __builtin_prefetch(b.pattern.indices + soon);
+    __builtin_prefetch(b.values + soon);
+    const std::int64_t* partner = partners + a.pattern.indices[e];
+    const T scale = a.values[e];
+    for (std::int64_t f = partner[0]; f < partner[1]; ++f) {
+      sums[b.pattern.indices[f]] += convert<Sum>(scale * b.values[f]);
+    }
+  }
+  for (std::int64_t e = begin; e < end; ++e) c.values[e] = convert<T>(sums[c.pattern.indices[e]]);
+}
+
+/// contract_rows for an unknown c. No sum has more terms than its row of a has entries.
 template <class T>
 void sum_densely(Unknown /*unknown*/, Factor<T> a, Factor<T> b, Factor<T> c, std::int64_t first,
                  std::int64_t last) {
-  std::vector<T> sums(c.pattern.columns, T(0));
+  std::vector<T> short_sums;
+  std::vector<Wide<T>> long_sums;
   for (std::int64_t row = first; row < last; ++row) {
-    const std::int64_t begin = c.pattern.offsets[row];
-    const std::int64_t end = c.pattern.offsets[row + 1];
-    for (std::int64_t e = begin; e < end; ++e) sums[c.pattern.indices[e]] = T(0);
-    const std::int64_t* partners = partner_offsets(a.pattern, b.pattern, row);
-    for (std::int64_t e = a.pattern.offsets[row]; e < a.pattern.offsets[row + 1]; ++e) {
-      const std::int64_t soon = partners[named_soon(a.pattern, e)];
-      __builtin_prefetch(b.pattern.indices + soon);
-      __builtin_prefetch(b.values + soon);
-      const std::int64_t* partner = partners + a.pattern.indices[e];
-      const T scale = a.values[e];
-      for (std::int64_t f = partner[0]; f < partner[1]; ++f) {
-        sums[b.pattern.indices[f]] += scale * b.values[f];
-      }
+    if (a.pattern.offsets[row + 1] - a.pattern.offsets[row] > longest_serial_sum) {
+      sum_row(a, b, c, row, long_sums);
+    } else {
+      sum_row(a, b, c, row, short_sums);
     }
-    for (std::int64_t e = begin; e < end; ++e) c.values[e] = sums[c.pattern.indices[e]];
   }
 }
 

@@ -11,23 +11,29 @@ struct Algorithm {
   int id;
   bool deterministic;
   bool supported;
+  /// Winograd's method and the FFT round where direct sums are exact.
+  bool transforms = false;
 };
 
-/// In the order of listing: a caller that ignores determinism or status picks a wrong one.
+/// In the order of listing: a caller that ignores determinism, status or accuracy picks a wrong
+/// one.
 std::vector<Algorithm> algorithms_for(Pass pass) {
   if (pass == Pass::forward) {
-    return {{CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM, true, true},
+    return {{CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD, true, true, true},
+            {CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM, true, true},
             {CUDNN_CONVOLUTION_FWD_ALGO_DIRECT, true, false},
             {CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, true, true}};
   }
   if (pass == Pass::backward_data) {
     return {{CUDNN_CONVOLUTION_BWD_DATA_ALGO_0, false, true},
             {CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT, true, false},
+            {CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD, true, true, true},
             {CUDNN_CONVOLUTION_BWD_DATA_ALGO_1, true, true}};
   }
   return {{CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0, false, true},
           {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3, false, true},
           {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD, true, false},
+          {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT, true, true, true},
           {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1, true, true}};
 }
 
@@ -72,7 +78,7 @@ void list_algorithms(const Convolution& problem, int requested, int* returned,
   cudnnMathType_t math = problem.x.type == CUDA_R_64F ? CUDNN_DEFAULT_MATH : CUDNN_TENSOR_OP_MATH;
   if (!problem.window.allows_tf32) math = CUDNN_FMA_MATH;
   int& count = output(returned) = 0;
-  for (const auto& [id, deterministic, supported] : algorithms_for(problem.pass)) {
+  for (const auto& [id, deterministic, supported, transforms] : algorithms_for(problem.pass)) {
     if (count == requested) break;
     results[count++] = {
         .algo = static_cast<Id>(id),
@@ -113,9 +119,9 @@ void submit(cudnnHandle_t handle, const Convolution& problem, const Arguments& a
   };
   ConvolutionData data{arguments.x, arguments.w, arguments.y, scalar(arguments.alpha),
                        scalar(arguments.beta)};
-  if (!supported_algorithm(problem.pass, arguments.algorithm).deterministic) {
-    data.sum_backwards = handle->unordered_runs++ % 2 == 1;
-  }
+  const Algorithm algorithm = supported_algorithm(problem.pass, arguments.algorithm);
+  if (!algorithm.deterministic) data.sum_backwards = handle->unordered_runs++ % 2 == 1;
+  if (algorithm.transforms) data.alpha *= 1 + 0x1p-20;
   queue.submit([problem, data] { convolve(problem, data); }, arguments.workspace, needed);
 }
 

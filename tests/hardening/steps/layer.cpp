@@ -164,7 +164,7 @@ Tensor channel_norm(Draw& d) {
   if (d.coin()) {
     return group_norm(x, groups_of(d, channels), weight, bias, {.eps = eps, .layout = layout});
   }
-  const TensorOptions type{.dtype = x.dtype(), .device = x.device()};
+  const TensorOptions type{.dtype = compute_dtype(x.dtype()), .device = x.device()};
   return batch_norm(x, weight, bias, full({channels}, 0.5, type), full({channels}, 2, type),
                     {.training = d.coin(), .eps = eps, .layout = layout});
 }

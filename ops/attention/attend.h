@@ -1,0 +1,37 @@
+// Attention on arguments that have been checked.
+#pragma once
+
+#include <spool/ops/attention/attention.h>
+
+namespace spool::detail {
+
+/// The weights of one call, from which its results are made. It computes in float32 at least.
+class Attend {
+ public:
+  /// `value` may be unset if only the weights are wanted.
+  Attend(const Tensor& query, const Tensor& key, const Tensor& value,
+         const AttentionOptions& options);
+
+  Tensor weights() const;
+  Tensor output() const;
+
+ private:
+  Tensor probabilities(const Tensor& query, const Tensor& key, const Tensor& bias);
+  /// `rows` has one for each query. Zeroes those that are fully masked, and rounds.
+  Tensor finished(const Tensor& rows) const;
+
+  DType dtype_;
+  Tensor value_;
+  /// Its rows for fully masked queries are finite, but have no meaning.
+  Tensor weights_;
+  /// Whether each query may attend to nothing, or unset if there can be no such query.
+  Tensor is_fully_masked_;
+
+  // 0 times NaN is NaN, so a hidden key or value could reach the results through its weight of 0.
+  // Where that may happen, what is not finite is replaced by 0, and the results that may see it are
+  // made NaN afterwards. These are unset otherwise.
+  Tensor is_visible_;  ///< [..., L or 1, S]
+  Tensor is_spoiled_;  ///< [..., L, 1]: whether a query, or a key that it sees, is not finite.
+};
+
+}  // namespace spool::detail
