@@ -22,6 +22,7 @@
 #include <spool/io/dlpack.h>
 #include <spool/io/matrix_market.h>
 #include <spool/io/npy.h>
+#include <spool/io/npz.h>
 #include <spool/io/safetensors.h>
 #include <spool/ops/attention/attention.h>
 #include <spool/ops/cholesky/cholesky.h>

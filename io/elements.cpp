@@ -1,35 +1,108 @@
 #include <spool/io/elements.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <span>
-#include <vector>
 
 #include <spool/core/raw.h>
+#include <spool/io/minifloat.h>
+#include <spool/io/output/output_file.h>
 
 namespace spool::detail {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
+// Widening runs backwards, so that each value is read before a wider one covers it.
+
+template <class Narrow, class Wide>
+void widen_integers(const Tensor& x) {
+  auto* const bytes = static_cast<std::byte*>(x.raw_data());
+  for (std::int64_t i = x.numel() - 1; i >= 0; --i) {
+    Narrow narrow = 0;
+    std::memcpy(&narrow, bytes + i * sizeof(Narrow), sizeof narrow);
+    const Wide wide = narrow;  // NOLINT(bugprone-signed-char-misuse): it is a number.
+    std::memcpy(bytes + i * sizeof(Wide), &wide, sizeof wide);
+  }
+}
+
+/// Of two codes in a byte, the first is in the low bits.
+template <float (*decode)(std::uint8_t), int bits = 8>
+void widen_floats(const Tensor& x) {
+  static const auto values = [] {
+    std::array<BFloat16, 256> table{};
+    for (std::size_t code = 0; code < table.size(); ++code) table[code] = BFloat16(decode(code));
+    return table;
+  }();
+  constexpr int per_byte = 8 / bits;
+  const auto* const codes = static_cast<const std::uint8_t*>(x.raw_data());
+  auto* const wide = x.data<BFloat16>();
+  for (std::int64_t i = x.numel() - 1; i >= 0; --i) {
+    wide[i] = values[codes[i / per_byte] >> (i % per_byte * bits)];
+  }
+}
+
 // Each dtype's own type comes before any that is widened to it.
 constexpr StoredType stored_types[] = {
-    {"BOOL", "b1", 1, DType::boolean},  {"U8", "u1", 1, DType::uint8},
-    {"I16", "i2", 2, DType::int16},     {"I32", "i4", 4, DType::int32},
-    {"I64", "i8", 8, DType::int64},     {"U32", "u4", 4, DType::uint32},
-    {"U64", "u8", 8, DType::uint64},    {"F16", "f2", 2, DType::float16},
-    {"BF16", "", 2, DType::bfloat16},   {"F32", "f4", 4, DType::float32},
-    {"F64", "f8", 8, DType::float64},   {"C64", "c8", 8, DType::complex64},
-    {"", "c16", 16, DType::complex128}, {"I8", "i1", 1, DType::int16},
-    {"U16", "u2", 2, DType::int32},
+    {"BOOL", "b1", 8, DType::boolean},
+    {"U8", "u1", 8, DType::uint8},
+    {"I16", "i2", 16, DType::int16},
+    {"I32", "i4", 32, DType::int32},
+    {"I64", "i8", 64, DType::int64},
+    {"U32", "u4", 32, DType::uint32},
+    {"U64", "u8", 64, DType::uint64},
+    {"F16", "f2", 16, DType::float16},
+    {"BF16", "", 16, DType::bfloat16},
+    {"F32", "f4", 32, DType::float32},
+    {"F64", "f8", 64, DType::float64},
+    {"C64", "c8", 64, DType::complex64},
+    {"", "c16", 128, DType::complex128},
+    {"I8", "i1", 8, DType::int16, widen_integers<std::int8_t, std::int16_t>},
+    {"U16", "u2", 16, DType::int32, widen_integers<std::uint16_t, std::int32_t>},
+    {"F8_E4M3", "", 8, DType::bfloat16, widen_floats<decode_e4m3>},
+    {"F8_E5M2", "", 8, DType::bfloat16, widen_floats<decode_e5m2>},
+    {"F8_E4M3FNUZ", "", 8, DType::bfloat16, widen_floats<decode_e4m3_fnuz>},
+    {"F8_E5M2FNUZ", "", 8, DType::bfloat16, widen_floats<decode_e5m2_fnuz>},
+    {"F8_E8M0", "", 8, DType::bfloat16, widen_floats<decode_e8m0>},
+    {"F4", "", 4, DType::bfloat16, widen_floats<decode_e2m1, 4>},
 };
 
-/// Converts the Narrow values at the start of x's memory to the Wide ones that fill it.
-template <class Narrow, class Wide>
-void widen(const Tensor& x) {
-  std::vector<Narrow> values(x.numel());
-  std::memcpy(values.data(), x.raw_data(), values.size() * sizeof(Narrow));
-  std::copy(values.begin(), values.end(), x.data<Wide>());
+std::int64_t bytes_for(std::int64_t count, const StoredType& type) {
+  return type.bits < 8 ? count / (8 / type.bits) : count * (type.bits / 8);
+}
+
+/// Whether the file's bytes can go straight to or from x's memory.
+bool is_direct(const Tensor& x) { return x.device().is_cpu() && x.is_contiguous(); }
+
+/// Appends views that cover x in row-major order, each direct or of a few megabytes at most.
+void split_into_blocks(const Tensor& x, std::vector<Tensor>& blocks) {
+  const std::int64_t most = (4 << 20) / size_of(x.dtype());
+  if (x.numel() == 0) return;
+  if (is_direct(x) || x.numel() <= most) return blocks.push_back(x);
+  if (x.is_contiguous() && x.rank() > 1) return split_into_blocks(view(x, {x.numel()}), blocks);
+  std::int64_t axis = 0;
+  while (x.size(axis) == 1) ++axis;
+  const std::int64_t size = x.size(axis);
+  const std::int64_t step = std::max<std::int64_t>(most / (x.numel() / size), 1);
+  for (std::int64_t start = 0; start < size; start += step) {
+    split_into_blocks(narrow_view(x, axis, start, std::min(step, size - start)), blocks);
+  }
+}
+
+void read_direct(const Input& input, std::int64_t offset, const StoredType& type, const Tensor& out,
+                 ByteOrder order) {
+  const std::span bytes(static_cast<std::uint8_t*>(out.raw_data()), bytes_for(out.numel(), type));
+  input.read(offset, bytes.data(), std::ssize(bytes));
+  if (order == ByteOrder::big) {
+    const std::int64_t width = type.bits / (is_complex(type.dtype) ? 16 : 8);
+    for (auto at = bytes.begin(); at != bytes.end(); at += width) std::reverse(at, at + width);
+  }
+  if (type.dtype == DType::boolean) {
+    // Kernels rely on a bool being 0 or 1, which a file need not honour.
+    for (std::uint8_t& byte : bytes) byte = byte != 0 ? 1 : 0;
+  }
+  if (type.widen != nullptr) type.widen(out);
 }
 
 }  // namespace
@@ -48,33 +121,36 @@ std::optional<std::int64_t> stored_bytes(const Shape& shape, const StoredType& t
   for (const std::int64_t size : shape) {
     if (size != 0 && __builtin_mul_overflow(extent, size, &extent)) return std::nullopt;
   }
-  return shape.numel() * type.bytes;
+  return bytes_for(shape.numel(), type);
 }
 
-Tensor read_elements(const InputFile& file, std::int64_t offset, const Shape& shape,
-                     const StoredType& type, ByteOrder order) {
-  Tensor result = allocate(shape, type.dtype, Device::cpu());
-  if (result.numel() == 0) return result;
-  const std::span bytes(static_cast<std::uint8_t*>(result.raw_data()), result.numel() * type.bytes);
-  file.read(offset, bytes.data(), std::ssize(bytes));
-  if (order == ByteOrder::big) {
-    const std::int64_t width = is_complex(type.dtype) ? type.bytes / 2 : type.bytes;
-    for (auto at = bytes.begin(); at != bytes.end(); at += width) std::reverse(at, at + width);
+void read_elements(const Input& input, std::int64_t offset, const StoredType& type,
+                   const Tensor& out, ByteOrder order) {
+  std::vector<Tensor> blocks;
+  split_into_blocks(out, blocks);
+  for (const Tensor& block : blocks) {
+    const Tensor host =
+        is_direct(block) ? block : allocate(block.shape(), block.dtype(), Device::cpu());
+    read_direct(input, offset, type, host, order);
+    if (!host.is(block)) copy(block, host);
+    offset += bytes_for(block.numel(), type);
   }
-  if (type.dtype == DType::boolean) {
-    // Kernels rely on a bool being 0 or 1, which a file need not honour.
-    for (std::uint8_t& byte : bytes) byte = byte != 0 ? 1 : 0;
-  }
-  if (type.npy_name == "i1") widen<std::int8_t, std::int16_t>(result);
-  if (type.npy_name == "u2") widen<std::uint16_t, std::int32_t>(result);
-  return result;
+}
+
+ElementBytes::ElementBytes(const Tensor& tensor) { split_into_blocks(tensor, blocks_); }
+
+std::string_view ElementBytes::next() {
+  on_host_ = Tensor();
+  if (next_ == blocks_.size()) return {};
+  const Tensor& block = blocks_[next_++];
+  on_host_ = is_direct(block) ? block : copy_of(block, block.dtype(), Device::cpu());
+  return {static_cast<const char*>(on_host_.raw_data()),
+          static_cast<std::size_t>(block.numel() * size_of(block.dtype()))};
 }
 
 void write_elements(const OutputFile& file, const Tensor& tensor) {
-  const Tensor host =
-      tensor.device().is_cpu() ? packed(tensor) : copy_of(tensor, tensor.dtype(), Device::cpu());
-  file.write({static_cast<const char*>(host.raw_data()),
-              static_cast<std::size_t>(host.numel() * size_of(host.dtype()))});
+  ElementBytes bytes(tensor);
+  for (std::string_view block; !(block = bytes.next()).empty();) file.write(block);
 }
 
 }  // namespace spool::detail

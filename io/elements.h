@@ -1,14 +1,18 @@
-// Runs of elements in a file, as safetensors and npy both store them.
+// Runs of elements in a file, as safetensors and npy both store them. Whatever must be gathered,
+// transposed or moved between devices goes in blocks, so that no whole second copy is made.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include <spool/core/tensor.h>
 #include <spool/io/file.h>
 
 namespace spool::detail {
+
+class OutputFile;
 
 /// NumPy's limit, which also bounds what a header can make a reader do.
 inline constexpr std::int64_t max_stored_rank = 64;
@@ -16,22 +20,41 @@ inline constexpr std::int64_t max_stored_rank = 64;
 struct StoredType {
   std::string_view safetensors_name;  ///< Empty if that format lacks the type.
   std::string_view npy_name;          ///< Likewise. It has no byte-order mark.
-  std::int64_t bytes;
+  std::int64_t bits;
   DType dtype;  ///< What it is loaded as, which is wider if spool lacks the type.
+  /// Converts the stored values at the start of a tensor's memory to the wider ones that fill it.
+  void (*widen)(const Tensor&) = nullptr;
 };
 
 const StoredType& stored_type(DType dtype);
 /// The type whose `field` is `name`, or null.
 const StoredType* find_stored_type(std::string_view StoredType::* field, std::string_view name);
-/// The size of an array with no negative sizes, unless its strides would overflow.
+/// The size of an array with no negative sizes, unless its strides would overflow. A last byte that
+/// is not filled does not count.
 std::optional<std::int64_t> stored_bytes(const Shape& shape, const StoredType& type);
 
 enum class ByteOrder : std::uint8_t { little, big };
 
-/// Row-major elements, as a CPU tensor. The caller has checked that the file holds them.
-Tensor read_elements(const InputFile& file, std::int64_t offset, const Shape& shape,
-                     const StoredType& type, ByteOrder order = ByteOrder::little);
-/// Appends the values of any tensor, row-major and little-endian.
+/// Fills `out`, which has the type's dtype and any strides and device, in row-major order. The
+/// caller has checked that the input holds the elements.
+void read_elements(const Input& input, std::int64_t offset, const StoredType& type,
+                   const Tensor& out, ByteOrder order = ByteOrder::little);
+
+/// The values of any tensor as bytes, row-major and little-endian.
+class ElementBytes {
+ public:
+  explicit ElementBytes(const Tensor& tensor);
+
+  /// The next block, which lasts until the next call. It is empty only at the end.
+  std::string_view next();
+
+ private:
+  std::vector<Tensor> blocks_;
+  std::size_t next_ = 0;
+  Tensor on_host_;
+};
+
+/// Appends those bytes.
 void write_elements(const OutputFile& file, const Tensor& tensor);
 
 }  // namespace spool::detail

@@ -4,12 +4,32 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <spool/core/check.h>
 #include <spool/core/tensor.h>
 
 namespace spool::detail {
 
+/// Owns a file descriptor, or none if the number is negative.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  explicit operator bool() const { return number_ >= 0; }
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+/// What the messages about a file begin with.
 class File {
  public:
   File(const File&) = delete;
@@ -22,49 +42,44 @@ class File {
 
  protected:
   File(const char* op, std::string path);
-  ~File();
+  /// A member of an archive.
+  File(const File& archive, std::string_view member);
+  ~File() = default;
   /// Fails with the system's account of errno.
   [[noreturn]] void fail_to(const char* action) const;
-
-  int descriptor = -1;
 
  private:
   const char* op_;
   std::string path_;
 };
 
-/// A regular file, whose size is known before anything that it claims is believed.
-class InputFile : public File {
+/// Bytes to read, whose number is known before anything that they claim is believed.
+class Input : public File {
  public:
-  InputFile(const char* op, const std::string& path);
-
-  std::int64_t size() const { return size_; }
-  void read(std::int64_t offset, void* to, std::int64_t bytes) const;
+  virtual std::int64_t size() const = 0;
+  virtual void read(std::int64_t offset, void* to, std::int64_t bytes) const = 0;
   std::string read_text(std::int64_t offset, std::int64_t bytes) const;
   /// Says that this is not a file of `format`, and what it is instead if that can be told.
   /// Otherwise it adds the `rule` that the file breaks, if one is given.
   [[noreturn]] void fail_as_foreign(std::string_view format, std::string_view rule = {}) const;
 
- private:
-  std::int64_t size_ = 0;
+ protected:
+  using File::File;
+  ~Input() = default;
 };
 
-/// Writes to a temporary file, which takes the place of `path` on commit() and is otherwise
-/// removed. A link is followed, and a device or a pipe is written directly.
-class OutputFile : public File {
+/// A regular file.
+class InputFile final : public Input {
  public:
-  OutputFile(const char* op, const std::string& path);
-  ~OutputFile();
+  InputFile(const char* op, const std::string& path);
 
-  void write(std::string_view bytes) const;
-  void commit();
-
-  /// Removes the temporary files that were left by writers of `path` that were killed.
-  static void remove_abandoned(const std::string& path);
+  std::int64_t size() const override { return size_; }
+  void read(std::int64_t offset, void* to, std::int64_t bytes) const override;
+  int descriptor() const { return descriptor_.get(); }
 
  private:
-  std::string target_;
-  std::string temporary_;
+  Descriptor descriptor_;
+  std::int64_t size_ = 0;
 };
 
 }  // namespace spool::detail

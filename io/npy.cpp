@@ -7,14 +7,15 @@
 #include <optional>
 #include <string_view>
 
-#include <spool/autograd/convert.h>
 #include <spool/core/raw.h>
 #include <spool/io/elements.h>
+#include <spool/io/npy_format.h>
+#include <spool/io/output/output_file.h>
 
 namespace spool {
 namespace {
 
-using detail::InputFile;
+using detail::Input;
 
 constexpr std::string_view signature = "\x93NUMPY";
 constexpr std::int64_t length_start = signature.size() + 2;
@@ -28,7 +29,7 @@ struct Header {
 
 class HeaderParser {
  public:
-  HeaderParser(const InputFile& file, std::string_view text) : file_(file), rest_(text) {}
+  HeaderParser(const Input& file, std::string_view text) : file_(file), rest_(text) {}
 
   Header parse() {
     std::optional<std::string_view> descr;
@@ -107,12 +108,12 @@ class HeaderParser {
     file_.fail("its header is malformed: expected {} at \"{}\"", expected, rest_.substr(0, 24));
   }
 
-  const InputFile& file_;
+  const Input& file_;
   std::string_view rest_;
 };
 
 /// The header's text, and the offset at which it ends.
-std::pair<std::string, std::int64_t> read_header_text(const InputFile& file) {
+std::pair<std::string, std::int64_t> read_header_text(const Input& file) {
   if (file.size() < length_start) file.fail_as_foreign("npy");
   const std::string start = file.read_text(0, length_start);
   if (!start.starts_with(signature)) file.fail_as_foreign("npy");
@@ -140,46 +141,39 @@ std::string python_tuple(const Shape& shape) {
 
 }  // namespace
 
-void save_npy(const std::string& path, const Tensor& tensor) {
-  detail::check_defined("save_npy", "the input", tensor);
-  const detail::StoredType& type = detail::stored_type(tensor.dtype());
+std::string detail::npy_preamble(const char* op, std::string_view name, const Tensor& tensor) {
+  check_defined(op, name, tensor);
+  const StoredType& type = stored_type(tensor.dtype());
   if (type.npy_name.empty()) {
-    detail::fail("save_npy: NumPy has no {}; convert to float32, or use save_safetensors",
-                 tensor.dtype());
+    fail("{}: {} is {}, which NumPy lacks; convert to float32, or use save_safetensors", op, name,
+         tensor.dtype());
   }
-  if (tensor.rank() > detail::max_stored_rank) {
-    detail::fail("save_npy: the input has rank {}, but the limit is {}", tensor.rank(),
-                 detail::max_stored_rank);
+  if (tensor.rank() > max_stored_rank) {
+    fail("{}: {} has rank {}, but the limit is {}", op, name, tensor.rank(), max_stored_rank);
   }
   std::string header =
       fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': {}, }}",
-                  type.bytes == 1 ? '|' : '<', type.npy_name, python_tuple(tensor.shape()));
+                  type.bits == 8 ? '|' : '<', type.npy_name, python_tuple(tensor.shape()));
   const std::size_t unpadded = length_start + sizeof(std::uint16_t) + header.size() + 1;
   header.append(-unpadded % data_alignment, ' ').push_back('\n');
   const char version_and_length[] = {1, 0, static_cast<char>(header.size() % 256),
                                      static_cast<char>(header.size() / 256)};
-  detail::OutputFile file("save_npy", path);
-  file.write(signature);
-  file.write({version_and_length, sizeof version_and_length});
-  file.write(header);
-  detail::write_elements(file, tensor);
-  file.commit();
+  return std::string(signature).append(version_and_length, sizeof version_and_length) + header;
 }
 
-Tensor load_npy(const std::string& path, const LoadOptions& options) {
-  const InputFile file("load_npy", path);
+Tensor detail::read_npy(const Input& file, Device device) {
   const auto [text, data_start] = read_header_text(file);
   const Header header = HeaderParser(file, text).parse();
 
   const std::string_view type_name = header.descr.substr(header.descr.find_first_of("<>|=") == 0);
-  const auto* type = detail::find_stored_type(&detail::StoredType::npy_name, type_name);
+  const auto* type = find_stored_type(&StoredType::npy_name, type_name);
   if (type == nullptr) {
     file.fail(
         "it has the unsupported dtype '{}'; save booleans, integers, floats of up to 64 bits "
         "or complex numbers of up to 128",
         header.descr);
   }
-  const auto bytes = detail::stored_bytes(header.shape, *type);
+  const auto bytes = stored_bytes(header.shape, *type);
   if (!bytes) file.fail("it has shape {}, which is too large", header.shape);
   if (const std::int64_t available = file.size() - data_start; available != *bytes) {
     file.fail("it is {}: '{}' of shape {} takes {} bytes, but there are {} bytes of data",
@@ -187,13 +181,26 @@ Tensor load_npy(const std::string& path, const LoadOptions& options) {
               available);
   }
 
-  const auto order = header.descr[0] == '>' ? detail::ByteOrder::big : detail::ByteOrder::little;
-  const Shape stored_shape = header.fortran_order ? reversed(header.shape) : header.shape;
-  Tensor host = detail::read_elements(file, data_start, stored_shape, *type, order);
-  if (header.fortran_order) {
-    host = detail::copy_of(detail::view(host, header.shape, reversed(host.strides())));
-  }
-  return to(host, options.device);
+  Tensor array = allocate(header.shape, type->dtype, device);
+  // Fortran order is the row-major order of the transpose.
+  const Tensor in_file_order = header.fortran_order
+                                   ? view(array, reversed(array.shape()), reversed(array.strides()))
+                                   : array;
+  read_elements(file, data_start, *type, in_file_order,
+                header.descr[0] == '>' ? ByteOrder::big : ByteOrder::little);
+  return array;
+}
+
+void save_npy(const std::string& path, const Tensor& tensor) {
+  const std::string preamble = detail::npy_preamble("save_npy", "the input", tensor);
+  detail::OutputFile file("save_npy", path);
+  file.write(preamble);
+  detail::write_elements(file, tensor);
+  file.commit();
+}
+
+Tensor load_npy(const std::string& path, const LoadOptions& options) {
+  return detail::read_npy(detail::InputFile("load_npy", path), options.device);
 }
 
 }  // namespace spool

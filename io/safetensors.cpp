@@ -6,34 +6,21 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
-#include <spool/autograd/convert.h>
 #include <spool/core/raw.h>
-#include <spool/io/elements.h>
+#include <spool/io/safetensors_file.h>
 
 namespace spool {
 namespace {
 
 using detail::InputFile;
+using Entry = detail::SafetensorsEntry;
+using Entries = detail::SafetensorsEntries;
 using Json = nlohmann::json;
 
 constexpr const char* metadata_key = "__metadata__";
 constexpr const char* complex128_key = "spool.complex128";
 constexpr std::int64_t length_bytes = sizeof(std::uint64_t);
 constexpr std::uint64_t max_header_bytes = 100'000'000;  // The format's own limit.
-
-struct Entry {
-  std::string name;
-  const detail::StoredType* type = nullptr;
-  Shape shape = Shape();
-  std::int64_t begin = 0;
-  std::int64_t end = 0;
-};
-
-struct Header {
-  std::vector<Entry> entries;
-  Metadata metadata;
-  std::int64_t data_start = 0;
-};
 
 /// The field `key` of a tensor's description, which must be a short list of sizes.
 Shape parse_sizes(const InputFile& file, const std::string& name, const Json& description,
@@ -66,16 +53,20 @@ Entry parse_entry(const InputFile& file, const std::string& name, const Json& de
   const Shape offsets = parse_sizes(file, name, description, "data_offsets");
   const auto bytes = detail::stored_bytes(shape, *type);
   if (!bytes) file.fail("tensor '{}' has shape {}, which is too large", name, shape);
+  if (type->bits < 8 && shape.numel() * type->bits % 8 != 0) {
+    file.fail("tensor '{}' is {} {}, which does not fill its last byte", name, type_name, shape);
+  }
   if (offsets.size() != 2 || offsets[1] - offsets[0] != *bytes) {
     file.fail("tensor '{}' is {} {}, which takes {} bytes, but its data_offsets are {}", name,
               type_name, shape, *bytes, offsets);
   }
-  return {name, type, shape, offsets[0], offsets[1]};
+  return {type, shape, offsets[0], offsets[1]};
 }
 
-Metadata parse_metadata(const InputFile& file, const Json& object) {
+Metadata parse_metadata(const InputFile& file, const Json& header) {
   Metadata metadata;
-  if (object.is_null()) return metadata;
+  if (!header.contains(metadata_key) || header[metadata_key].is_null()) return metadata;
+  const Json& object = header[metadata_key];
   if (!object.is_object()) file.fail("its metadata is not a JSON object");
   for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) {
     if (!value.is_string()) file.fail("the metadata under '{}' is not a string", key);
@@ -84,9 +75,9 @@ Metadata parse_metadata(const InputFile& file, const Json& object) {
   return metadata;
 }
 
-/// Turns the float64 pairs that the metadata lists back into complex128. The entries are by name.
-void restore_complex128(const InputFile& file, Header& header) {
-  const auto listed = header.metadata.extract(complex128_key);
+/// Turns the float64 pairs that the metadata lists back into complex128.
+void restore_complex128(const InputFile& file, Metadata& metadata, Entries& entries) {
+  const auto listed = metadata.extract(complex128_key);
   if (!listed) return;
   const Json names = Json::parse(listed.mapped(), nullptr, /*allow_exceptions=*/false);
   if (!names.is_array() ||
@@ -95,31 +86,40 @@ void restore_complex128(const InputFile& file, Header& header) {
   }
   for (const Json& item : names) {
     const auto& name = item.get_ref<const std::string&>();
-    const auto entry = std::ranges::lower_bound(header.entries, name, {}, &Entry::name);
+    const auto found = entries.find(name);
     // Another tool may have dropped the tensor and kept the metadata.
-    if (entry == header.entries.end() || entry->name != name) continue;
-    if (entry->type->dtype != DType::float64 || entry->shape.empty() || entry->shape.back() != 2) {
+    if (found == entries.end()) continue;
+    Entry& entry = found->second;
+    if (entry.type->dtype != DType::float64 || entry.shape.empty() || entry.shape.back() != 2) {
       file.fail("tensor '{}' is listed as complex128, but is {} {} and not F64 [..., 2]", name,
-                entry->type->safetensors_name, entry->shape);
+                entry.type->safetensors_name, entry.shape);
     }
-    entry->type = &detail::stored_type(DType::complex128);
-    entry->shape.erase(entry->shape.rank() - 1);
+    entry.type = &detail::stored_type(DType::complex128);
+    entry.shape.erase(entry.shape.rank() - 1);
   }
 }
 
+std::vector<const Entries::value_type*> in_file_order(const Entries& entries) {
+  std::vector<const Entries::value_type*> ordered;
+  for (const auto& named : entries) ordered.push_back(&named);
+  std::ranges::sort(ordered, {}, [](const auto* named) {
+    return std::pair(named->second.begin, named->second.end);
+  });
+  return ordered;
+}
+
 /// Tensors that tile the data exactly cannot claim more memory than the file's size warrants.
-void sort_and_check_offsets(const InputFile& file, Header& header) {
-  std::ranges::sort(header.entries, {}, [](const Entry& e) { return std::pair(e.begin, e.end); });
-  const std::int64_t available = file.size() - header.data_start;
+void check_offsets(const InputFile& file, const Entries& entries, std::int64_t available) {
   std::int64_t covered = 0;
-  for (const Entry& entry : header.entries) {
+  for (const auto* named : in_file_order(entries)) {
+    const auto& [name, entry] = *named;
     if (entry.begin != covered) {
-      file.fail("tensor '{}' starts at offset {}, but the data before it ends at {}", entry.name,
+      file.fail("tensor '{}' starts at offset {}, but the data before it ends at {}", name,
                 entry.begin, covered);
     }
     if (entry.end > available) {
       file.fail("it is truncated: tensor '{}' ends at offset {}, but there are {} bytes of data",
-                entry.name, entry.end, available);
+                name, entry.end, available);
     }
     covered = entry.end;
   }
@@ -136,8 +136,7 @@ std::int64_t read_header_length(const InputFile& file) {
   return length;
 }
 
-Header read_header(const InputFile& file) {
-  const std::int64_t length = read_header_length(file);
+Json read_header(const InputFile& file, std::int64_t length) {
   Json json;
   try {
     json = Json::parse(file.read_text(length_bytes, length));
@@ -145,103 +144,133 @@ Header read_header(const InputFile& file) {
     file.fail("its header is not valid JSON: {}", error.what());
   }
   if (!json.is_object()) file.fail("its header is not a JSON object");
-
-  Header header;
-  header.data_start = length_bytes + length;
-  for (const auto& [name, value] : json.get_ref<const Json::object_t&>()) {
-    if (name == metadata_key) {
-      header.metadata = parse_metadata(file, value);
-    } else {
-      header.entries.push_back(parse_entry(file, name, value));
-    }
-  }
-  restore_complex128(file, header);
-  sort_and_check_offsets(file, header);
-  return header;
+  return json;
 }
-
-using NamedTensors = std::vector<const TensorMap::value_type*>;
 
 /// Widest elements first, so that every tensor is aligned for readers that map the file.
-NamedTensors in_file_order(const TensorMap& tensors) {
-  NamedTensors ordered;
-  for (const auto& named : tensors) {
-    const auto& [name, tensor] = named;
-    if (name == metadata_key) detail::fail("save_safetensors: the name '{}' is reserved", name);
-    if (!tensor.defined()) detail::fail("save_safetensors: '{}' is an unset tensor", name);
-    ordered.push_back(&named);
+Entries lay_out(const char* op, const TensorMap& tensors) {
+  Entries entries;
+  std::vector<Entry*> ordered;
+  for (const auto& [name, tensor] : tensors) {
+    if (name == metadata_key) detail::fail("{}: the name '{}' is reserved", op, name);
+    if (!tensor.defined()) detail::fail("{}: '{}' is an unset tensor", op, name);
+    ordered.push_back(&(entries[name] = {&detail::stored_type(tensor.dtype()), tensor.shape()}));
   }
-  std::ranges::sort(ordered, {}, [](const auto* named) {
-    return std::pair(-size_of(named->second.dtype()), std::string_view(named->first));
-  });
-  return ordered;
+  std::ranges::stable_sort(ordered, {}, [](const Entry* entry) { return -entry->type->bits; });
+  std::int64_t offset = 0;
+  for (Entry* entry : ordered) {
+    entry->begin = offset;
+    entry->end = offset += entry->shape.numel() * size_of(entry->type->dtype);
+  }
+  return entries;
 }
 
-std::string format_header(const NamedTensors& tensors, Metadata metadata) {
+std::string format_json(const char* op, const Entries& entries, Metadata metadata) {
   Json json = Json::object();
   Json complex_names = Json::array();
-  std::int64_t offset = 0;
-  for (const auto* named : tensors) {
-    const auto& [name, tensor] = *named;
-    const bool as_pairs = tensor.dtype() == DType::complex128;
-    if (as_pairs) complex_names.push_back(name);
-    const Tensor stored = as_pairs ? detail::parts_view(tensor) : tensor;
-    if (stored.rank() > detail::max_stored_rank) {
-      detail::fail("save_safetensors: '{}' would have rank {}, but the limit is {}", name,
-                   stored.rank(), detail::max_stored_rank);
+  for (const auto& [name, entry] : entries) {
+    const bool as_pairs = entry.type->dtype == DType::complex128;
+    Json::array_t shape(entry.shape.begin(), entry.shape.end());
+    if (as_pairs) {
+      complex_names.push_back(name);
+      shape.emplace_back(2);
+    }
+    if (std::ssize(shape) > detail::max_stored_rank) {
+      detail::fail("{}: '{}' would have rank {}, but the limit is {}", op, name, shape.size(),
+                   detail::max_stored_rank);
     }
     Json& description = json[name];
-    description["dtype"] = detail::stored_type(stored.dtype()).safetensors_name;
-    description["shape"] = Json::array_t(stored.shape().begin(), stored.shape().end());
-    const std::int64_t begin =
-        std::exchange(offset, offset + stored.numel() * size_of(stored.dtype()));
-    description["data_offsets"] = Json::array_t{begin, offset};
+    description["dtype"] = as_pairs ? "F64" : entry.type->safetensors_name;
+    description["shape"] = std::move(shape);
+    description["data_offsets"] = Json::array_t{entry.begin, entry.end};
   }
   try {
     if (!complex_names.empty()) metadata[complex128_key] = complex_names.dump();
     for (const auto& [key, value] : metadata) json[metadata_key][key] = value;
     return json.dump();
   } catch (const Json::type_error& error) {
-    detail::fail("save_safetensors: names and metadata must be UTF-8: {}", error.what());
+    detail::fail("{}: names and metadata must be UTF-8: {}", op, error.what());
   }
+}
+
+/// All the bytes that come before the tensors'.
+std::string format_header(const char* op, const Entries& entries, const Metadata& metadata) {
+  if (metadata.contains(complex128_key)) {
+    detail::fail("{}: the metadata key '{}' is reserved", op, complex128_key);
+  }
+  std::string json = format_json(op, entries, metadata);
+  json.append(-json.size() % length_bytes, ' ');
+  const std::uint64_t length = json.size();
+  if (length > max_header_bytes) {
+    detail::fail("{}: names and metadata take {} bytes, but the format allows {}", op, length,
+                 max_header_bytes);
+  }
+  return json.insert(0, reinterpret_cast<const char*>(&length), sizeof length);
 }
 
 }  // namespace
 
+namespace detail {
+
+SafetensorsReader::SafetensorsReader(const char* op, const std::string& path) : file_(op, path) {
+  const std::int64_t length = read_header_length(file_);
+  const Json header = read_header(file_, length);
+  data_start_ = length_bytes + length;
+  metadata_ = parse_metadata(file_, header);
+  for (const auto& [name, description] : header.get_ref<const Json::object_t&>()) {
+    if (name != metadata_key) entries_.emplace(name, parse_entry(file_, name, description));
+  }
+  restore_complex128(file_, metadata_, entries_);
+  check_offsets(file_, entries_, file_.size() - data_start_);
+}
+
+Tensor SafetensorsReader::read(const Entry& entry, Device device) const {
+  Tensor tensor = allocate(entry.shape, entry.type->dtype, device);
+  read_elements(file_, data_start_ + entry.begin, *entry.type, tensor);
+  return tensor;
+}
+
+SafetensorsWriter::SafetensorsWriter(const char* op, const std::string& path,
+                                     const TensorMap& models, const Metadata& metadata,
+                                     Access access)
+    : entries_(lay_out(op, models)),
+      header_(format_header(op, entries_, metadata)),
+      access_(access),
+      file_(op, path, access) {
+  file_.write(header_);
+}
+
+void SafetensorsWriter::write(const std::string& name, const Tensor& tensor) const {
+  if (access_ == Access::random) file_.seek(std::ssize(header_) + entries_.at(name).begin);
+  write_elements(file_, tensor);
+}
+
+}  // namespace detail
+
 void save_safetensors(const std::string& path, const TensorMap& tensors,
                       const SaveOptions& options) {
-  if (options.metadata.contains(complex128_key)) {
-    detail::fail("save_safetensors: the metadata key '{}' is reserved", complex128_key);
+  detail::SafetensorsWriter writer("save_safetensors", path, tensors, options.metadata,
+                                   detail::Access::sequential);
+  for (const auto* named : in_file_order(writer.entries())) {
+    writer.write(named->first, tensors.at(named->first));
   }
-  const NamedTensors ordered = in_file_order(tensors);
-  std::string header = format_header(ordered, options.metadata);
-  header.append(-header.size() % length_bytes, ' ');
-  const std::uint64_t length = header.size();
-  if (length > max_header_bytes) {
-    detail::fail("save_safetensors: names and metadata take {} bytes, but the format allows {}",
-                 length, max_header_bytes);
-  }
-  detail::OutputFile file("save_safetensors", path);
-  file.write({reinterpret_cast<const char*>(&length), sizeof length});
-  file.write(header);
-  for (const auto* named : ordered) detail::write_elements(file, named->second);
-  file.commit();
+  writer.commit();
 }
 
 TensorMap load_safetensors(const std::string& path, const LoadOptions& options) {
-  const InputFile file("load_safetensors", path);
-  const Header header = read_header(file);
+  const detail::SafetensorsReader reader("load_safetensors", path);
   TensorMap tensors;
-  for (const Entry& entry : header.entries) {
-    const Tensor host =
-        detail::read_elements(file, header.data_start + entry.begin, entry.shape, *entry.type);
-    tensors.emplace(entry.name, to(host, options.device));
+  for (const auto* named : in_file_order(reader.entries())) {
+    tensors.emplace(named->first, reader.read(named->second, options.device));
   }
   return tensors;
 }
 
 Metadata load_safetensors_metadata(const std::string& path) {
-  return read_header(InputFile("load_safetensors_metadata", path)).metadata;
+  const InputFile file("load_safetensors_metadata", path);
+  Metadata metadata = parse_metadata(file, read_header(file, read_header_length(file)));
+  metadata.erase(complex128_key);
+  return metadata;
 }
 
 }  // namespace spool

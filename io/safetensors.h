@@ -29,9 +29,10 @@ void save_safetensors(const std::string& path, const TensorMap& tensors,
                       const SaveOptions& options = {});
 
 /// Contiguous tensors that need no gradient. The whole header is checked against the size of the
-/// file before any tensor is allocated. The types I8 and U16 are widened to int16 and int32.
+/// file before any tensor is allocated. The types that spool lacks are widened exactly: I8 to
+/// int16, U16 to int32, and the 8-bit and 4-bit floats to bfloat16.
 TensorMap load_safetensors(const std::string& path, const LoadOptions& options = {});
-/// The file's metadata, without reading its tensors.
+/// The file's metadata, whatever its tensors are. They are neither read nor checked.
 Metadata load_safetensors_metadata(const std::string& path);
 
 }  // namespace spool

@@ -107,8 +107,10 @@ class EntryReader {
     }
     check_one_of_each_pair();
 
-    const CsrMatrix matrix = csr_from_coo(tensor(indices_, {values_.size(), 2}), tensor(values_),
-                                          {header_.rows, header_.columns});
+    // Each vector is freed as soon as it has been copied.
+    const Tensor indices = tensor(std::exchange(indices_, {}), {values_.size(), 2});
+    const Tensor values = tensor(std::exchange(values_, {}));
+    const CsrMatrix matrix = csr_from_coo(indices, values, {header_.rows, header_.columns});
     return header_.field == Field::pattern ? matrix.with_values(ones_like(matrix.values()))
                                            : matrix;
   }

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include <spool/autograd/grad_mode.h>
-#include <spool/io/file.h>
 #include <spool/io/matrix_market.h>
 #include <spool/io/matrix_market/format.h>
+#include <spool/io/output/output_file.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/entries.h>
 #include <spool/ops/sparse/sparse.h>

@@ -35,6 +35,10 @@ void read_safetensors(const std::string& path) {
 
 void read_npy(const std::string& path) { touch(load_npy(path)); }
 
+void read_npz(const std::string& path) {
+  for (const auto& [name, tensor] : load_npz(path)) touch(tensor);
+}
+
 void read_matrix_market(const std::string& path) {
   const CsrMatrix s = load_matrix_market(path);
   const Coo entries = to_coo(s);
@@ -61,6 +65,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t siz
   static const auto read = std::map<std::string, void (*)(const std::string&)>{
       {"safetensors", read_safetensors},
       {"npy", read_npy},
+      {"npz", read_npz},
       {"matrix_market", read_matrix_market},
       {"checkpoint",
        read_checkpoint}}.at(std::getenv("SPOOL_FUZZ_READER"));

@@ -15,6 +15,9 @@ int main(int /*argc*/, char** argv) {  // NOLINT(bugprone-exception-escape)
   for (const DType dtype : {DType::boolean, DType::int64, DType::float16, DType::complex128}) {
     const Tensor x = astype(symmetric, dtype);
     save_npy(path("npy", ++number), x);
+    for (const bool compress : {false, true}) {
+      save_npz(path("npz", ++number), {{"x", x}, {"y", symmetric}}, {.compress = compress});
+    }
     save_safetensors(path("safetensors", ++number), {{"x", x}, {"y", symmetric}},
                      {.metadata = {{"note", "é"}}});
     save_matrix_market(path("matrix_market", ++number), x);

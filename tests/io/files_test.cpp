@@ -4,7 +4,10 @@
 #include <csignal>
 
 #include <spool/io/npy.h>
+#include <spool/io/npz.h>
 #include <spool/io/safetensors.h>
+#include <spool/ops/elementwise/arithmetic.h>
+#include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 
 #include "io/scratch.h"
@@ -58,6 +61,13 @@ std::string safetensors(const std::string& header, const std::string& data = "")
 
 std::string entry(const std::string& name, const std::string& shape, const std::string& offsets) {
   return '"' + name + R"(":{"dtype":"U8","shape":)" + shape + R"(,"data_offsets":)" + offsets + '}';
+}
+
+/// A file with the metadata "format": "pt" and the tensor "w".
+std::string one_tensor(const std::string& type, const std::string& shape, const std::string& data) {
+  return safetensors(R"({"__metadata__":{"format":"pt"},"w":{"dtype":")" + type + R"(","shape":)" +
+                         shape + R"(,"data_offsets":[0,)" + std::to_string(data.size()) + "]}}",
+                     data);
 }
 
 /// The message of the FileError that `load` throws for the bytes, or "accepted".
@@ -158,6 +168,110 @@ TEST_CASE("load_safetensors reads what the reference library writes") {
   CHECK(load_safetensors(scratch.file(sample("none.safetensors"))).empty());
 }
 
+TEST_CASE("every code of the 8-bit and 4-bit floats loads as its exact value") {
+  const Scratch scratch;
+  const TensorMap tables = load_npz(scratch.file(sample("minifloats.npz")));
+  CHECK(tables.size() == 6);
+  for (const auto& [type, table] : tables) {
+    CAPTURE(type);
+    std::string codes;
+    for (int code = 0; code < 256; ++code) codes += static_cast<char>(code);
+    if (type == "F4") codes = "\x10\x32\x54\x76\x98\xba\xdc\xfe";
+    const std::string path = scratch.file(one_tensor(type, to_string(table.shape()), codes));
+    const Tensor loaded = load_safetensors(path, {.device = device()}).at("w");
+    CHECK(loaded.dtype() == DType::bfloat16);
+    CHECK_THAT(astype(loaded, DType::float32), equals(table));
+  }
+  CHECK_THAT(load_safetensors(scratch.file(sample("float8.safetensors"))).at("w"),
+             equals(values({1, 1}, DType::bfloat16)));
+}
+
+TEST_CASE("metadata can be read whatever the tensors' dtypes") {
+  const Scratch scratch;
+  CHECK(load_safetensors_metadata(scratch.file(one_tensor("U3", "[8]", "abc"))) ==
+        Metadata{{"format", "pt"}});
+}
+
+TEST_CASE("load_npz reads stored, deflated and zip64 archives as NumPy writes them") {
+  const Scratch scratch;
+  const std::string name = GENERATE("stored.npz", "deflated.npz", "zip64.npz");
+  const TensorMap arrays = load_npz(scratch.file(sample(name)), {.device = device()});
+  CHECK(arrays.size() == 3);
+  CHECK_THAT(arrays.at("arr_0"), equals(values({2.5}, Shape())));
+  CHECK_THAT(arrays.at("größe/w"), equals(pattern(DType::float32)));
+  CHECK_THAT(arrays.at("f"), equals(values({1, 2, 3, 4, 5, 6}, {2, 3}, DType::float32)));
+  CHECK(arrays.at("f").device() == device());
+}
+
+TEST_CASE("npz files keep every dtype and name, in the same bytes each time") {
+  const Scratch scratch;
+  const std::string path = scratch.path("out");
+  const NpzOptions options{.compress = GENERATE(false, true)};
+  TensorMap tensors{{"", values({2.5}, Shape())},
+                    {"ü/x.npy", values({}, {2, 0})},
+                    {"zeros", zeros({10000}, {.device = device()})}};
+  for (const Type& type : types) {
+    if (!type.npy.empty()) tensors.emplace(type.npy, scrambled(pattern(type.dtype)));
+  }
+  save_npz(path, tensors, options);
+  const TensorMap loaded = load_npz(path);
+  CHECK(loaded.size() == tensors.size());
+  for (const auto& [name, tensor] : tensors) CHECK_THAT(loaded.at(name), equals(tensor));
+  CHECK((fs::file_size(path) < 40000) == options.compress);
+  save_npz(scratch.path("again"), loaded, options);
+  CHECK((bytes_of(scratch.path("again")) == bytes_of(path)));
+
+  save_npz(path, {}, options);
+  CHECK(load_npz(path).empty());
+}
+
+TEST_CASE("load_npz passes over folders, and says what is wrong with a file") {
+  const Scratch scratch;
+  CHECK(load_npz(scratch.file(sample("finder.npz"))).begin()->first == "a/x");
+  const auto why = [](const std::string& bytes) { return refusal(load_npz, bytes); };
+  CHECK_THAT(why(""), mentions({"load_npz", "given", "empty"}));
+  CHECK_THAT(why(sample("f4.npy")), mentions({"use load_npy"}));
+  CHECK_THAT(why(sample("pickle.pt")), mentions({"PyTorch", "safetensors"}));
+  CHECK_THAT(why(sample("notes.npz")), mentions({"given: notes.txt", "not in npy format"}));
+  CHECK_THAT(why(sample("twice.npz")), mentions({"two arrays named 'x'"}));
+  CHECK_THAT(why(sample("bzip2.npz")), mentions({"x.npy", "deflate"}));
+  std::string changed = sample("stored.npz");
+  CHECK_THAT(why(changed.substr(0, 300)), mentions({"truncated"}));
+  changed[changed.find("\x93NUMPY") + 128] ^= 1;
+  CHECK_THAT(why(changed), mentions({"w.npy", "CRC"}));
+}
+
+TEST_CASE("saving and loading make no second copy of a tensor") {
+  const Scratch scratch;
+  const std::string path = scratch.path("out");
+  constexpr std::int64_t side = 2000, bytes = 4 * side * side;
+  const Tensor x =
+      reshape(arange(side * side, {.dtype = DType::int32, .device = device()}), {side, side});
+  const auto extra_peak = [&](const auto& work) {
+    reset_peak_memory(device());
+    work();
+    return memory_stats(device()).peak_bytes - memory_stats(device()).live_bytes;
+  };
+  Tensor loaded;
+  const auto check = [&](const auto& save, const auto& load) {
+    CHECK(extra_peak(save) < bytes / 3);
+    loaded = Tensor();
+    CHECK(extra_peak([&] { loaded = load(); }) < bytes / 3);
+    CHECK(all(loaded == transpose(x)).item<bool>());
+  };
+  const LoadOptions there{.device = device()};
+  check([&] { save_npy(path, transpose(x)); }, [&] { return load_npy(path, there); });
+  check([&] { save_npz(path, {{"x", transpose(x)}}); },
+        [&] { return load_npz(path, there).at("x"); });
+  check([&] { save_safetensors(path, {{"x", transpose(x)}}); },
+        [&] { return load_safetensors(path, there).at("x"); });
+
+  save_npy(path, x);
+  std::string fortran = bytes_of(path);
+  fortran.replace(fortran.find("False"), 5, "True ");
+  check([&] { scratch.file(fortran); }, [&] { return load_npy(scratch.path("given"), there); });
+}
+
 TEST_CASE("safetensors files keep every dtype, name and note") {
   const Scratch scratch;
   TensorMap tensors{{"", values({2.5}, Shape())}, {"ü \"/\\\n", values({}, {2, 0})}};
@@ -194,7 +308,8 @@ TEST_CASE("load_safetensors says what is wrong with a file") {
   CHECK_THAT(why("PK\3\4\0\0\10\10 and the rest"s), mentions({"zip", ".pt"}));
   CHECK_THAT(why("\x1f\x8b\10\0\0\0\0\0\0\3"s), mentions({"gzip"}));
   CHECK_THAT(why("version https://git-lfs.github.com/spec/v1\n"), mentions({"git lfs pull"}));
-  CHECK_THAT(why(sample("float8.safetensors")), mentions({"'w'", "F8_E5M2"}));
+  CHECK_THAT(why(one_tensor("F6_E2M3", "[4]", "abc")), mentions({"'w'", "F6_E2M3"}));
+  CHECK_THAT(why(one_tensor("F4", "[3]", "a")), mentions({"'w'", "last byte"}));
   CHECK_THAT(why(safetensors(" []")), mentions({"not a JSON object"}));
   CHECK_THAT(why_not(R"("a")"), mentions({"not valid JSON"}));
   CHECK_THAT(why_not(R"("a":3)"), mentions({"'a'", "dtype"}));
@@ -229,6 +344,7 @@ TEST_CASE("a file that is cut anywhere is refused, and a changed byte throws onl
     }
   };
   damage(load_npy, sample("big_fortran.npy"));
+  damage(load_npz, sample("deflated.npz"));
   damage(load_safetensors, sample("net_data.safetensors"));
 }
 
@@ -257,6 +373,11 @@ TEST_CASE("what cannot be saved or found is an error that leaves nothing behind"
   CHECK_THROWS_WITH(save_safetensors(path, {{"w", Tensor()}}), mentions({"'w'", "unset"}));
   CHECK_THROWS_WITH(save_safetensors(path, {{"__metadata__", x}}), mentions({"reserved"}));
   CHECK_THROWS_WITH(save_safetensors(path, {{"\xff", x}}), mentions({"UTF-8"}));
+  CHECK_THROWS_WITH(save_npz(path, {{"w", Tensor()}}), mentions({"save_npz", "'w'", "unset"}));
+  CHECK_THROWS_WITH(save_npz(path, {{"w", pattern(DType::bfloat16)}}),
+                    mentions({"'w'", "bfloat16"}));
+  CHECK_THROWS_WITH(save_npz(path, {{"\xff", x}}), mentions({"UTF-8"}));
+  CHECK_THROWS_WITH(save_npz(path, {{"a\0b"s, x}}), mentions({"null character"}));
   CHECK_THROWS_AS(save_npy(scratch.path("no/folder"), x), FileError);
   CHECK_THROWS_AS(save_npy(scratch.path("."), x), FileError);
   CHECK_THROWS_WITH(save_npy("", x), mentions({"path is empty"}));

@@ -6,8 +6,10 @@ The tests carry the bytes with them, so they need neither Python nor the source 
 """
 
 import io
+import zipfile
 from collections.abc import Iterator
 
+import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.torch
@@ -19,6 +21,15 @@ NPY_TYPES = "b1 u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8 c8 c16".split()
 TORCH_TYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64
                  float16 bfloat16 float32 float64 complex64""".split()
 
+MINIFLOATS = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "F4": ml_dtypes.float4_e2m1fn,
+}
+
 
 def pattern(kind: str) -> np.ndarray:
     """0 to 5, less 2 if the type has a sign, and plus 0.5i if it is complex."""
@@ -29,6 +40,40 @@ def npy(array: np.ndarray, version: tuple[int, int] | None = None) -> bytes:
     file = io.BytesIO()
     np.lib.format.write_array(file, array, version)
     return file.getvalue()
+
+
+def archives() -> Iterator[tuple[str, bytes]]:
+    arrays = {"größe/w": pattern("f").astype("f4"), "f": np.asfortranarray(COUNTING + 1, ">f4")}
+    for name, save in [("stored", np.savez), ("deflated", np.savez_compressed)]:
+        save(file := io.BytesIO(), np.array(2.5), **arrays)
+        yield f"{name}.npz", file.getvalue()
+
+    # With no room for 32-bit fields, zipfile writes every zip64 record.
+    usual, zipfile.ZIP64_LIMIT = zipfile.ZIP64_LIMIT, 0
+    np.savez(file := io.BytesIO(), np.array(2.5), **arrays)
+    zipfile.ZIP64_LIMIT = usual
+    yield "zip64.npz", file.getvalue()
+
+    x = npy(np.array(2.5))
+    for name, method, members in [
+        ("finder.npz", zipfile.ZIP_STORED, {"a/": b"", "a/x.npy": x, "__MACOSX/a/._x.npy": b"?"}),
+        ("notes.npz", zipfile.ZIP_STORED, {"notes.txt": b"not an array"}),
+        ("twice.npz", zipfile.ZIP_STORED, {"x.npy": x, "x": x}),
+        ("bzip2.npz", zipfile.ZIP_BZIP2, {"x.npy": x}),
+        ("pickle.pt", zipfile.ZIP_STORED, {"model/data.pkl": b"."}),
+    ]:
+        with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+            for member, data in members.items():
+                archive.writestr(zipfile.ZipInfo(member), data, method)
+        yield name, file.getvalue()
+
+    # The value of every code.
+    tables = {}
+    for name, dtype in MINIFLOATS.items():
+        codes = np.arange(16 if name == "F4" else 256, dtype="u1")
+        tables[name] = codes.view(dtype).astype("f4")
+    np.savez_compressed(file := io.BytesIO(), **tables)
+    yield "minifloats.npz", file.getvalue()
 
 
 def training_run() -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
@@ -77,6 +122,7 @@ def samples() -> Iterator[tuple[str, bytes]]:
     yield "float8.safetensors", safetensors.torch.save({"w": torch.ones(2).to(torch.float8_e5m2)})
     for name, state in training_run():
         yield f"net_{name}.safetensors", safetensors.torch.save(state)
+    yield from archives()
 
 
 def lines_of(data: bytes) -> Iterator[str]:
