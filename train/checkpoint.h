@@ -14,6 +14,7 @@
 #include <concepts>
 #include <functional>
 #include <initializer_list>
+#include <set>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -40,8 +41,9 @@ class CheckpointPart {
     } else if constexpr (std::same_as<Plain, Tensor> || std::same_as<Plain, TensorMap>) {
       bind_tensors([&object] { return as_map(object); });
     } else {
-      state_ = [&object] { return object.state(); };
+      state_ = [&object] { return state_of(object); };
       load_ = [&object](const TensorMap& state) { object.load_state(state); };
+      checks_own_state_ = requires { object.load_state(TensorMap(), LoadStateOptions()); };
     }
   }
 
@@ -51,13 +53,33 @@ class CheckpointPart {
   static TensorMap as_map(TensorMap tensors) { return tensors; }
   void bind_tensors(const std::function<TensorMap()>& tensors);
 
+  /// Avoids the copies where it can. The types differ if a derived class has a state() of its own.
+  template <class T>
+  static TensorMap state_of(T& object) {
+    if constexpr (requires {
+                    requires std::same_as<decltype(&T::state), decltype(&T::state_view)>;
+                  }) {
+      return object.state_view();
+    } else {
+      return object.state();
+    }
+  }
+
+  /// It may hold the part's live tensors.
+  TensorMap state() const;
+  /// Copies, on the CPU.
+  TensorMap backup() const;
+
   std::string name_;
   std::function<TensorMap()> state_;
   std::function<void(const TensorMap&)> load_;
+  /// Whether load_state is as strict as spool's own, and so is the judge of what fits.
+  bool checks_own_state_ = false;
 };
 
 /// Saves and restores its parts, and always the random state. With the same build, hardware and
-/// thread count, a run that resumes gives the same bits as one that never stopped.
+/// thread count, a run that resumes gives the same bits as one that never stopped. In a
+/// distributed job one rank may save for all, and each gets its own random state back.
 class Checkpoint {
  public:
   /// The names must differ, not be empty or "random", and hold no '.'.
@@ -68,17 +90,15 @@ class Checkpoint {
   /// on the disk. A full disk is a FileError.
   void save(const std::string& path, const SaveOptions& options = {}) const;
 
-  /// Restores every part, converting device and precision. A file that does not fit is an
-  /// InvalidArgument that lists every name at fault. If it throws, nothing has changed.
+  /// Restores every part, in no fixed order, converting device and precision. A file that does not
+  /// fit is an InvalidArgument that lists every name at fault. If it throws, nothing has changed.
   void load(const std::string& path) const;
   /// Loads the file if there is one, and tells whether there was.
   bool resume(const std::string& path) const;
 
  private:
-  /// Copies on the CPU, under the names that they have in a file.
-  TensorMap state() const;
-
   std::vector<CheckpointPart> parts_;
+  std::set<std::string> names_;
 };
 
 /// One part's state from a checkpoint, on the CPU, for its load_state. A number or a Tensor comes

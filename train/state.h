@@ -17,7 +17,7 @@ struct LoadStateOptions {
 
 /// The names that `load_state` passed over, in alphabetical order.
 struct SkippedState {
-  std::vector<std::string> missing;     ///< Wanted, but not given.
+  std::vector<std::string> missing;     ///< Wanted, but given under none of its names.
   std::vector<std::string> unexpected;  ///< Given, but not wanted.
   /// Given with another shape, or another kind of dtype: boolean, integer, floating or complex.
   std::vector<std::string> mismatched;

@@ -1,5 +1,9 @@
 #include <spool/train/state_transfer.h>
 
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <set>
 #include <utility>
 
 #include <spool/autograd/grad_mode.h>
@@ -19,13 +23,36 @@ bool fits(const Tensor& value, const Tensor& destination) {
   return value.shape() == destination.shape() && is_same_kind(value.dtype(), destination.dtype());
 }
 
-SkippedState find_misfits(const TensorMap& destinations, const TensorMap& values) {
-  SkippedState skipped;
-  for (const auto& [name, destination] : destinations) {
-    if (!values.contains(name)) skipped.missing.push_back(name);
-  }
+struct Write {
+  const std::string* name;
+  Tensor destination;
+  Tensor value;
+};
+
+/// One for each value that fits its destination.
+std::vector<Write> fitting_writes(const TensorMap& destinations, const TensorMap& values) {
+  std::vector<Write> writes;
   for (const auto& [name, value] : values) {
     if (!value.defined()) fail("load_state: '{}' is an unset tensor", name);
+    const auto wanted = destinations.find(name);
+    if (wanted != destinations.end() && fits(value, wanted->second)) {
+      writes.push_back({&name, wanted->second, value});
+    }
+  }
+  return writes;
+}
+
+SkippedState find_misfits(const TensorMap& destinations, const TensorMap& values) {
+  std::set<TieKey> written;
+  for (const Write& write : fitting_writes(destinations, values)) {
+    written.emplace(write.destination);
+  }
+  SkippedState skipped;
+  for (const auto& [name, destination] : destinations) {
+    if (values.contains(name) || written.contains(TieKey(destination))) continue;
+    skipped.missing.push_back(name);
+  }
+  for (const auto& [name, value] : values) {
     const auto wanted = destinations.find(name);
     if (wanted == destinations.end()) {
       skipped.unexpected.push_back(name);
@@ -36,16 +63,9 @@ SkippedState find_misfits(const TensorMap& destinations, const TensorMap& values
   return skipped;
 }
 
-}  // namespace
-
-TensorMap copy_state(const TensorMap& tensors) {
-  TensorMap copies;
-  for (const auto& [name, tensor] : tensors) copies.emplace(name, copy_of(tensor));
-  return copies;
-}
-
-std::string describe_misfits(const TensorMap& destinations, const TensorMap& values) {
-  const auto [missing, unexpected, mismatched] = find_misfits(destinations, values);
+std::string describe(const SkippedState& skipped, const TensorMap& destinations,
+                     const TensorMap& values) {
+  const auto& [missing, unexpected, mismatched] = skipped;
   std::string lines;
   for (const std::string& name : missing) lines += fmt::format("\n  '{}' is missing", name);
   for (const std::string& name : unexpected) lines += fmt::format("\n  '{}' is unexpected", name);
@@ -56,6 +76,105 @@ std::string describe_misfits(const TensorMap& destinations, const TensorMap& val
                          wanted.dtype(), wanted.shape());
   }
   return lines;
+}
+
+/// Whether two values would leave the same bits in a destination of `dtype`.
+bool write_alike(const Tensor& a, const Tensor& b, DType dtype) {
+  if (a.numel() == 0 || TieKey(a) == TieKey(b)) return true;
+  const auto on_host = [dtype](const Tensor& x) {
+    return x.device().is_cpu() ? packed(x, dtype) : copy_of(x, dtype, Device::cpu());
+  };
+  return std::memcmp(on_host(a).raw_data(), on_host(b).raw_data(), a.numel() * size_of(dtype)) == 0;
+}
+
+/// Keeps one write for each set of tied destinations.
+void merge_tied(std::vector<Write>& writes) {
+  std::map<TieKey, Write> firsts;
+  std::erase_if(writes, [&](const Write& write) {
+    const auto [entry, is_new] = firsts.emplace(TieKey(write.destination), write);
+    const Write& first = entry->second;
+    if (!is_new && !write_alike(first.value, write.value, write.destination.dtype())) {
+      fail(
+          "load_state: '{}' and '{}' are one tied tensor, but were given different values; copies "
+          "of a module share their tensors, so construct each layer that needs its own",
+          *first.name, *write.name);
+    }
+    return !is_new;
+  });
+}
+
+/// Makes writes that allocate nothing once they start, and so cannot fail half way, without a copy
+/// of the whole state. A value that is converted on its way to another device passes through a
+/// buffer on its own, which all such values share.
+class Writer {
+ public:
+  explicit Writer(std::vector<Write> writes) : writes_(std::move(writes)) {
+    std::set<const Storage*> overwritten;
+    for (const Write& write : writes_) {
+      check_writable("load_state", write.destination);
+      overwritten.insert(body_of(write.destination).storage.get());
+    }
+    for (auto& [name, destination, value] : writes_) {
+      const bool crosses = value.device() != destination.device();
+      if (overwritten.contains(body_of(value).storage.get()) ||
+          (crosses && !destination.is_contiguous())) {
+        value = copy_of(value, destination.dtype(), destination.device());
+      } else if (needs_buffer(destination, value)) {
+        Tensor& buffer = buffer_for(destination, value);
+        if (buffer.defined() && buffer.numel() >= value.numel()) continue;
+        buffer = Tensor();
+        buffer = allocate({value.numel()}, destination.dtype(), value.device());
+      }
+    }
+  }
+
+  void run() {
+    for (auto& [name, destination, value] : writes_) {
+      if (needs_buffer(destination, value)) {
+        const Tensor converted = view(buffer_for(destination, value), value.shape());
+        copy(converted, value);
+        value = converted;
+      }
+      copy(destination, value);
+      mark_written(destination);
+    }
+  }
+
+ private:
+  static bool needs_buffer(const Tensor& destination, const Tensor& value) {
+    return value.device() != destination.device() &&
+           (value.dtype() != destination.dtype() || !value.is_contiguous());
+  }
+  Tensor& buffer_for(const Tensor& destination, const Tensor& value) {
+    return buffers_[{to_string(value.device()), destination.dtype()}];
+  }
+
+  std::vector<Write> writes_;
+  std::map<std::pair<std::string, DType>, Tensor> buffers_;
+};
+
+}  // namespace
+
+TieKey::TieKey(const Tensor& tensor)
+    : address(reinterpret_cast<std::uintptr_t>(tensor.numel() > 0 ? tensor.raw_data()
+                                                                  : &body_of(tensor))),
+      dtype(tensor.dtype()),
+      layout(tensor.shape().begin(), tensor.shape().end()) {
+  layout.insert(layout.end(), tensor.strides().begin(), tensor.strides().end());
+}
+
+TensorMap copy_state(const TensorMap& tensors) {
+  TensorMap copies;
+  for (const auto& [name, tensor] : tensors) copies.emplace(name, copy_of(tensor));
+  return copies;
+}
+
+std::string describe_misfits(const TensorMap& wanted, const TensorMap& values) {
+  SkippedState skipped = find_misfits(wanted, values);
+  const auto is_master = [](const std::string& name) { return name.ends_with(master_name); };
+  std::erase_if(skipped.missing, is_master);
+  std::erase_if(skipped.unexpected, is_master);
+  return describe(skipped, wanted, values);
 }
 
 std::int64_t read_count(const TensorMap& state, const std::string& name) {
@@ -69,26 +188,12 @@ SkippedState write_state(const TensorMap& destinations, const TensorMap& values,
   SkippedState skipped = find_misfits(destinations, values);
   if (options.strict && !skipped.empty()) {
     fail("load_state: the state does not fit; pass {{.strict = false}} to load all but these:{}",
-         describe_misfits(destinations, values));
+         describe(skipped, destinations, values));
   }
-  std::vector<std::pair<Tensor, Tensor>> writes;
-  for (const auto& [name, value] : values) {
-    const auto wanted = destinations.find(name);
-    if (wanted != destinations.end() && fits(value, wanted->second)) {
-      writes.emplace_back(wanted->second, value);
-    }
-  }
-
-  // All that can fail comes before the first write. The copies also let a value be a destination.
   const NoGrad unrecorded;
-  for (auto& [destination, value] : writes) {
-    check_writable("load_state", destination);
-    value = copy_of(value, destination.dtype(), destination.device());
-  }
-  for (const auto& [destination, value] : writes) {
-    copy(destination, value);
-    mark_written(destination);
-  }
+  std::vector<Write> writes = fitting_writes(destinations, values);
+  merge_tied(writes);
+  Writer(std::move(writes)).run();
   return skipped;
 }
 

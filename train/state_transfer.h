@@ -1,20 +1,38 @@
 // The parts from which each state() and load_state() is made.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include <spool/train/state.h>
 
 namespace spool::detail {
 
+/// The last part of the name under which an optimiser saves its float32 copy of 16-bit weights. A
+/// state may have or lack it, whatever the precision of the weights that it is loaded for.
+inline constexpr const char* master_name = "master_weight";
+
+/// Equal for tied tensors: handles to one tensor, or to the same elements of one memory.
+struct TieKey {
+  explicit TieKey(const Tensor& tensor);
+  auto operator<=>(const TieKey&) const = default;
+
+  std::uintptr_t address;
+  DType dtype;
+  std::vector<std::int64_t> layout;
+};
+
 /// Contiguous copies that need no gradient, each on its original's device.
 TensorMap copy_state(const TensorMap& tensors);
-/// A line for each name that writing `values` into `destinations` would skip, each after a newline.
-std::string describe_misfits(const TensorMap& destinations, const TensorMap& values);
+/// A line for each name that keeps `values` from fitting the state `wanted`, each after a newline.
+/// Master weights that only one of them has are no misfit.
+std::string describe_misfits(const TensorMap& wanted, const TensorMap& values);
 /// The integer scalar of that name in a loaded state. Throws if it is negative.
 std::int64_t read_count(const TensorMap& state, const std::string& name);
-/// Writes each of `values` into the destination of its name. If it throws, nothing was written.
+/// Writes each of `values` into the destination of its name. Tied destinations need a value under
+/// one of their names, and it is an error if two differ. If it throws, nothing was written.
 SkippedState write_state(const TensorMap& destinations, const TensorMap& values,
                          const LoadStateOptions& options);
 

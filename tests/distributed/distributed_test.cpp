@@ -13,10 +13,12 @@
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/train/checkpoint.h>
 #include <spool/train/data/data.h>
 #include <spool/train/distributed/distributed.h>
 #include <spool/train/optim/optim.h>
 
+#include "io/scratch.h"
 #include "support/testing.h"
 
 namespace spool::test {
@@ -266,6 +268,99 @@ TEST_CASE("bad arguments are refused before anything is sent", "[host]") {
   });
 }
 
+/// Whether the ranks' passes, together, give each of the numbers below `count` once.
+bool covers(World& world, const data::Dataset<Tensor>& share, std::int64_t count) {
+  Tensor seen = zeros({count});
+  for (const Tensor& rows : share.batch(5)) seen = index_add(seen, rows, ones({rows.numel()}));
+  return all(world.all_reduce(seen) == 1).item<bool>();
+}
+
+TEST_CASE("the ranks' shards cover the data, whatever their seeds and passes", "[host]") {
+  on_each_rank([](World& world, Device /*place*/) {
+    manual_seed(world.rank());
+    for (const auto& shuffled :
+         {data::range(60).shuffle(), data::range(60).shuffle({.seed = world.rank()})}) {
+      const auto share = world.shard(shuffled);
+      CHECK(covers(world, share, 60));
+      if (world.rank() == 0) shuffled.start().next();
+      CHECK(covers(world, share, 60));
+    }
+    CHECK_THROWS_WITH(world.shard(data::range(60 + world.rank()).shuffle()).start(),
+                      mentions({"out of step", "60 rows", "61 rows"}));
+  });
+}
+
+TEST_CASE("Dataset::shard after shuffles that differ among the ranks is an error", "[host]") {
+  on_each_rank([](World& world, Device /*place*/) {
+    manual_seed(world.rank());
+    const auto share = [&](const auto& all) { return all.shard(world.size(), world.rank()); };
+    CHECK_THROWS_WITH(covers(world, share(data::range(60).shuffle()), 60),
+                      mentions({"different seeds", "World::shard"}));
+    const auto keep = [](const Tensor&) { return true; };
+    CHECK(covers(world, share(data::range(60).shuffle({.seed = 1}).filter(keep)), 60));
+  });
+}
+
+/// The path of a file in rank 0's folder.
+std::string common_path(World& world, const Scratch& scratch) {
+  const std::string own = scratch.path("run");
+  const auto bytes = world.broadcast(tensor(std::vector<std::uint8_t>(own.begin(), own.end())))
+                         .to_vector<std::uint8_t>();
+  return {bytes.begin(), bytes.end()};
+}
+
+TEST_CASE("every rank resumes bit for bit from rank 0's checkpoint") {
+  on_each_rank([](World& world, Device place) {
+    const Scratch scratch;
+    const std::string path = common_path(world, scratch);
+    const auto train = [&](std::int64_t stop) {
+      manual_seed(world.rank());
+      Network model(place);
+      DataParallel parallel(world, model);
+      optim::Adam adam(model.parameters());
+      const auto augment = [](const Tensor& x) { return x + randn_like(x); };
+      const auto batches =
+          world.shard(data::from_tensors(samples(24, place)).shuffle()).map(augment).batch(2);
+      const Checkpoint checkpoint{{"model", model}, {"adam", adam}, {"data", batches}};
+      if (stop < 0) checkpoint.resume(path);
+      for (const Tensor& x : batches) {
+        adam.zero_grad();
+        for (int draw = 0; draw < world.rank(); ++draw) rand({});
+        parallel.backward(model.loss(x * rand_like(x)));
+        adam.step();
+        rand({});
+        if (adam.step_count() != stop) continue;
+        if (world.rank() == 0) checkpoint.save(path);
+        world.barrier();
+      }
+      return std::pair(model.w[0], random_state());
+    };
+    const auto [unbroken, unbroken_random] = train(2);
+    const auto [resumed, resumed_random] = train(-1);
+    CHECK_THAT(resumed, equals(unbroken));
+    CHECK(resumed_random == unbroken_random);
+    world.barrier();
+  });
+}
+
+TEST_CASE("a rank that a checkpoint does not list keeps its own seed", "[host]") {
+  on_each_rank([](World& world, Device /*place*/) {
+    const Scratch scratch;
+    manual_seed(0);
+    const std::string path = common_path(world, scratch);
+    // Rank 0 cannot know of the others' new seeds.
+    manual_seed(world.rank());
+    rand({});
+    const RandomState saved = random_state();
+    if (world.rank() == 0) Checkpoint{}.save(path);
+    world.barrier();
+    rand({});
+    Checkpoint{}.load(path);
+    CHECK(random_state() == saved);
+    world.barrier();
+  });
+}
+
 // failures.sh runs the rest, each of which ends the job.
 
 /// Two steps, before the second of which rank 1 calls `go_wrong`.
@@ -295,6 +390,13 @@ TEST_CASE("a rank throws with buckets under way", "[.][throws_in_backward]") {
 TEST_CASE("a rank catches that, and goes on", "[.][swallows_an_error]") {
   train_until([](Network& model, DataParallel& parallel) {
     CHECK_THROWS(fail_in_backward(model, parallel));
+  });
+}
+
+TEST_CASE("a rank changes its own copy of the model", "[.][drifts]") {
+  train_until([](Network& model, DataParallel& parallel) {
+    model.load_state(Network(model.w[0].device()).state());
+    parallel.backward(model.loss(samples(2, model.w[0].device())));
   });
 }
 

@@ -130,7 +130,8 @@ TEST_CASE("a checkpoint is a safetensors file with these names") {
   for (const auto& [name, tensor] : load_safetensors(path)) names += name + ' ';
   CHECK(names ==
         "best.bias best.weight data.0.shuffle.next_pass data.0.shuffle.pass data.0.shuffle.seed "
-        "data.position data.size loss model.bias model.weight random.draws random.seed "
+        "data.position data.rank data.size data.source_size data.stages "
+        "loss model.bias model.weight random.draws random.seed "
         "sgd.0.momentum_buffer sgd.0.step sgd.group.0.fixed_rate sgd.step ");
 
   nn::Linear other(2, 1);
@@ -182,6 +183,68 @@ TEST_CASE("a checkpoint that does not fit lists every fault, and changes nothing
   }
   CHECK(epoch == 0);
   CHECK(random_state() == RandomState{99, 0});
+}
+
+/// A part of the user's that forwards to one of spool's.
+struct Wrapper {
+  Pipeline numbers = data::range(6).shuffle();
+  TensorMap state() const { return numbers.state(); }
+  void load_state(const TensorMap& state) const { numbers.load_state(state); }
+};
+
+TEST_CASE("a part of the user's is held to its names, apart from those that spool has added") {
+  const Scratch scratch;
+  const std::string path = scratch.path("run");
+  const Wrapper wrapper;
+  const Checkpoint checkpoint{{"own", wrapper}};
+  checkpoint.save(path);
+  TensorMap saved = load_safetensors(path);
+  const auto load_without = [&](const std::string& name) {
+    saved.erase(name);
+    save_safetensors(path, saved, {.metadata = load_safetensors_metadata(path)});
+    checkpoint.load(path);
+  };
+  for (const char* name : {"own.stages", "own.source_size", "own.rank"}) load_without(name);
+  CHECK_THROWS_WITH(load_without("own.size"), mentions({"'own.size' is missing"}));
+}
+
+TEST_CASE("a failed load undoes a part whose state() gives its live tensors") {
+  struct Live {
+    Tensor w = zeros({2});
+    TensorMap state() const { return {{"w", w}}; }
+    void load_state(const TensorMap& state) const { assign(w, state.at("w")); }
+  } const live;
+  struct Refusing {
+    static TensorMap state() { return {{"w", zeros({9})}}; }
+    static void load_state(const TensorMap& /*state*/) { throw InvalidArgument("never"); }
+  } const refusing;
+  const Scratch scratch;
+  const Checkpoint checkpoint{{"live", live}, {"refusing", refusing}};
+  checkpoint.save(scratch.path("run"));
+  live.w += 1;
+  CHECK_THROWS_WITH(checkpoint.load(scratch.path("run")), mentions({"'refusing'", "never"}));
+  CHECK_THAT(live.w, equals(ones({2})));
+}
+
+TEST_CASE("saving copies nothing, loading holds one copy at most, and neither keeps any") {
+  const Scratch scratch;
+  const std::string path = scratch.path("run");
+  nn::Linear layer(200, 200);
+  optim::Adam adam(layer.parameters());
+  backward(sum(layer(ones({200}))));
+  adam.step();
+  const Tensor other = zeros({200, 200});
+  const Checkpoint checkpoint{{"adam", adam}, {"model", layer}, {"other", other}};
+  const auto copies_of_a_weight = [](const auto& work) {
+    const std::int64_t before = memory_stats().live_bytes;
+    reset_peak_memory();
+    work();
+    CHECK(memory_stats().live_bytes == before);
+    return static_cast<double>(memory_stats().peak_bytes - before) / (4 * 200 * 200);
+  };
+  CHECK(copies_of_a_weight([&] { checkpoint.save(path); }) < 0.1);
+  CHECK(copies_of_a_weight([&] { checkpoint.load(path); }) < 4.1);
+  CHECK(copies_of_a_weight([&] { load_checkpoint_part(path, "model"); }) < 1.1);
 }
 
 TEST_CASE("other files, versions and names are refused") {
@@ -323,6 +386,84 @@ TEST_CASE("every kind of pipeline resumes from every position") {
       CHECK(read(copies[i], all) == read(originals[i], all));
     }
   }
+}
+
+bool keep_all(const Tensor& /*x*/) { return true; }
+
+TEST_CASE("a state from within a pass is refused by any other pipeline") {
+  const Pipeline rows = data::range(100);
+  const Pipeline kept = rows.filter(keep_all);
+  const auto length = [](const Tensor& x) { return x.item<std::int64_t>(); };
+  const auto buckets = [&](std::int64_t boundary) {
+    return rows.bucket_by_length(length, {boundary}, 4).map([](const data::Padded& batch) {
+      return batch.values;
+    });
+  };
+  const std::pair<Pipeline, Pipeline> changes[] = {
+      {kept.batch(4), kept.batch(16)},
+      {kept.batch(4), kept.batch(4).batch(2)},
+      {kept.shard(2, 0), kept.shard(3, 0)},
+      {kept, data::range(99).filter(keep_all)},
+      {rows.batch(34), rows.batch(40)},
+      {rows.repeat().batch(4), rows.repeat().batch(5)},
+      {rows.shuffle().batch(10), data::range(95).shuffle().batch(10)},
+      {rows.shuffle().batch(10), rows.batch(10).shuffle()},
+      {rows.shuffle({.buffer = 5}), rows.shuffle({.buffer = 6})},
+      {buckets(10), buckets(20)}};
+  for (const auto& [saved, changed] : changes) {
+    changed.load_state(saved.state());
+    auto reader = saved.start();
+    reader.next();
+    CHECK_THROWS_WITH(changed.load_state(saved.state()), mentions({"only between passes"}));
+  }
+}
+
+TEST_CASE("a position past the end of a pass of unknown size is an error") {
+  int limit = 100;
+  const Pipeline small =
+      data::range(100).filter([&](const Tensor& x) { return x.item<int>() < limit; });
+  TensorMap state = small.state();
+  assign(state.at("position"), 40);
+  limit = 40;
+  small.load_state(state);
+  CHECK(read(small, 1).empty());
+  limit = 39;
+  small.load_state(state);
+  CHECK_THROWS_WITH(read(small, 1), mentions({"after 40 elements", "fewer"}));
+}
+
+TEST_CASE("a state that has no record of its stages resumes where it was") {
+  // As the first release wrote it after three batches, and went on.
+  const auto count = [](std::uint64_t n) { return tensor({n}, {}); };
+  const TensorMap stored{{"position", tensor<std::int64_t>({3}, {})},
+                         {"size", tensor<std::int64_t>({-1}, {})},
+                         {"0.shuffle.seed", count(7)},
+                         {"0.shuffle.pass", count(0)},
+                         {"0.shuffle.next_pass", count(1)},
+                         {"1.filter.seed", count(8121365371091678313)},
+                         {"1.filter.pass", count(0)},
+                         {"1.filter.next_pass", count(1)}};
+  const Pipeline batches = data::range(12).shuffle().filter(keep_all).batch(2);
+  CHECK(batches.load_state(stored).empty());
+  CHECK(read(batches, 9) == Numbers{8, 0, 11, 5, 3, 9});
+}
+
+TEST_CASE("starting a pass by its number goes on from a loaded position in that pass") {
+  const Pipeline numbers = data::range(6).shuffle();
+  Numbers first, rest, resumed;
+  auto reader = numbers.start(3);
+  read(reader, 2, first);
+  const TensorMap state = numbers.state();
+  read(reader, 9, rest);
+  numbers.load_state(state);
+  reader = numbers.start(3);
+  read(reader, 9, resumed);
+  CHECK(resumed == rest);
+
+  numbers.load_state(state);
+  reader = numbers.start(4);
+  read(reader, 9, resumed);
+  CHECK(resumed.size() == 4 + 6);
 }
 
 TEST_CASE("resuming does not compute the elements that it skips") {

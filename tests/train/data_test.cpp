@@ -6,6 +6,7 @@
 #include <memory>
 #include <set>
 #include <thread>
+#include <variant>
 
 #include <spool/spool.h>
 
@@ -188,6 +189,107 @@ TEST_CASE("a shuffle with a buffer looks only that far ahead") {
   CHECK(order != sorted(order));
   CHECK(std::set(order.begin(), order.end()).size() == 50);
   for (int i = 0; i < 50; ++i) CHECK(order[i] < i + 3);
+}
+
+// Writing to elements
+
+/// Checks that the tensor which `find` picks out of each element is 8 on every pass, wherever it is
+/// halved in place.
+template <class T, class Find>
+void check_writes_stay_local(const data::Dataset<T>& source, Find find) {
+  const auto halve = [=](const T& element) {
+    find(element) /= 2;
+    return element;
+  };
+  const auto halve_and_keep = [=](const T& element) { return find(halve(element)).defined(); };
+  for (int pass = 0; pass < 2; ++pass) {
+    for (const T& element : source.map(halve)) CHECK(find(element).template item<int>() == 4);
+    all(source.filter(halve_and_keep));
+    for (const T& element : source.repeat(2).prefetch(2)) {
+      CHECK(find(halve(element)).template item<int>() == 4);
+    }
+  }
+}
+
+Tensor eights(const Shape& shape = {}) { return full(shape, 8, {.device = device()}); }
+
+TEST_CASE("a write to an element changes nothing else, whatever the source") {
+  const auto itself = [](const Tensor& x) { return x; };
+  const Tensor table = eights({3});
+  const Tensor one = eights();
+  const auto row = [&](std::int64_t i) { return select(table, 0, i); };
+  const auto same = [&] { return std::optional(one); };
+  for (const auto& source : {data::from_tensors(table), data::from_tensors(table).batch(1),
+                             data::from_vector(Tensors{one, one}).copy_to(device()),
+                             count_to(3).map(row), data::from_generator(same).take(2)}) {
+    check_writes_stay_local(source, itself);
+  }
+  CHECK_THAT(table, equals(eights({3})));
+  CHECK_THAT(one, equals(eights()));
+}
+
+TEST_CASE("a write to an element changes nothing else, wherever the element holds the tensor") {
+  const auto check = [](auto element, auto find) {
+    check_writes_stay_local(data::from_vector(std::vector{element}), find);
+  };
+  struct NoFields {
+    int label = 0;
+    std::string name;
+    Tensor views[2];
+    std::optional<Example> example;
+    unsigned flag : 1;
+  };
+  check(Example{eights(), Tensor()}, [](const auto& e) { return e.image; });
+  check(TensorMap{{"x", eights()}}, [](const auto& map) { return map.at("x"); });
+  check(std::pair(1, Tensors{eights()}), [](const auto& pair) { return pair.second[0]; });
+  check(std::variant<int, Tensor>(eights()), [](const auto& v) { return std::get<Tensor>(v); });
+  check(csr_from_dense(eights({1, 1})), [](const CsrMatrix& s) { return s.values(); });
+  const NoFields plain{0, "", {Tensor(), eights()}, Example{eights(), Tensor()}, 0};
+  check(plain, [](const NoFields& e) { return e.views[1]; });
+  check(plain, [](const NoFields& e) { return e.example->image; });
+}
+
+TEST_CASE("types that a pipeline cannot see into pass through it") {
+  struct Derived : Example {
+    int label = 0;
+  };
+  struct Constant {
+    const Tensor x;
+  };
+  struct Tree {
+    std::vector<Tree> children;
+    std::filesystem::path path;
+    std::vector<bool> flags;
+  };
+  const auto make = [](std::int64_t) {
+    return std::tuple(Derived(), Constant(), Tree{{Tree()}, "a/b", {true}}, data::range(1));
+  };
+  CHECK(count_to(1).map(make).start().next().has_value());
+}
+
+TEST_CASE("a generator may fill the same buffer again and again") {
+  const Tensor buffer = zeros({}, {.dtype = DType::int64});
+  const auto refill = [&] { return std::optional(buffer += 1); };
+  CHECK(rows(data::from_generator(refill).take(3).batch(3)) == Rows{{1, 2, 3}});
+}
+
+TEST_CASE("a tensor that nothing else holds is not copied, and a filter holds only indices") {
+  const void* made = nullptr;
+  const auto make = [&](std::int64_t) {
+    Tensor x = ones({2, 2});
+    made = x.raw_data();
+    return x;
+  };
+  const auto flat = [](const Tensor& x) { return flatten(x); };
+  const Tensor delivered = all(count_to(1).map(make).map(flat)).at(0);
+  CHECK(delivered.raw_data() == made);
+
+  const auto kept =
+      data::from_tensors(ones({100, 1000})).filter([](const Tensor&) { return true; });
+  const std::int64_t before = memory_stats().live_bytes;
+  auto reader = kept.shuffle().start();
+  reader.next();
+  CHECK(memory_stats().live_bytes == before);
 }
 
 // Batches

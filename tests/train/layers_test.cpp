@@ -320,5 +320,23 @@ TEST_CASE("layers name what is wrong with their sizes and inputs") {
   CHECK_THROWS_WITH(nn::xavier_uniform(ones({3})), mentions({"xavier_uniform", "two axes"}));
 }
 
+TEST_CASE("NaN in padded keys reaches neither attention's output nor its parameters") {
+  nn::MultiheadAttention attention(4, 2);
+  attention.cast_to(DType::float64);
+  attention.move_to(device());
+  const Tensor is_padding = values({0, 0, 1}, {1, 3}, DType::boolean);
+  const Tensor query = normal({2, 1, 4});
+  const Tensor memory = normal({3, 1, 4});
+  const auto results = [&](double filler) {
+    const Tensor padded = where(reshape(is_padding, {3, 1, 1}), filler, memory);
+    const Tensor y = attention(query, padded, padded, {.key_padding_mask = is_padding});
+    Tensors all = grad(sum(y * y), attention.parameters());
+    all.push_back(detach(y));
+    for (Tensor& x : all) x = flatten(x);
+    return concat(all);
+  };
+  CHECK_THAT(results(nan), close_to(results(1), 1e-14));
+}
+
 }  // namespace
 }  // namespace spool::test

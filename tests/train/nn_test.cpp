@@ -293,5 +293,72 @@ TEST_CASE("layers refuse sizes and options that make no sense") {
   CHECK_THROWS_WITH(net.at(2), mentions({"position 2", "2 layers"}));
 }
 
+TEST_CASE("a tied weight loads from any one of its names, and not from values that differ") {
+  std::vector<nn::Linear> layers(12, nn::Linear(2, 1, {.bias = false}));
+  Listing stack([&](nn::Members& members) { members.children("layers", layers); });
+  stack.move_to(device());
+  const TensorMap before = stack.state();
+  TensorMap state = before;
+  state["layers.7.weight"] = tensor<float>({1, 2}, {1, 2});
+  for (const bool strict : {true, false}) {
+    CHECK_THROWS_WITH(stack.load_state(state, {.strict = strict}),
+                      mentions({"'layers.0.weight'", "'layers.7.weight'", "tied"}));
+  }
+  check_state(stack, before);
+
+  CHECK(stack.load_state({{"layers.7.weight", values({nan, 2}, {1, 2})}}).empty());
+  CHECK_THAT(layers[0].weight, equals(values({nan, 2}, {1, 2}, DType::float32)));
+  CHECK(stack.load_state(stack.state()).empty());
+  CHECK(stack.load_state({}, {.strict = false}).missing.size() == 12);
+}
+
+TEST_CASE("two handles to the same elements are tied, also after a cast") {
+  const Tensor a = zeros({2});
+  const Tensor b = detach(a);
+  Listing both([&](nn::Members& members) {
+    members.buffer("a", a);
+    members.buffer("b", b);
+  });
+  both.cast_to(DType::float64);
+  CHECK_THROWS_WITH(both.load_state({{"a", values({1, 2})}, {"b", values({3, 4})}}),
+                    mentions({"tied"}));
+  both.load_state({{"a", values({1, 2})}});
+  CHECK_THAT(b, equals(values({1, 2})));
+}
+
+TEST_CASE("load_state makes no copy of the whole state") {
+  std::vector<nn::Linear> layers;
+  while (layers.size() < 8) layers.emplace_back(64, 64);
+  Listing stack([&](nn::Members& members) { members.children("layers", layers); });
+  const TensorMap saved = stack.state();
+  stack.move_to(device());
+  stack.cast_to(GENERATE(DType::float32, DType::bfloat16));
+  optim::Adam adam(stack.parameters());
+  const TensorMap saved_adam = adam.state();
+  adam.load_state(saved_adam);
+
+  const std::int64_t one_weight = saved.at("layers.0.weight").numel() * size_of(DType::float32);
+  for (const Device watched : {Device::cpu(), device()}) {
+    reset_peak_memory(watched);
+    const std::int64_t before = memory_stats(watched).live_bytes;
+    stack.load_state(saved);
+    adam.load_state(saved_adam);
+    CHECK(memory_stats(watched).peak_bytes - before <= one_weight);
+  }
+  for (const auto& [name, tensor] : stack.state()) {
+    CHECK_THAT(tensor, equals(astype(saved.at(name), tensor.dtype())));
+  }
+}
+
+TEST_CASE("a cast keeps a parameter's hooks, and a graph from before it throws") {
+  nn::Linear layer(1, 1);
+  register_hook(layer.bias, [](const Tensor& gradient) { return gradient * 3; });
+  const Tensor stale = sum(layer.bias);
+  layer.cast_to(DType::float64);
+  CHECK_THROWS_WITH(backward(stale), mentions({"moved or cast"}));
+  backward(sum(layer.bias));
+  CHECK_THAT(layer.bias.grad(), equals(values({3})));
+}
+
 }  // namespace
 }  // namespace spool::test

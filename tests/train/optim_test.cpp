@@ -528,5 +528,27 @@ TEST_CASE("optimisers and schedules refuse what they cannot use") {
   CHECK_THROWS_WITH(Lbfgs({w}).step([] { return ones({2}); }), mentions({"shape [2]"}));
 }
 
+TEST_CASE("each of a thousand parameters may have a group of its own") {
+  Tensors weights;
+  while (weights.size() < 1000) weights.push_back(leaf({0}));
+  optim::Sgd sgd(weights);
+  for (int i = 999; i >= 0; --i) sgd.add_group({weights[i]}, {.learning_rate = i});
+  backward(sum(concat(weights)));
+  sgd.step();
+  CHECK_THAT(concat(weights), equals(-arange(1000, {.dtype = DType::float64, .device = device()})));
+}
+
+TEST_CASE("two leaves in one memory, and an optimiser that was moved, are errors") {
+  const Tensor w = leaf({1});
+  const Tensor twin = detach(w).set_requires_grad(true);
+  CHECK_THROWS_WITH(optim::Sgd({w, twin}), mentions({"0 and 1", "same memory"}));
+  CHECK_THROWS_WITH(optim::Lbfgs({w, twin}), mentions({"0 and 1", "same memory"}));
+
+  const auto first = std::make_unique<optim::Sgd>(Tensors{w});
+  optim::ReduceOnPlateau plateau(*first);
+  const optim::Sgd second = std::move(*first);
+  CHECK_THROWS_WITH(plateau.step(1), mentions({"moved"}));
+}
+
 }  // namespace
 }  // namespace spool::test

@@ -3,6 +3,9 @@
 // Nothing in a pipeline is recorded. Random draws inside the functions given to it depend only on
 // the stage's seed, the pass and the element's index, and not on threads. A stage with no seed of
 // its own takes one draw of the random state when it is built.
+//
+// Every element owns its tensors, so a function or a loop may write to them. A tensor that a source
+// or a function would share with anything else is copied, unless it needs a gradient.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +18,7 @@
 #include <spool/core/options.h>
 #include <spool/train/data/plan.h>
 #include <spool/train/data/structure.h>
+#include <spool/train/data/unshare.h>
 
 namespace spool::data {
 
@@ -93,6 +97,12 @@ auto call(F& f, T&& value) {
 }
 
 template <class T>
+std::unique_ptr<Box> box_unshared(T value) {
+  unshare(value);
+  return box(std::move(value));
+}
+
+template <class T>
 std::vector<T> take_values(Items& items) {
   std::vector<T> values;
   values.reserve(items.size());
@@ -115,7 +125,9 @@ class [[nodiscard]] Dataset {
   auto map(F f, const MapOptions& options = {}) const {
     using Result = decltype(detail::call(f, std::declval<T>()));
     auto transform = [f = std::move(f)](detail::Item& item) mutable {
-      return detail::Item(detail::box(detail::call(f, std::move(item.value<T>()))));
+      Result result = detail::call(f, std::move(item.value<T>()));
+      item = {};  // What the result shares only with the input needs no copy.
+      return detail::Item(detail::box_unshared(std::move(result)));
     };
     return Dataset<Result>(detail::map(plan_, std::move(transform), options.workers, options.seed));
   }
@@ -198,7 +210,8 @@ class [[nodiscard]] Dataset {
 
   /// Begins the next pass. Its threads queue device work on the streams that are current now.
   Reader<T> start() const { return Reader<T>(detail::Run(plan_, std::nullopt)); }
-  /// Begins the pass of that number, counted from 0. Later passes follow.
+  /// Begins the pass of that number, counted from 0, or goes on with it if a state from within it
+  /// has been loaded. Later passes follow.
   Reader<T> start(std::uint64_t pass) const { return Reader<T>(detail::Run(plan_, pass)); }
 
   /// The stages' seeds and counts of passes, and how many elements the pass that is under way has
@@ -207,7 +220,8 @@ class [[nodiscard]] Dataset {
   /// The next pass goes on from the saved position, or is the one that would have come next. A
   /// pass that is under way jumps to that position, or ends if the state has none. The functions
   /// in the pipeline must carry nothing over from one element to the next, except a generator
-  /// within a pass. If it throws, nothing has changed.
+  /// within a pass. A state from within a pass fits only a dataset with the same stages and sizes.
+  /// If it throws, nothing has changed.
   SkippedState load_state(const TensorMap& state, const LoadStateOptions& options = {}) const {
     return detail::load_state(plan_, state, options);
   }

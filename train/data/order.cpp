@@ -31,13 +31,18 @@ Plan filter(Plan input, std::function<bool(Item&)> keep) {
                               index = std::int64_t{0}]() mutable {
       while (Item item = source->next()) {
         const RandomScope draws(element_state(key, index++));
-        if (keep(item)) return item;
+        if (!keep(item)) continue;
+        item.unload();
+        return item;
       }
       return Item();
     });
   };
   return make_stage({std::move(input)}, extent, std::move(open),
-                    {.draws_as = "filter", .seed = settle_seed(std::nullopt)});
+                    {.draws_as = "filter",
+                     .seed = settle_seed(std::nullopt),
+                     .signature = "filter",
+                     .orders = true});
 }
 
 Plan shuffle(Plan input, Seed seed, std::optional<std::int64_t> buffer) {
@@ -61,7 +66,10 @@ Plan shuffle(Plan input, Seed seed, std::optional<std::int64_t> buffer) {
     });
   };
   return make_stage({std::move(input)}, extent, open,
-                    {.draws_as = "shuffle", .seed = settle_seed(seed)});
+                    {.draws_as = "shuffle",
+                     .seed = settle_seed(seed),
+                     .signature = buffer ? fmt::format("shuffle(buffer {})", capacity) : "shuffle",
+                     .orders = true});
 }
 
 Plan group(const char* op, Plan input, std::int64_t size, bool drop_last) {
@@ -75,7 +83,10 @@ Plan group(const char* op, Plan input, std::int64_t size, bool drop_last) {
       return std::ssize(items) < (drop_last ? size : 1) ? Item() : Item(box(std::move(items)));
     });
   };
-  return make_stage({std::move(input)}, extent, open, {.can_seek = true});
+  return make_stage(
+      {std::move(input)}, extent, open,
+      {.can_seek = true,
+       .signature = fmt::format("batch({}{})", size, drop_last ? ", drop_last" : "")});
 }
 
 Plan bucket(Plan input, std::function<std::int64_t(Item&)> length, const Shape& boundaries,
@@ -103,7 +114,11 @@ Plan bucket(Plan input, std::function<std::int64_t(Item&)> length, const Shape& 
     });
   };
   return make_stage({std::move(input)}, extent, std::move(open),
-                    {.draws_as = "bucket_by_length", .seed = settle_seed(std::nullopt)});
+                    {.draws_as = "bucket_by_length",
+                     .seed = settle_seed(std::nullopt),
+                     .signature = fmt::format("bucket_by_length({}, {}{})", boundaries, size,
+                                              drop_last ? ", drop_last" : ""),
+                     .orders = true});
 }
 
 Plan take(Plan input, std::int64_t count) {
@@ -117,7 +132,8 @@ Plan take(Plan input, std::int64_t count) {
                          return left-- > 0 ? source->next() : Item();
                        });
   };
-  return make_stage({std::move(input)}, extent, open, {.can_seek = true});
+  return make_stage({std::move(input)}, extent, open,
+                    {.can_seek = true, .signature = fmt::format("take({})", count)});
 }
 
 Plan repeat(Plan input, std::optional<std::int64_t> count) {
@@ -145,10 +161,12 @@ Plan repeat(Plan input, std::optional<std::int64_t> count) {
       return item;
     });
   };
-  return make_stage({std::move(input)}, extent, open, {.can_seek = period > 0});
+  return make_stage(
+      {std::move(input)}, extent, open,
+      {.can_seek = period > 0, .signature = count ? fmt::format("repeat({})", *count) : "repeat"});
 }
 
-Plan shard(Plan input, std::int64_t count, std::int64_t index) {
+Plan shard(Plan input, std::int64_t count, std::int64_t index, Agree agree) {
   check_at_least("shard", "the count", count, 1);
   if (index < 0 || index >= count)
     fail("shard: the index is {}, but must be in [0, {})", index, count);
@@ -163,7 +181,10 @@ Plan shard(Plan input, std::int64_t count, std::int64_t index) {
       return item;
     });
   };
-  return make_stage({std::move(input)}, extent, open, {.can_seek = true});
+  return make_stage({std::move(input)}, extent, open,
+                    {.can_seek = true,
+                     .signature = fmt::format("shard({})", count),
+                     .sharding = Sharding{count, index, std::move(agree)}});
 }
 
 Plan zip(std::vector<Plan> inputs) {
@@ -187,7 +208,7 @@ Plan zip(std::vector<Plan> inputs) {
       return Item(box(std::move(items)));
     });
   };
-  return make_stage(std::move(inputs), extent, open, {.can_seek = true});
+  return make_stage(std::move(inputs), extent, open, {.can_seek = true, .signature = "zip"});
 }
 
 }  // namespace spool::data::detail

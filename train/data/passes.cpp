@@ -1,9 +1,13 @@
 // Beginning passes, and saving and restoring how far they have got.
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include <spool/autograd/grad_mode.h>
+#include <spool/core/fork.h>
+#include <spool/train/data/shards.h>
 #include <spool/train/data/stage.h>
+#include <spool/train/ranks.h>
 #include <spool/train/state_transfer.h>
 
 namespace spool::data::detail {
@@ -21,32 +25,20 @@ struct Reading {
 
 namespace {
 
+using spool::detail::is_other_rank;
 using spool::detail::read_count;
 
 /// Stands for no position, and for no known size.
 constexpr std::int64_t none = -1;
 
 /// Guards every stage's history.
-constinit std::mutex history_mutex;
-
-/// The stage and all that feed it, each once, from the sources on.
-void collect(const Stage& stage, std::vector<const Stage*>& stages) {
-  if (std::ranges::find(stages, &stage) != stages.end()) return;
-  for (const Plan& input : stage.inputs()) collect(*input, stages);
-  stages.push_back(&stage);
-}
-
-std::vector<const Stage*> stages_of(const Plan& plan) {
-  std::vector<const Stage*> stages;
-  collect(*plan, stages);
-  return stages;
-}
+constinit spool::detail::ForkSafeMutex history_mutex;
 
 /// The stages that draw random numbers, each with the start of its names in a state. The others
 /// have no state, so that `prefetch` or `copy_to` may come and go between a save and a load.
 std::vector<std::pair<const Stage*, std::string>> drawing_stages(const Plan& plan) {
   std::vector<std::pair<const Stage*, std::string>> named;
-  for (const Stage* stage : stages_of(plan)) {
+  for (const Stage* stage : stages_of(*plan)) {
     if (const char* name = stage->traits().draws_as) {
       named.emplace_back(stage, fmt::format("{}.{}.", named.size(), name));
     }
@@ -76,10 +68,13 @@ std::shared_ptr<Reading> current_reading(const Stage& root) {
 std::shared_ptr<Reading> begin_reading(const Plan& plan, std::optional<std::uint64_t> number) {
   const auto reading = std::make_shared<Reading>();
   reading->root = plan.get();
-  const std::lock_guard lock(history_mutex);
+  std::unique_lock lock(history_mutex);
   std::optional<Bookmark> bookmark = std::exchange(plan->history().bookmark, std::nullopt);
-  if (number) bookmark.reset();
-  for (const Stage* stage : stages_of(plan)) {
+  const auto is_of_another_pass = [&](const auto& entry) { return entry.second.pass != *number; };
+  if (number && bookmark && std::ranges::any_of(bookmark->keys, is_of_another_pass)) {
+    bookmark.reset();
+  }
+  for (const Stage* stage : stages_of(*plan)) {
     History& history = stage->history();
     std::erase_if(history.readings, [](const auto& handle) { return handle.expired(); });
     history.readings.push_back(reading);
@@ -92,7 +87,67 @@ std::shared_ptr<Reading> begin_reading(const Plan& plan, std::optional<std::uint
     reading->keys = std::move(bookmark->keys);
     reading->position = bookmark->position;
   }
+
+  // The other ranks may be slow to come, so the lock is not held meanwhile.
+  const PassKeys own = reading->keys;
+  lock.unlock();
+  const PassKeys agreed = align_shards(*plan, own, bookmark.has_value());
+  lock.lock();
+  for (const auto& [stage, key] : agreed) {
+    reading->keys[stage] = key;
+    PassKey& next = stage->history().next;
+    next = {key.seed, bookmark ? next.pass : key.pass + 1};
+  }
   return reading;
+}
+
+/// A cursor from the pass's first element on. Where the size is unknown, only reading the element
+/// before it shows that a loaded position lies within the pass.
+CursorPtr open_checked(const Stage& stage, const Pass& pass) {
+  const Extent extent = stage.extent();
+  if (pass.first == 0 || extent.size || extent.is_endless) return stage.open(pass);
+  return make_cursor(pass, [input = stage.open(pass.from(pass.first - 1)), position = pass.first,
+                            is_checked = false]() mutable {
+    if (!std::exchange(is_checked, true) && !input->next()) {
+      fail(
+          "Dataset: the loaded state is from after {} elements, but this pass has fewer; the data "
+          "and the pipeline can change only between passes",
+          position);
+    }
+    return input->next();
+  });
+}
+
+/// Throws unless a position in the `saved` pass means the same in the `present` one.
+void check_same_pass(const Stage& stage, const TensorMap& saved, const TensorMap& present) {
+  const auto number = [](const TensorMap& state, const char* name) {
+    return state.at(name).item<std::int64_t>();
+  };
+  const auto differs = [&](const char* name) {
+    return number(saved, name) != number(present, name);
+  };
+  const auto refuse = [](const std::string& difference) {
+    fail(
+        "load_state: the state is from within a pass {}; the data, the stages and the batch size "
+        "can change only between passes",
+        difference);
+  };
+  const auto text = [&](const TensorMap& state, const char* name) {
+    return number(state, name) == none ? "unknown" : std::to_string(number(state, name));
+  };
+  if (differs("size")) {
+    refuse(fmt::format("whose size is {}, but this dataset's is {}", text(saved, "size"),
+                       text(present, "size")));
+  }
+  // Ranks may each have data of their own.
+  if (differs("source_size") && !is_other_rank(number(saved, "rank"))) {
+    refuse(fmt::format("over {} rows, but this dataset has {}", text(saved, "source_size"),
+                       text(present, "source_size")));
+  }
+  if (differs("stages")) {
+    refuse(fmt::format("through other stages, or other arguments to them, than this dataset's: {}",
+                       describe_stages(stage)));
+  }
 }
 
 bool has_bookmark(const Plan& plan) {
@@ -106,7 +161,7 @@ Run::Run(Plan plan, std::optional<std::uint64_t> number)
     : plan_(std::move(plan)), reading_(begin_reading(plan_, number)) {
   const Pass pass{.keys = reading_->keys, .first = reading_->position};
   const NoGrad unrecorded;
-  CursorPtr cursor = make_cursor(pass, [input = plan_->open(pass)] {
+  CursorPtr cursor = make_cursor(pass, [input = open_checked(*plan_, pass)] {
     Item item = input->next();
     if (item) item.open();
     return item;
@@ -134,7 +189,10 @@ TensorMap state(const Plan& plan) {
   std::optional<Bookmark> place = plan->history().bookmark;
   if (const auto reading = current_reading(*plan)) place = {reading->keys, reading->position};
   TensorMap state{{"position", tensor({place ? place->position : none}, {})},
-                  {"size", tensor({known_size(plan).value_or(none)}, {})}};
+                  {"size", tensor({known_size(plan).value_or(none)}, {})},
+                  {"source_size", tensor({source_size(*plan)}, {})},
+                  {"stages", tensor({spool::detail::digest_of(describe_stages(*plan))}, {})},
+                  {"rank", tensor<std::int64_t>({spool::detail::membership().rank}, {})}};
   for (const auto& [stage, prefix] : drawing_stages(plan)) {
     const PassKey next = stage->history().next;
     state[prefix + "seed"] = tensor({next.seed}, {});
@@ -145,30 +203,32 @@ TensorMap state(const Plan& plan) {
 }
 
 SkippedState load_state(const Plan& plan, const TensorMap& state, const LoadStateOptions& options) {
-  const TensorMap loaded = detail::state(plan);
-  SkippedState skipped = spool::detail::write_state(loaded, state, options);
+  const TensorMap present = detail::state(plan);
+  // The first states had none of these three, and in a job they were rank 0's.
+  TensorMap given = state;
+  given.emplace("source_size", present.at("source_size"));
+  given.emplace("stages", present.at("stages"));
+  given.emplace("rank", tensor<std::int64_t>({0}, {}));
+  const TensorMap loaded = spool::detail::copy_state(present);
+  SkippedState skipped = spool::detail::write_state(loaded, given, options);
   std::optional<Bookmark> bookmark;
   if (loaded.at("position").item<std::int64_t>() != none) {
     bookmark = {{}, read_count(loaded, "position")};
-    const auto saved_size = loaded.at("size").item<std::int64_t>();
-    const std::int64_t size = known_size(plan).value_or(none);
-    if (saved_size != size) {
-      const auto text = [](std::int64_t n) { return n == none ? "unknown" : std::to_string(n); };
-      fail(
-          "load_state: the state is from within a pass whose size is {}, but this dataset's is {}; "
-          "the data and the batch size can change only between passes",
-          text(saved_size), text(size));
-    }
+    check_same_pass(*plan, loaded, present);
   }
 
+  const bool is_from_other_rank = is_other_rank(loaded.at("rank").item<std::int64_t>());
+  const std::set<const Stage*> common = stages_before_shards(*plan);
   const std::lock_guard lock(history_mutex);
   if (const auto reading = current_reading(*plan)) reading->status = Reading::displaced;
   for (const auto& [stage, prefix] : drawing_stages(plan)) {
     const auto read = [&](const char* field) {
       return loaded.at(prefix + field).item<std::uint64_t>();
     };
-    stage->history().next = {read("seed"), read("next_pass")};
-    if (bookmark) bookmark->keys[stage] = {read("seed"), read("pass")};
+    PassKey& next = stage->history().next;
+    const bool keeps_own_seed = is_from_other_rank && !common.contains(stage);
+    next = {keeps_own_seed ? next.seed : read("seed"), read("next_pass")};
+    if (bookmark) bookmark->keys[stage] = {next.seed, read("pass")};
   }
   plan->history().bookmark = std::move(bookmark);
   return skipped;

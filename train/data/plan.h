@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -59,6 +60,8 @@ class Item {
   explicit operator bool() const { return box_ != nullptr || table_ != nullptr; }
   /// Reads the row, if that is still to do.
   void load();
+  /// Forgets a row that has been read, so that only its index is held.
+  void unload();
   /// The contents, safe to use on this thread's current streams.
   Box& open();
   template <class T>
@@ -84,6 +87,8 @@ using Seed = std::optional<std::uint64_t>;
 using Transform = std::function<Item(Item&)>;
 /// Gives one pass's items, and then an empty one.
 using Generator = std::function<Item()>;
+/// Replaces numbers by rank 0's, once all ranks have come with the same description.
+using Agree = std::function<void(const std::string& description, std::span<std::uint64_t> numbers)>;
 
 Plan read_table(std::shared_ptr<const Table> table, std::int64_t size);
 Plan generate(std::function<Generator()> start);
@@ -97,7 +102,8 @@ Plan bucket(Plan input, std::function<std::int64_t(Item&)> length, const Shape& 
             std::int64_t size, bool drop_last);
 Plan take(Plan input, std::int64_t count);
 Plan repeat(Plan input, std::optional<std::int64_t> count);
-Plan shard(Plan input, std::int64_t count, std::int64_t index);
+/// With `agree`, the ranks settle on one order of the input at the start of each pass.
+Plan shard(Plan input, std::int64_t count, std::int64_t index, Agree agree = {});
 Plan zip(std::vector<Plan> inputs);
 Plan prefetch(Plan input, std::int64_t depth);
 Plan copy_to(Plan input, Device device, void (*find)(Item&, Residents&));

@@ -2,6 +2,7 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/create.h>
+#include <spool/core/raw.h>
 #include <spool/ops/index/index.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/train/data/stage.h>
@@ -33,7 +34,7 @@ Columns::Columns(TensorList tensors) {
 }
 
 Tensor Columns::slice(std::size_t column, std::int64_t row) const {
-  return select(columns_[column], 0, row);
+  return spool::detail::copy_of(select(columns_[column], 0, row));
 }
 
 Tensor Columns::gather(std::size_t column, std::span<const std::int64_t> rows) const {
@@ -47,7 +48,7 @@ Plan read_table(std::shared_ptr<const Table> table, std::int64_t size) {
       return row < size ? Item(*table, row++) : Item();
     });
   };
-  return make_stage({}, {size}, std::move(open), {.can_seek = true});
+  return make_stage({}, {size}, std::move(open), {.can_seek = true, .signature = "rows"});
 }
 
 Plan generate(std::function<Generator()> start) {
@@ -60,7 +61,10 @@ Plan generate(std::function<Generator()> start) {
     });
   };
   return make_stage({}, {}, std::move(open),
-                    {.draws_as = "from_generator", .seed = settle_seed(std::nullopt)});
+                    {.draws_as = "from_generator",
+                     .seed = settle_seed(std::nullopt),
+                     .signature = "from_generator",
+                     .orders = true});
 }
 
 }  // namespace detail

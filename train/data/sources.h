@@ -42,7 +42,7 @@ template <class T>
 struct VectorTable final : Table {
   explicit VectorTable(std::vector<T> elements) : values(std::move(elements)) {}
   std::unique_ptr<Box> row(std::int64_t index) const override {
-    return box<T>(values[static_cast<std::size_t>(index)]);
+    return box_unshared<T>(values[static_cast<std::size_t>(index)]);
   }
   std::vector<T> values;
 };
@@ -53,7 +53,7 @@ struct VectorTable final : Table {
 Dataset<Tensor> range(std::int64_t count);
 
 /// The slices along axis 0 of one tensor, or tuples of the slices of several, which must be equally
-/// long. The tensors are not copied, and a slice is a view: do not write to one.
+/// long. The tensors are shared with the caller, and each slice is copied when it is read.
 template <std::same_as<Tensor>... More>
 auto from_tensors(const Tensor& first, const More&... more) {
   using Element = std::conditional_t<sizeof...(More) == 0, Tensor, std::tuple<Tensor, More...>>;
@@ -85,7 +85,7 @@ auto from_generator(F source) {
     return Dataset<T>(detail::generate([source = std::move(source)]() mutable {
       return [generator = std::make_shared<Generator>(source())] {
         std::optional<T> value = (*generator)();
-        return value ? detail::Item(detail::box(std::move(*value))) : detail::Item();
+        return value ? detail::Item(detail::box_unshared(std::move(*value))) : detail::Item();
       };
     }));
   }

@@ -1,6 +1,7 @@
 #include <spool/train/data/stage.h>
 
 #include <limits>
+#include <unordered_set>
 
 #include <spool/core/philox.h>
 
@@ -12,10 +13,21 @@ struct Stopped : std::exception {};
 
 using spool::detail::philox;
 
+void collect(const Stage& stage, std::unordered_set<const Stage*>& seen,
+             std::vector<const Stage*>& stages) {
+  if (!seen.insert(&stage).second) return;
+  for (const Plan& input : stage.inputs()) collect(*input, seen, stages);
+  stages.push_back(&stage);
+}
+
 }  // namespace
 
 void Item::load() {
   if (box_ == nullptr) box_ = table_->row(row_);
+}
+
+void Item::unload() {
+  if (table_ != nullptr) box_.reset();
 }
 
 Box& Item::open() {
@@ -86,7 +98,31 @@ CursorPtr Stage::open(const Pass& pass) const {
 }
 
 Plan make_stage(std::vector<Plan> inputs, Extent extent, Stage::Open open, Traits traits) {
-  return std::make_shared<Stage>(std::move(inputs), extent, traits, std::move(open));
+  return std::make_shared<Stage>(std::move(inputs), extent, std::move(traits), std::move(open));
+}
+
+std::vector<const Stage*> stages_of(const Stage& last) {
+  std::unordered_set<const Stage*> seen;
+  std::vector<const Stage*> stages;
+  collect(last, seen, stages);
+  return stages;
+}
+
+std::string describe_stages(const Stage& last) {
+  std::string text;
+  for (const Stage* stage : stages_of(last)) {
+    const std::string& signature = stage->traits().signature;
+    if (!signature.empty()) text += (text.empty() ? "" : ", ") + signature;
+  }
+  return text;
+}
+
+std::uint64_t source_size(const Stage& last) {
+  std::uint64_t rows = 0;
+  for (const Stage* stage : stages_of(last)) {
+    if (stage->inputs().empty()) rows += stage->extent().size.value_or(0);
+  }
+  return rows;
 }
 
 void check_at_least(const char* op, const char* name, std::int64_t value, std::int64_t least) {

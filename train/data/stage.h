@@ -6,6 +6,7 @@
 #include <exception>
 #include <map>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -107,12 +108,25 @@ struct Extent {
   bool is_endless = false;
 };
 
+struct Sharding {
+  std::int64_t count;
+  std::int64_t index;
+  Agree agree;
+};
+
 struct Traits {
   /// Whether the stage heeds Pass::first. Any other is read from its beginning to get there.
   bool can_seek = false;
   /// For a stage that draws random numbers: its name in a saved state, and its seed.
   const char* draws_as = nullptr;
   std::uint64_t seed = 0;
+  /// The stage and those of its arguments that decide which element has which position, such as
+  /// "batch(16)". Empty if it may come and go between a save and a load. Saved states hold a digest
+  /// of it, so the wording must not change.
+  std::string signature = {};
+  /// Whether its draws can decide which elements come, or in what order.
+  bool orders = false;
+  std::optional<Sharding> sharding = std::nullopt;
 };
 
 /// A place within a pass.
@@ -138,9 +152,9 @@ class Stage {
   Stage(std::vector<Plan> inputs, Extent extent, Traits traits, Open open)
       : inputs_(std::move(inputs)),
         extent_(extent),
-        traits_(traits),
+        traits_(std::move(traits)),
         open_(std::move(open)),
-        history_{.next = {traits.seed}} {}
+        history_{.next = {traits_.seed}} {}
 
   const std::vector<Plan>& inputs() const { return inputs_; }
   Extent extent() const { return extent_; }
@@ -158,6 +172,13 @@ class Stage {
 };
 
 Plan make_stage(std::vector<Plan> inputs, Extent extent, Stage::Open open, Traits traits);
+
+/// The stage and all that feed it, each once, from the sources on.
+std::vector<const Stage*> stages_of(const Stage& last);
+/// Their signatures, as in "rows, shuffle, batch(16)".
+std::string describe_stages(const Stage& last);
+/// The number of rows in the sources among them.
+std::uint64_t source_size(const Stage& last);
 
 /// Throws unless value >= least.
 void check_at_least(const char* op, const char* name, std::int64_t value, std::int64_t least);

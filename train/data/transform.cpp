@@ -66,8 +66,9 @@ Plan map(Plan input, Transform transform, std::int64_t workers, Seed seed) {
     return workers == 0 ? work_on_demand(stage, pass, work)
                         : work_ahead(stage, pass, workers, 2 * workers, work);
   };
-  return make_stage({std::move(input)}, extent, std::move(open),
-                    {.can_seek = true, .draws_as = "map", .seed = settle_seed(seed)});
+  return make_stage(
+      {std::move(input)}, extent, std::move(open),
+      {.can_seek = true, .draws_as = "map", .seed = settle_seed(seed), .signature = "map"});
 }
 
 Plan prefetch(Plan input, std::int64_t depth) {

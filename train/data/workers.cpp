@@ -4,8 +4,10 @@
 #include <deque>
 #include <mutex>
 #include <thread>
+#include <tuple>
 
 #include <spool/autograd/grad_mode.h>
+#include <spool/core/fork.h>
 #include <spool/core/threads.h>
 
 namespace spool::data::detail {
@@ -136,13 +138,32 @@ class Workers final : public Cursor {
   std::vector<std::thread> threads_;
 };
 
+/// Keeps the child of a fork, which has none of their threads, from waiting for workers.
+class ParentOnly final : public Cursor {
+ public:
+  ParentOnly(const Pass& pass, CursorPtr workers) : Cursor(pass), workers_(std::move(workers)) {}
+  ~ParentOnly() override {
+    if (is_in_child()) std::ignore = workers_.release();
+  }
+
+ private:
+  Item advance() override {
+    if (!is_in_child()) return workers_->next();
+    fail<Error>("Dataset: this pass has threads, which a fork does not copy; start a new pass");
+  }
+  bool is_in_child() const { return spool::detail::fork_generation() != generation_; }
+
+  CursorPtr workers_;
+  std::int64_t generation_ = spool::detail::fork_generation();
+};
+
 }  // namespace
 
 CursorPtr work_ahead(const Stage& stage, const Pass& pass, std::int64_t threads, std::int64_t depth,
                      Work work) {
   auto workers = std::make_unique<Workers>(stage, pass, depth, std::move(work));
   for (std::int64_t i = 0; i < threads; ++i) workers->add_thread();
-  return workers;
+  return std::make_unique<ParentOnly>(pass, std::move(workers));
 }
 
 }  // namespace spool::data::detail

@@ -15,9 +15,8 @@ set_target_properties(spool_distributed PROPERTIES
   EXPORT_NAME distributed
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  VISIBILITY_INLINES_HIDDEN ON
-  INSTALL_RPATH $ORIGIN
-  INSTALL_RPATH_USE_LINK_PATH ON)
+  VISIBILITY_INLINES_HIDDEN ON)
+spool_runpath(spool_distributed)
 target_link_libraries(spool_distributed
   PUBLIC spool
   PRIVATE fmt::fmt MPI::MPI_CXX Threads::Threads ${CMAKE_DL_LIBS})

@@ -1,6 +1,7 @@
 #include <spool/train/distributed/data_parallel.h>
 
 #include <algorithm>
+#include <bit>
 #include <unordered_map>
 
 #include <spool/autograd/grad_mode.h>
@@ -14,6 +15,7 @@
 #include <spool/core/wrap.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/train/distributed/buckets.h>
+#include <spool/train/distributed/replicas.h>
 
 namespace spool::distributed {
 
@@ -190,6 +192,9 @@ void DataParallel::backward(const Tensor& loss, const AverageOptions& options) {
   const NoGrad unrecorded;
   Group& group = world_.group_;
   group.together(call, [&] {
+    // Copies that part do so most often at the start, and a look at a GPU's makes the host wait.
+    ++steps_;
+    if (std::has_single_bit(steps_) || steps_ % 1024 == 0) check_replicas(group, parameters);
     double total = options.weight;
     group.host().all_reduce(wrap(&total, {}), Reduce::sum);
     if (total == 0) fail("DataParallel::backward: the weight is 0 on every rank");

@@ -36,7 +36,8 @@ class DataParallel {
   /// The average covers what was stored before, so to accumulate over several batches, use
   /// spool::backward for all but the last. A rank with no gradient for a parameter counts as zero,
   /// and if none has one, none is stored. A gradient that is row-sparse on all ranks stays so.
-  /// Once the pass has thrown on one rank, the job can only end.
+  /// Now and then it compares the ranks' parameters, and throws if they have drifted apart. Once
+  /// that or the pass has thrown on one rank, the job can only end.
   void backward(const Tensor& loss, const AverageOptions& options = {});
 
  private:
@@ -45,6 +46,7 @@ class DataParallel {
   DataParallelOptions options_;
   /// The parameters whose latest gradient was row-sparse on some rank. They get no bucket.
   std::set<std::string> sparse_;
+  std::uint64_t steps_ = 0;
 };
 
 }  // namespace spool::distributed

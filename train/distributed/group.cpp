@@ -7,17 +7,30 @@
 #include <spool/core/raw.h>
 #include <spool/core/wrap.h>
 #include <spool/train/distributed/nccl_transport.h>
+#include <spool/train/ranks.h>
 
 namespace spool::detail {
 namespace {
 
 using distributed::Reduce;
 
-/// FNV-1a, less a bit so that it can be negated. Unlike std::hash, it is the same on every machine.
-std::int64_t digest_of(std::string_view text) {
-  std::uint64_t digest = 0xcbf29ce484222325;
-  for (const unsigned char c : text) digest = (digest ^ c) * 0x100000001b3;
-  return static_cast<std::int64_t>(digest >> 1);
+/// What each rank tells all the others before a collective call.
+struct Greeting {
+  std::int64_t call = 0;  ///< A digest.
+  RandomState random;
+  ShardNote shard;
+};
+
+void check_shards(std::span<const Greeting> greetings) {
+  const ShardNote first = greetings[0].shard;
+  const auto has_other_stages = [&](const Greeting& g) { return g.shard.stages != first.stages; };
+  const auto has_other_seeds = [&](const Greeting& g) { return g.shard.seeds != first.seeds; };
+  const auto dissenter = std::ranges::find_if(greetings, has_other_seeds);
+  if (dissenter == greetings.end() || std::ranges::any_of(greetings, has_other_stages)) return;
+  fail<Error>(
+      "ranks 0 and {} shuffle with different seeds before Dataset::shard, so their shards overlap "
+      "and leave elements out; give shuffle one .seed on all ranks, or use World::shard",
+      dissenter - greetings.begin());
 }
 
 std::string_view line_around(std::string_view text, std::size_t position) {
@@ -46,16 +59,32 @@ Group::Group() {
   MPI_Comm_rank(machine, &local_rank);
   MPI_Comm_size(machine, &local_size);
   MPI_Comm_free(&machine);
+  set_membership({rank, size});
+}
+
+Group::~Group() { set_membership({}); }
+
+void Group::greet(const std::string& call) {
+  const OpScope scope("wait for ranks");
+  constexpr std::size_t fields = sizeof(Greeting) / sizeof(std::int64_t);
+  Greeting own{digest_of(call), random_state(), take_shard_note()};
+  std::vector<Greeting> greetings(size);
+  host_.all_gather(wrap(greetings.data(), DType::int64, {size, fields}),
+                   wrap(&own, DType::int64, {fields}));
+
+  std::vector<RandomState> random_states;
+  random_states.reserve(size);
+  for (const Greeting& greeting : greetings) {
+    if (greeting.call != own.call) fail_as_out_of_step(call);
+    random_states.push_back(greeting.random);
+  }
+  note_random_states(std::move(random_states));
+  check_shards(greetings);
 }
 
 void Group::together(const std::string& call, FunctionRef<void()> body) {
   if (failure_) fail<Error>("the ranks cannot go on together after this error: {}", *failure_);
-  {
-    const OpScope scope("wait for ranks");
-    std::int64_t extremes[] = {digest_of(call), -digest_of(call)};
-    host_.all_reduce(wrap(extremes, {2}), Reduce::max);
-    if (extremes[0] != -extremes[1]) fail_as_out_of_step(call);
-  }
+  greet(call);
   failure_ = "an exception that is not a std::exception";
   try {
     body();

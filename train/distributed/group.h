@@ -11,10 +11,11 @@
 
 namespace spool::detail {
 
-class Group {
+class Group : public std::enable_shared_from_this<Group> {
  public:
   /// Collective. MPI must have started.
   Group();
+  ~Group();
 
   /// Runs `body` once every rank has come with the same `call`, such as "all_reduce of float32
   /// [3]", and otherwise throws on all of them. If `body` throws, the other ranks may be waiting
@@ -35,6 +36,8 @@ class Group {
   int local_size = 0;
 
  private:
+  /// Compares the ranks' calls and shards, and notes their random states for checkpoints.
+  void greet(const std::string& call);
   [[noreturn]] void fail_as_out_of_step(const std::string& call);
 
   MpiTransport host_;

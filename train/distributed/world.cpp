@@ -1,10 +1,12 @@
 #include <spool/train/distributed/world.h>
 
 #include <cstdio>
+#include <thread>
 
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/core/wrap.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/train/distributed/group.h>
 
@@ -125,7 +127,8 @@ void World::broadcast(nn::Module& module, int root) {
   module.load_state(state);
 }
 
-std::int64_t World::divisible_part(std::optional<std::int64_t> count) const {
+data::detail::Plan World::shard_plan(const data::detail::Plan& plan) const {
+  const std::optional<std::int64_t> count = data::detail::known_size(plan);
   if (!count) {
     fail(
         "shard: the dataset's size is not known, so the ranks might take unequal numbers of steps; "
@@ -134,15 +137,26 @@ std::int64_t World::divisible_part(std::optional<std::int64_t> count) const {
   if (*count > 0 && *count < size()) {
     fail("shard: the dataset has {} elements, but there are {} ranks", *count, size());
   }
-  return *count - *count % size();
+  auto agree = [handle = group_.weak_from_this(), thread = std::this_thread::get_id()](
+                   const std::string& pass, std::span<std::uint64_t> numbers) {
+    // Another thread's call could cut into one of this thread's. The ranks' seeds are then only
+    // compared, as they are for Dataset::shard.
+    const std::shared_ptr<Group> group = handle.lock();
+    if (group == nullptr || std::this_thread::get_id() != thread) return;
+    group->together("the start of " + pass,
+                    [&] { group->host().broadcast(wrap(numbers.data(), {numbers.size()}), 0); });
+  };
+  return data::detail::shard(data::detail::take(plan, *count - *count % size()), size(), rank(),
+                             std::move(agree));
 }
 
 void run(const std::function<void(World&)>& body) {
   const bool owns_mpi = start_mpi();
   // It outlives the handlers: its destructor would wait for ranks that may never come.
-  std::optional<Group> group;
+  std::shared_ptr<Group> group;
   try {
-    World world(group.emplace());
+    group = std::make_shared<Group>();
+    World world(*group);
     body(world);
     group->together("the end of its run", [] {});
   } catch (const std::exception& error) {

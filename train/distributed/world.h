@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 
 #include <spool/core/tensor.h>
 #include <spool/train/data/dataset.h>
@@ -50,11 +49,13 @@ class World {
   void broadcast(nn::Module& module, int root = 0);
 
   /// This rank's share of each pass: every size()-th element. So that all ranks take equally many
-  /// steps, up to size() - 1 elements at the end are left out. Shuffle before it, with the same
-  /// seed on every rank. The dataset's size must be known. It is not collective.
+  /// steps, up to size() - 1 elements at the end are left out. The dataset's size must be known.
+  ///
+  /// This call is not collective. If the dataset is shuffled, starting a pass on this thread is:
+  /// all ranks then take rank 0's order, whatever their own seeds.
   template <class T>
   data::Dataset<T> shard(const data::Dataset<T>& dataset) const {
-    return dataset.take(divisible_part(dataset.size())).shard(size(), rank());
+    return data::Dataset<T>(shard_plan(data::detail::plan_of(dataset)));
   }
 
   /// For spool's own use.
@@ -63,7 +64,7 @@ class World {
  private:
   friend class DataParallel;
 
-  std::int64_t divisible_part(std::optional<std::int64_t> count) const;
+  data::detail::Plan shard_plan(const data::detail::Plan& plan) const;
 
   detail::Group& group_;
 };

@@ -1,10 +1,12 @@
 #include <spool/train/nn/attention.h>
 
+#include <limits>
 #include <vector>
 
 #include <spool/autograd/convert.h>
-#include <spool/ops/attention/attention.h>
+#include <spool/ops/attention/attend.h>
 #include <spool/ops/concat/concat.h>
+#include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/train/nn/init.h>
@@ -52,6 +54,19 @@ void add_mask(AttentionOptions& options, const char* name, const Tensor& mask) {
   }
 }
 
+/// Whether each key is padding, shaped to broadcast against `key`.
+Tensor padding_of(const Tensor& key, const Tensor& mask, bool batch_first) {
+  detail::check_same_device(layer, "key_padding_mask", mask, "the query", key);
+  const Shape expected{key.size(batch_first ? 0 : 1), key.size(batch_first ? 1 : 0)};
+  if (mask.shape() != expected) {
+    fail("{}: key_padding_mask has shape {}, but must be [batch, keys], which is {}", layer,
+         mask.shape(), expected);
+  }
+  const Tensor is_padding =
+      mask.dtype() == DType::boolean ? mask : mask == -std::numeric_limits<double>::infinity();
+  return unsqueeze(batch_first ? is_padding : transpose(is_padding), 2);
+}
+
 }  // namespace
 
 /// [B, heads, length, features / heads] each.
@@ -65,11 +80,6 @@ struct MultiheadAttention::Heads {
     const Shape scores{batch, query.size(1), query.size(2), key.size(2)};
     AttentionOptions result{.causal = masks.causal, .dropout = dropout};
     if (const Tensor& mask = masks.key_padding_mask; mask.defined()) {
-      detail::check_same_device(layer, "key_padding_mask", mask, "the query", query);
-      if (mask.shape() != Shape{batch, scores[3]}) {
-        fail("{}: key_padding_mask has shape {}, but must be [batch, keys], which is [{}, {}]",
-             layer, mask.shape(), batch, scores[3]);
-      }
       add_mask(result, "key_padding_mask", reshape(mask, {batch, 1, 1, scores[3]}));
     }
     if (const Tensor& mask = masks.attn_mask; mask.defined()) {
@@ -107,7 +117,8 @@ MultiheadAttention::MultiheadAttention(int64_t features, int64_t heads,
 }
 
 MultiheadAttention::Heads MultiheadAttention::project(const Tensor& query, const Tensor& key,
-                                                      const Tensor& value) const {
+                                                      const Tensor& value,
+                                                      const Tensor& padding_mask) const {
   const bool is_joint = in_proj_weight.defined();
   const int64_t batch_axis = batch_first_ ? 0 : 1;
   const auto check = [&](const char* name, const Tensor& x, const Tensor& own_weight) {
@@ -130,8 +141,18 @@ MultiheadAttention::Heads MultiheadAttention::project(const Tensor& query, const
   }
 
   std::vector<Tensor> parts = {query, key, value};
+  if (padding_mask.defined()) {
+    // A NaN in the padding would reach the projections' gradients, although its own gradient is 0.
+    const Tensor is_padding = padding_of(key, padding_mask, batch_first_);
+    const auto cleaned = [&](const Tensor& x) {
+      return where(logical_and(is_padding, logical_not(isfinite(x))), 0, x);
+    };
+    parts[1] = cleaned(key);
+    parts[2] = value.is(key) ? parts[1] : cleaned(value);
+    if (query.is(key)) parts[0] = parts[1];
+  }
   if (is_joint && query.is(key) && key.is(value)) {
-    parts = thirds(linear(query, in_proj_weight, in_proj_bias), -1);
+    parts = thirds(linear(parts[0], in_proj_weight, in_proj_bias), -1);
   } else {
     const auto weights = is_joint ? thirds(in_proj_weight)
                                   : std::vector{q_proj_weight, k_proj_weight, v_proj_weight};
@@ -151,7 +172,7 @@ Tensor MultiheadAttention::join(const Tensor& heads) const {
 
 Tensor MultiheadAttention::operator()(const Tensor& query, const Tensor& key, const Tensor& value,
                                       const AttentionMasks& masks) const try {
-  const Heads heads = project(query, key, value);
+  const Heads heads = project(query, key, value, masks.key_padding_mask);
   return join(scaled_dot_product_attention(heads.query, heads.key, heads.value,
                                            heads.options(masks, is_training() ? dropout_ : 0)));
 } catch (const InvalidArgument& error) {
@@ -161,10 +182,10 @@ Tensor MultiheadAttention::operator()(const Tensor& query, const Tensor& key, co
 AttentionResult MultiheadAttention::with_weights(const Tensor& query, const Tensor& key,
                                                  const Tensor& value,
                                                  const AttentionMasks& masks) const try {
-  const Heads heads = project(query, key, value);
-  const Tensor weights =
-      attention_weights(heads.query, heads.key, heads.options(masks, is_training() ? dropout_ : 0));
-  return {join(matmul(weights, heads.value)), weights};
+  const Heads heads = project(query, key, value, masks.key_padding_mask);
+  const detail::Attend attend(heads.query, heads.key, heads.value,
+                              heads.options(masks, is_training() ? dropout_ : 0));
+  return {join(attend.output()), attend.weights()};
 } catch (const InvalidArgument& error) {
   detail::refuse_as(layer, error);
 }

@@ -66,7 +66,8 @@ class MultiheadAttention : public Module {
 
  private:
   struct Heads;
-  Heads project(const Tensor& query, const Tensor& key, const Tensor& value) const;
+  Heads project(const Tensor& query, const Tensor& key, const Tensor& value,
+                const Tensor& padding_mask) const;
   Tensor join(const Tensor& heads) const;
 
   std::int64_t heads_;

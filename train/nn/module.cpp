@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <iterator>
-#include <optional>
+#include <set>
 #include <tuple>
 #include <unordered_set>
 #include <utility>
 
+#include <spool/autograd/node.h>
 #include <spool/core/check.h>
+#include <spool/core/function_ref.h>
 #include <spool/core/raw.h>
 #include <spool/io/csr_tensors.h>
 #include <spool/train/pattern_copier.h>
@@ -18,9 +20,22 @@ namespace {
 
 using detail::fail;
 
+/// Takes a leaf's hooks, and makes the graphs that still lead to it throw. Their gradients would
+/// otherwise go where nobody reads them.
+std::vector<detail::Hook> retire_leaf(const Tensor& tensor) {
+  const auto refuse = [](const Tensor& /*gradient*/) -> Tensor {
+    fail<Error>(
+        "backward: a parameter was moved or cast after this graph, or a view in it, was recorded; "
+        "compute it again");
+  };
+  return std::exchange(detail::node_of(tensor)->hooks, {{0, 0, refuse}});
+}
+
 /// Gives `tensor`, and so every handle to it, the memory and type of `replacement`.
 void transplant(const Tensor& tensor, const Tensor& replacement) {
   const bool was_trained = tensor.requires_grad();
+  std::vector<detail::Hook> hooks;
+  if (was_trained) hooks = retire_leaf(tensor);
   tensor.set_requires_grad(false);
   detail::TensorBody& body = detail::body_of(tensor);
   const detail::TensorBody& source = detail::body_of(replacement);
@@ -34,20 +49,23 @@ void transplant(const Tensor& tensor, const Tensor& replacement) {
   body.base = {};
   body.strides = source.strides;
   tensor.set_requires_grad(was_trained);
+  if (was_trained) detail::node_of(tensor)->hooks = std::move(hooks);
 }
 
-void convert_all(const char* op, const TensorMap& tensors, std::optional<Device> new_device,
-                 std::optional<DType> new_dtype) {
+/// `new_type` gives the dtype and device that a tensor should have. Tied tensors stay tied.
+void convert_all(const char* op, const TensorMap& tensors,
+                 detail::FunctionRef<std::pair<DType, Device>(const Tensor&)> new_type) {
   std::unordered_set<const detail::TensorBody*> seen;
+  std::map<detail::TieKey, Tensor> replacements;
   std::vector<std::pair<Tensor, Tensor>> changes;
   for (const auto& [name, tensor] : tensors) {
-    const Device device = new_device.value_or(tensor.device());
-    const DType dtype = new_dtype && is_floating(tensor.dtype()) ? *new_dtype : tensor.dtype();
+    const auto [dtype, device] = new_type(tensor);
     if (device == tensor.device() && dtype == tensor.dtype()) continue;
     if (!tensor.is_leaf()) fail("{}: '{}' is the result of a recorded op; detach it", op, name);
-    if (seen.insert(&detail::body_of(tensor)).second) {
-      changes.emplace_back(tensor, detail::copy_of(tensor, dtype, device));
-    }
+    if (!seen.insert(&detail::body_of(tensor)).second) continue;
+    Tensor& replacement = replacements[detail::TieKey(tensor)];
+    if (!replacement.defined()) replacement = detail::copy_of(tensor, dtype, device);
+    changes.emplace_back(tensor, replacement);
   }
   for (const auto& [tensor, replacement] : changes) transplant(tensor, replacement);
 }
@@ -84,6 +102,11 @@ void Members::buffer(std::string_view name, const Tensor& tensor) {
   if (tensor.defined() && !tensors_.emplace(full_name(name), tensor).second) {
     fail("Module: the name '{}' is used twice", full_name(name));
   }
+}
+
+void Members::statistic(std::string_view name, const Tensor& tensor) {
+  buffer(name, tensor);
+  if (tensor.defined()) statistics_.push_back(tensor);
 }
 
 void Members::parameter(std::string_view name, CsrMatrix& matrix) {
@@ -166,16 +189,18 @@ void Module::zero_grad() const {
   for (const Tensor& parameter : parameters()) parameter.zero_grad();
 }
 
-TensorMap Module::state() const {
+TensorMap Module::state() const { return detail::copy_state(state_view()); }
+
+TensorMap Module::state_view() const {
   const Members members(*this);
-  TensorMap copies = detail::copy_state(members.tensors_);
+  TensorMap tensors = members.tensors_;
   for (const auto& [name, matrix] : members.matrices_) {
     TensorMap parts = csr_to_tensors(*matrix, name);
     parts.erase(values_name(name));
-    copies.merge(parts);
+    tensors.merge(parts);
     if (!parts.empty()) fail("Module: the name '{}' is used twice", parts.begin()->first);
   }
-  return copies;
+  return tensors;
 }
 
 SkippedState Module::load_state(const TensorMap& state, const LoadStateOptions& options) {
@@ -215,13 +240,19 @@ void Module::move_to(Device device) {
   for (const auto& [name, matrix] : members.matrices_) {
     moves.emplace_back(matrix, copier(matrix->pattern()), matrix->values());
   }
-  convert_all("move_to", members.tensors_, device, std::nullopt);
+  convert_all("move_to", members.tensors_,
+              [&](const Tensor& tensor) { return std::pair(tensor.dtype(), device); });
   for (const auto& [matrix, pattern, values] : moves) *matrix = CsrMatrix(pattern, values);
 }
 
 void Module::cast_to(DType dtype) {
   if (!is_floating(dtype)) fail("cast_to: {} is not a real floating dtype", dtype);
-  convert_all("cast_to", Members(*this).tensors_, std::nullopt, dtype);
+  const Members members(*this);
+  const std::set<detail::TieKey> statistics(members.statistics_.begin(), members.statistics_.end());
+  convert_all("cast_to", members.tensors_, [&](const Tensor& tensor) {
+    const DType wanted = statistics.contains(detail::TieKey(tensor)) ? compute_dtype(dtype) : dtype;
+    return std::pair(is_floating(tensor.dtype()) ? wanted : tensor.dtype(), tensor.device());
+  });
 }
 
 }  // namespace spool::nn

@@ -51,8 +51,11 @@ class Members {
   void parameter(std::string_view name, const Tensor& tensor);
   /// A tensor that is saved and moved with the module, but not trained.
   void buffer(std::string_view name, const Tensor& tensor);
-  /// The same for a sparse matrix, whose values are named "name.values". The state holds its
-  /// pattern too, as csr_to_tensors does, and values are loaded only onto an equal pattern.
+  /// A buffer that accumulates, such as a running mean. `cast_to` keeps it at least float32.
+  void statistic(std::string_view name, const Tensor& tensor);
+  /// A parameter or buffer that is a sparse matrix, whose values are named "name.values". The state
+  /// holds its pattern too, as csr_to_tensors does, and values are loaded only onto an equal
+  /// pattern.
   void parameter(std::string_view name, CsrMatrix& matrix);
   void buffer(std::string_view name, CsrMatrix& matrix);
   void child(std::string_view name, Module& module);
@@ -75,6 +78,7 @@ class Members {
   std::vector<NamedModule> modules_;
   std::vector<NamedTensor> parameters_;
   TensorMap tensors_;
+  std::vector<Tensor> statistics_;
   std::map<std::string, CsrMatrix*> matrices_;
 };
 
@@ -105,8 +109,11 @@ class Module {
 
   /// Copies of the parameters and buffers, under every name that they have.
   TensorMap state() const;
+  /// The same without the copies, so that it changes as the module does.
+  TensorMap state_view() const;
   /// Writes values into the present tensors, converting device and precision, so that optimisers
-  /// stay bound to them. If it throws, nothing has changed.
+  /// stay bound to them. A tied tensor needs a value under only one of its names, and it is an
+  /// error if two differ. If it throws, nothing has changed.
   SkippedState load_state(const TensorMap& state, const LoadStateOptions& options = {});
 
   /// Modules start in training mode. The mode does not affect recording: use NoGrad for that.
@@ -115,11 +122,13 @@ class Module {
   void eval() { train(false); }
 
   // These two change the tensors themselves, so every handle to one follows, an optimiser's too.
-  // A tensor that changes loses its gradient and hooks. If they throw, nothing has changed.
+  // A tensor that changes keeps its hooks and loses its gradient, and a backward pass through a
+  // graph from before throws. If they throw, nothing has changed.
 
   /// A sparse matrix's pattern moves only in the listed handle, and its other handles then throw.
   void move_to(Device device);
-  /// Converts the real floating tensors to `dtype`, which must be such a type.
+  /// Converts the real floating tensors to `dtype`, which must be such a type. Where that has 16
+  /// bits, statistics become float32.
   void cast_to(DType dtype);
 
  protected:

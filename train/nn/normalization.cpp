@@ -53,8 +53,8 @@ Tensor BatchNorm::operator()(const Tensor& x) const {
 void BatchNorm::list(Members& members) {
   members.parameter("weight", weight);
   members.parameter("bias", bias);
-  members.buffer("running_mean", running_mean);
-  members.buffer("running_var", running_var);
+  members.statistic("running_mean", running_mean);
+  members.statistic("running_var", running_var);
   members.buffer("num_batches_tracked", num_batches_tracked);
 }
 

@@ -22,7 +22,7 @@ struct BatchNormOptions {
 };
 
 /// Normalises each channel of an input of rank 2 to 5: in training mode by the batch's statistics,
-/// which it adds to the running ones, and otherwise by those.
+/// which it adds to the running ones, and otherwise by those. They are never narrower than float32.
 class BatchNorm : public Module {
  public:
   explicit BatchNorm(std::int64_t channels, const BatchNormOptions& options = {});

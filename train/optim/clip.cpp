@@ -6,6 +6,7 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/leaf.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/create.h>
 #include <spool/core/op_scope.h>
@@ -19,6 +20,7 @@ namespace spool::optim {
 namespace {
 
 using detail::fail;
+using detail::widened;  // 16 bits have the range for neither a large norm nor its inverse.
 
 /// A parameter's gradient, as elements to change in place.
 class StoredGradient {
@@ -52,9 +54,6 @@ std::vector<StoredGradient> gradients_of(const char* op, TensorList parameters) 
   }
   return gradients;
 }
-
-/// 16 bits have the range for neither a large norm nor the factor that undoes it.
-Tensor widened(const Tensor& x) { return astype(x, compute_dtype(x.dtype())); }
 
 Tensor joint_norm(const std::vector<StoredGradient>& gradients, double p) {
   if (gradients.empty()) return zeros({});

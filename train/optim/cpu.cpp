@@ -8,6 +8,7 @@
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
+#include <spool/core/kernels.h>
 #include <spool/train/optim/kernels.h>
 
 #undef HWY_TARGET_INCLUDE
@@ -97,15 +98,14 @@ void update_range(const Step& step, const ParameterUpdate& update, std::int64_t 
         end - begin);
   } else {
     constexpr std::int64_t tile = 512;
-    float wide_values[tile];
     float wide_gradient[tile];
     for (std::int64_t at = begin; at < end; at += tile) {
       const std::int64_t count = std::min(tile, end - at);
-      std::copy_n(values + at, count, wide_values);
+      float* const master = update.master + at;
+      for (std::int64_t i = 0; i < count; ++i) master[i] = refreshed(master[i], values[at + i]);
       std::copy_n(gradient + (at + shift), count, wide_gradient);
-      update_run(step, Arrays<float>{wide_values, wide_gradient, average(0, at), average(1, at)},
-                 count);
-      for (std::int64_t i = 0; i < count; ++i) values[at + i] = T(wide_values[i]);
+      update_run(step, Arrays<float>{master, wide_gradient, average(0, at), average(1, at)}, count);
+      for (std::int64_t i = 0; i < count; ++i) values[at + i] = T(master[i]);
     }
   }
 }

@@ -12,6 +12,9 @@ namespace spool::detail {
 /// One parameter's step. The arrays are contiguous, hold `count` reals each, and do not overlap.
 struct ParameterUpdate {
   void* values;
+  /// Set exactly for 16-bit values. The step refreshes it from them, as CoreKernels::refresh does,
+  /// updates it, and rounds it into them.
+  float* master;
   const void* gradient;
   void* averages[2];   ///< In the compute dtype; null beyond those that the rule keeps.
   std::int64_t count;  ///< Positive.

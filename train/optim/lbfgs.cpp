@@ -6,6 +6,7 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/core/create.h>
@@ -31,17 +32,26 @@ class FlatParameters {
     for (const Tensor& parameter : parameters) {
       size_ += reals_of(parameter).numel();
       dtype_ = promote(dtype_, real_dtype(parameter.dtype()));
+      needs_master_ = needs_master_ || detail::is_half(parameter.dtype());
     }
   }
 
   std::int64_t size() const { return size_; }
   DType dtype() const { return dtype_; }
   Device device() const { return parameters_[0].device(); }
+  bool needs_master() const { return needs_master_; }
 
-  Tensor values() const {
-    Tensor flat = detail::allocate({size_}, dtype_, device());
-    for_each_part(flat, [](const Tensor& parameter, const Tensor& part) {
-      detail::copy(part, reals_of(parameter));
+  /// A 16-bit element is taken from `master`, if that is set and rounds to it.
+  Tensor values(const Tensor& master) const {
+    Tensor flat = master.defined() ? detail::copy_of(master, dtype_, device())
+                                   : detail::allocate({size_}, dtype_, device());
+    for_each_part(flat, [&](const Tensor& parameter, const Tensor& part) {
+      if (master.defined() && detail::is_half(parameter.dtype())) {
+        const Tensor present = to(detach(parameter), device());
+        detail::copy(part, where(astype(part, present.dtype()) == present, part, present));
+      } else {
+        detail::copy(part, reals_of(parameter));
+      }
     });
     return flat;
   }
@@ -92,6 +102,7 @@ class FlatParameters {
   TensorList parameters_;
   std::int64_t size_ = 0;
   DType dtype_ = DType::float32;
+  bool needs_master_ = false;
 };
 
 double dot(const Tensor& a, const Tensor& b) { return matmul(a, b).item<double>(); }
@@ -190,6 +201,7 @@ void check_positive(const char* name, std::int64_t value) {
 
 Lbfgs::Lbfgs(TensorList parameters, LbfgsOptions options)
     : parameters_(detail::distinct_parameters("Lbfgs", parameters)), options_(std::move(options)) {
+  detail::check_apart("Lbfgs", parameters);
   if (FlatParameters(parameters_).size() == 0) fail("Lbfgs: there are no parameters");
   check_positive("max_iterations", options_.max_iterations);
   check_positive("max_evaluations", options_.max_evaluations.value_or(1));
@@ -221,6 +233,10 @@ void Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double
                     Tensor gradient) {
   const FlatParameters flat(parameters_);
   const double tolerance = options_.change_tolerance;
+  const auto move_to = [&](const Tensor& values) {
+    flat.set_values(values);
+    master_ = flat.needs_master() ? values : Tensor();
+  };
   std::int64_t evaluations_left = *options_.max_evaluations - 1;
   for (std::int64_t iteration = 1;; ++iteration) {
     if (largest(gradient) <= options_.gradient_tolerance) return;
@@ -233,17 +249,17 @@ void Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double
     const Tensor direction = times_inverse_hessian(memory_, -gradient);
     const detail::Probe start{0, loss, dot(gradient, direction), gradient};
     if (start.slope > -tolerance) return;
-    const Tensor origin = flat.values();
+    const Tensor origin = flat.values(master_);
     const double reach = largest(direction);
     const auto probe_at = [&](double distance) {
-      flat.set_values(origin + direction * distance);
+      move_to(origin + direction * distance);
       --evaluations_left;
       try {
         const auto [loss_there, gradient_there] = flat.measure(evaluate);
         return detail::Probe{distance, loss_there.item<double>(), dot(gradient_there, direction),
                              gradient_there};
       } catch (...) {
-        flat.set_values(origin);
+        move_to(origin);
         throw;
       }
     };
@@ -258,7 +274,7 @@ void Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double
       end = probe_at(end.distance);
     }
     memory_.last_move = direction * end.distance;
-    flat.set_values(origin + memory_.last_move);
+    move_to(origin + memory_.last_move);
 
     const bool has_stalled =
         reach * end.distance <= tolerance || std::abs(end.loss - loss) < tolerance;
@@ -269,21 +285,34 @@ void Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double
 }
 
 TensorMap Lbfgs::state() const {
-  const LbfgsMemory copy = copy_for(FlatParameters(parameters_), options_.history, memory_);
-  return {{"step", tensor<std::int64_t>({step_count_}, {})},
-          {"iterations", tensor<std::int64_t>({copy.iterations}, {})},
-          {"last_move", copy.last_move},
-          {"last_gradient", copy.last_gradient},
-          {"pairs", tensor<std::int64_t>({copy.pairs}, {})},
-          {"moves", copy.moves},
-          {"changes", copy.changes},
-          {"products", copy.products},
-          {"scale", tensor<double>({copy.scale}, {})}};
+  const FlatParameters flat(parameters_);
+  const LbfgsMemory copy = copy_for(flat, options_.history, memory_);
+  TensorMap state{{"step", tensor<std::int64_t>({step_count_}, {})},
+                  {"iterations", tensor<std::int64_t>({copy.iterations}, {})},
+                  {"last_move", copy.last_move},
+                  {"last_gradient", copy.last_gradient},
+                  {"pairs", tensor<std::int64_t>({copy.pairs}, {})},
+                  {"moves", copy.moves},
+                  {"changes", copy.changes},
+                  {"products", copy.products},
+                  {"scale", tensor<double>({copy.scale}, {})}};
+  if (flat.needs_master()) {
+    state[detail::master_name] =
+        master_.defined() ? detail::copy_of(master_, flat.dtype(), flat.device()) : flat.values({});
+  }
+  return state;
 }
 
 SkippedState Lbfgs::load_state(const TensorMap& state, const LoadStateOptions& options) {
-  const TensorMap loaded = this->state();
-  SkippedState skipped = detail::write_state(loaded, state, options);
+  TensorMap loaded = this->state();
+  TensorMap given = state;
+  const bool has_master =
+      loaded.contains(detail::master_name) && given.contains(detail::master_name);
+  if (!has_master) {
+    loaded.erase(detail::master_name);
+    given.erase(detail::master_name);
+  }
+  SkippedState skipped = detail::write_state(loaded, given, options);
   const std::int64_t step_count = detail::read_count(loaded, "step");
   memory_ = {.iterations = detail::read_count(loaded, "iterations"),
              .last_move = loaded.at("last_move"),
@@ -293,6 +322,7 @@ SkippedState Lbfgs::load_state(const TensorMap& state, const LoadStateOptions& o
              .changes = loaded.at("changes"),
              .products = loaded.at("products"),
              .scale = loaded.at("scale").item<double>()};
+  master_ = has_master ? loaded.at(detail::master_name) : Tensor();
   step_count_ = step_count;
   return skipped;
 }

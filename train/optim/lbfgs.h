@@ -54,7 +54,8 @@ struct LbfgsOptions {
 
 /// Limited-memory BFGS, with PyTorch's steps and defaults. It treats the parameters as one vector
 /// of reals on the device of the first, in float64 if any has double precision and otherwise in
-/// float32. One that is listed twice counts once, and a missing gradient counts as zero.
+/// float32. One that is listed twice counts once, and a missing gradient counts as zero. If any has
+/// 16 bits, that vector is kept as their master weights, as in Optimizer.
 class Lbfgs {
  public:
   explicit Lbfgs(TensorList parameters, LbfgsOptions options = {});
@@ -69,7 +70,8 @@ class Lbfgs {
   /// How many calls of step() have finished.
   std::int64_t step_count() const { return step_count_; }
 
-  /// Copies of the counts and the history. The options are not part of the state.
+  /// Copies of the counts, the history and any master weights. The options are not part of the
+  /// state.
   TensorMap state() const;
   /// If it throws, nothing has changed.
   SkippedState load_state(const TensorMap& state, const LoadStateOptions& options = {});
@@ -80,6 +82,7 @@ class Lbfgs {
   std::vector<Tensor> parameters_;
   LbfgsOptions options_;
   detail::LbfgsMemory memory_;
+  Tensor master_;  ///< The values last given to the parameters, if any has 16 bits.
   std::int64_t step_count_ = 0;
 };
 

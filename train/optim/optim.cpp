@@ -4,8 +4,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <unordered_map>
+#include <tuple>
 
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/core/create.h>
@@ -23,6 +24,17 @@ using detail::fail;
 
 Tensor new_average(const Tensor& parameter) {
   return zeros_like(parameter, {.dtype = compute_dtype(parameter.dtype())});
+}
+
+Tensor wide_copy(const Tensor& values, const Tensor& parameter) {
+  return detail::copy_of(values, compute_dtype(parameter.dtype()), parameter.device());
+}
+
+/// Converts what was kept for a parameter, if its module has been moved or cast since.
+void follow(Tensor& kept, const Tensor& parameter) {
+  if (kept.dtype() != compute_dtype(parameter.dtype()) || kept.device() != parameter.device()) {
+    kept = wide_copy(kept, parameter);
+  }
 }
 
 std::string key(std::size_t position, const char* field) {
@@ -43,14 +55,16 @@ Optimizer::Optimizer(const char* name, TensorList parameters, Schedule schedule,
 std::int64_t Optimizer::append_group(TensorList parameters, Schedule schedule,
                                      detail::StepRule rule) {
   detail::check_parameters(name_, parameters);
+  detail::check_apart(name_, parameters);
   groups_.push_back({std::move(schedule), std::move(rule)});
-  std::unordered_map<const detail::TensorBody*, std::size_t> slot_of;
-  for (std::size_t i = 0; i < slots_.size(); ++i)
-    slot_of[&detail::body_of(slots_[i].parameter)] = i;
   for (const Tensor& parameter : parameters) {
-    const auto [found, is_new] = slot_of.try_emplace(&detail::body_of(parameter), slots_.size());
+    const auto [found, is_new] = slot_of_.try_emplace(&detail::body_of(parameter), slots_.size());
     if (is_new) slots_.push_back({parameter, listed_count_});
-    slots_[found->second].group = groups_.size() - 1;
+    Slot& slot = slots_[found->second];
+    slot.group = groups_.size() - 1;
+    // An average that the new rule does not keep would be missing from the state, and go stale.
+    std::ranges::fill(std::span(slot.averages).subspan(groups_.back().rule.average_names.size()),
+                      Tensor());
     ++listed_count_;
   }
   return group_count() - 1;
@@ -87,15 +101,17 @@ void Optimizer::set_learning_rate(const Schedule& schedule, std::optional<std::i
   }
 }
 
-void Optimizer::prepare_averages(Slot& slot) const {
-  const DType dtype = compute_dtype(slot.parameter.dtype());
-  const Device device = slot.parameter.device();
+void Optimizer::prepare(Slot& slot) const {
+  const Tensor& parameter = slot.parameter;
   for (Tensor& average : std::span(slot.averages, groups_[slot.group].rule.average_names.size())) {
-    if (!average.defined()) {
-      average = new_average(slot.parameter);
-    } else if (average.dtype() != dtype || average.device() != device) {  // Its module has moved.
-      average = detail::copy_of(average, dtype, device);
-    }
+    if (!average.defined()) average = new_average(parameter);
+    follow(average, parameter);
+  }
+  if (detail::is_half(parameter.dtype())) {
+    if (!slot.master.defined()) slot.master = wide_copy(parameter, parameter);
+    follow(slot.master, parameter);
+  } else if (slot.master.defined()) {
+    slot.master = Tensor();
   }
 }
 
@@ -107,9 +123,14 @@ void Optimizer::step() {
     Tensor rows = {};  ///< This and the next are set if only some rows are stepped.
     Tensor firsts = {};
 
-    auto kind() const { return std::tuple(slot->group, values.device(), values.dtype()); }
+    /// Those of one kind go to one kernel call.
+    auto kind() const {
+      return std::tuple(slot->group, values.device().is_cpu(), values.device().index(),
+                        values.dtype());
+    }
   };
 
+  if (groups_.empty()) fail("step: this {} was moved from", name_);
   const detail::OpScope scope("optimizer step");
   // Rates and tensors come first, so that a bad rate or a lack of memory leaves no half-done step.
   detail::SmallVector<double, 8> rates;
@@ -120,7 +141,7 @@ void Optimizer::step() {
   for (Slot& slot : slots_) {
     const Tensor& parameter = slot.parameter;
     if (!parameter.has_grad()) continue;
-    prepare_averages(slot);
+    prepare(slot);
     if (groups_[slot.group].rule.keeps_to_rows && parameter.has_sparse_grad()) {
       const auto [merged, firsts] = detail::merge_rows(parameter.sparse_grad());
       pending.emplace_back(&slot, detail::packed(parameter), merged.values, merged.rows, firsts);
@@ -129,21 +150,27 @@ void Optimizer::step() {
     }
   }
 
+  if (!std::ranges::is_sorted(pending, {}, &Operands::kind)) {
+    std::ranges::sort(pending, {}, &Operands::kind);
+  }
   for (Operands* first = pending.begin(); first != pending.end();) {
-    const auto kind = first->kind();
-    const auto [group, device, dtype] = kind;
+    const std::size_t group = first->slot->group;
+    const Device device = first->values.device();
+    const DType dtype = first->values.dtype();
     const detail::StepRule& rule = groups_[group].rule;
-    Operands* const last = std::partition(
-        first, pending.end(), [&](const Operands& other) { return other.kind() == kind; });
+    Operands* const last =
+        std::ranges::upper_bound(first, pending.end(), first->kind(), {}, &Operands::kind);
     detail::SmallVector<detail::ParameterUpdate, 32> whole;
     detail::SmallVector<detail::RowUpdate, 4> by_rows;
     for (; first != last; ++first) {
       const auto& [slot, values, gradient, rows, firsts] = *first;
-      detail::ParameterUpdate update{.values = values.raw_data(),
-                                     .gradient = gradient.raw_data(),
-                                     .averages = {},
-                                     .count = gradient.numel() * (is_complex(dtype) ? 2 : 1),
-                                     .step = ++slot->step_count};
+      detail::ParameterUpdate update{
+          .values = values.raw_data(),
+          .master = slot->master.defined() ? slot->master.data<float>() : nullptr,
+          .gradient = gradient.raw_data(),
+          .averages = {},
+          .count = gradient.numel() * (is_complex(dtype) ? 2 : 1),
+          .step = ++slot->step_count};
       for (std::size_t i = 0; i < rule.average_names.size(); ++i) {
         update.averages[i] = slot->averages[i].raw_data();
       }
@@ -174,46 +201,65 @@ void Optimizer::zero_grad() const {
   for (const Slot& slot : slots_) slot.parameter.zero_grad();
 }
 
-TensorMap Optimizer::state() const {
-  TensorMap state{{"step", tensor<std::int64_t>({step_count_}, {})}};
+TensorMap Optimizer::counters() const {
+  TensorMap counters{{"step", tensor<std::int64_t>({step_count_}, {})}};
   for (std::size_t group = 0; group < groups_.size(); ++group) {
-    state[rate_key(group)] = tensor<double>(
+    counters[rate_key(group)] = tensor<double>(
         {groups_[group].fixed_rate.value_or(std::numeric_limits<double>::quiet_NaN())}, {});
   }
   for (const Slot& slot : slots_) {
-    const Tensor& parameter = slot.parameter;
+    counters[key(slot.position, "step")] = tensor<std::int64_t>({slot.step_count}, {});
+  }
+  return counters;
+}
+
+TensorMap Optimizer::state() const { return detail::copy_state(state_view()); }
+
+TensorMap Optimizer::state_view() const {
+  TensorMap state = counters();
+  for (Slot slot : slots_) {
+    prepare(slot);
     const auto names = groups_[slot.group].rule.average_names;
-    state[key(slot.position, "step")] = tensor<std::int64_t>({slot.step_count}, {});
     for (std::size_t i = 0; i < names.size(); ++i) {
-      const Tensor& average = slot.averages[i];
-      state[key(slot.position, names[i])] =
-          average.defined()
-              ? detail::copy_of(average, compute_dtype(parameter.dtype()), parameter.device())
-              : new_average(parameter);
+      state[key(slot.position, names[i])] = slot.averages[i];
     }
+    if (slot.master.defined()) state[key(slot.position, detail::master_name)] = slot.master;
   }
   return state;
 }
 
 SkippedState Optimizer::load_state(const TensorMap& state, const LoadStateOptions& options) {
-  const TensorMap loaded = this->state();
-  SkippedState skipped = detail::write_state(loaded, state, options);
+  // The scalars are checked first, so that the large tensors can be written in place.
+  TensorMap destinations = counters();
+  detail::write_state(destinations, state, {.strict = false});
+  const std::int64_t step_count = detail::read_count(destinations, "step");
   std::vector<Group> groups = groups_;
   for (std::size_t group = 0; group < groups.size(); ++group) {
     const std::string name = rate_key(group);
-    const auto rate = loaded.at(name).item<double>();
+    const auto rate = destinations.at(name).item<double>();
     if (!std::isnan(rate)) detail::check_not_negative("load_state", name, rate);
     groups[group].fixed_rate = std::isnan(rate) ? std::nullopt : std::optional(rate);
   }
+
+  TensorMap given = state;
   std::vector<Slot> slots = slots_;
   for (Slot& slot : slots) {
+    slot.step_count = detail::read_count(destinations, key(slot.position, "step"));
+    prepare(slot);
     const auto names = groups[slot.group].rule.average_names;
-    slot.step_count = detail::read_count(loaded, key(slot.position, "step"));
     for (std::size_t i = 0; i < names.size(); ++i) {
-      slot.averages[i] = loaded.at(key(slot.position, names[i]));
+      destinations[key(slot.position, names[i])] = slot.averages[i];
+    }
+    const std::string master = key(slot.position, detail::master_name);
+    if (slot.master.defined() && given.contains(master)) {
+      destinations[master] = slot.master;
+    } else {
+      given.erase(master);
+      slot.master = Tensor();
     }
   }
-  step_count_ = detail::read_count(loaded, "step");
+  SkippedState skipped = detail::write_state(destinations, given, options);
+  step_count_ = step_count;
   groups_ = std::move(groups);
   slots_ = std::move(slots);
   return skipped;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <vector>
@@ -30,12 +31,14 @@ struct StepRule {
 namespace spool::optim {
 
 /// What the optimisers share. The parameters are floating or complex leaves on any devices. The
-/// parts of a complex value are stepped as two reals, and the averages kept for a 16-bit parameter
-/// are float32.
+/// parts of a complex value are stepped as two reals.
+///
+/// A 16-bit parameter has float32 averages and float32 master weights, which each step updates and
+/// then rounds into it. An element that something else has changed replaces its master.
 ///
 /// The constructor's parameters are group 0. `add_group` makes another group, whose unset options
 /// are the constructor's, and returns its number. A parameter that is listed twice is stepped once,
-/// in the last group that lists it.
+/// in the last group that lists it. Two different leaves in the same memory are an error.
 class Optimizer {
  public:
   Optimizer(Optimizer&&) = default;
@@ -61,9 +64,13 @@ class Optimizer {
 
   /// Copies of "step"; for group g, of "group.g.fixed_rate", which is NaN under a schedule; and for
   /// the parameter first listed at position i, counted through all groups, of "i.step" and its
-  /// averages, such as "i.exp_avg". The options are not part of the state.
+  /// averages, such as "i.exp_avg", and with 16 bits "i.master_weight". The options are not part of
+  /// the state.
   TensorMap state() const;
-  /// If it throws, nothing has changed.
+  /// The same, but with the averages and master weights themselves, which the next step changes.
+  TensorMap state_view() const;
+  /// Master weights are optional, and without them start from the parameters. The parameters may be
+  /// loaded before or after. If it throws, nothing has changed.
   SkippedState load_state(const TensorMap& state, const LoadStateOptions& options = {});
 
  private:
@@ -84,17 +91,22 @@ class Optimizer {
     Tensor parameter;
     std::size_t position = 0;
     std::size_t group = 0;
-    Tensor averages[2] = {};  ///< Made on first use.
+    Tensor averages[2] = {};  ///< These and the master weights are made on first use.
+    Tensor master = {};
     std::int64_t step_count = 0;
   };
 
   void check_group(const char* op, std::int64_t group) const;
   std::span<Group> chosen_groups(std::optional<std::int64_t> group);
-  void prepare_averages(Slot& slot) const;
+  /// Gives the slot the tensors that its parameter needs on its present device and in its dtype.
+  void prepare(Slot& slot) const;
+  /// The scalars of the state, in new memory.
+  TensorMap counters() const;
 
   const char* name_;
   std::vector<Group> groups_;
   std::vector<Slot> slots_;
+  std::map<const detail::TensorBody*, std::size_t> slot_of_;
   std::size_t listed_count_ = 0;
   std::int64_t step_count_ = 0;
 };

@@ -1,5 +1,6 @@
 #include <spool/train/optim/parameters.h>
 
+#include <unordered_map>
 #include <unordered_set>
 
 #include <spool/autograd/grad_mode.h>
@@ -29,6 +30,20 @@ void check_parameters(const char* op, TensorList parameters) {
   }
 }
 
+void check_apart(const char* op, TensorList parameters) {
+  std::unordered_map<const void*, std::size_t> first_at;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (parameters[i].numel() == 0) continue;
+    const std::size_t first = first_at.try_emplace(parameters[i].raw_data(), i).first->second;
+    if (!parameters[first].is(parameters[i])) {
+      fail(
+          "{}: parameters {} and {} are different leaves in the same memory; to tie them use one "
+          "tensor for both, and to part them use clone",
+          op, first, i);
+    }
+  }
+}
+
 std::vector<Tensor> distinct_parameters(const char* op, TensorList parameters) {
   check_parameters(op, parameters);
   std::unordered_set<const TensorBody*> seen;
@@ -44,7 +59,7 @@ MergedRows merge_rows(const RowSparse& gradient) {
   const Tensor firsts = allocate(rows.shape(), rows);
   if (rows.numel() > 0) backend(rows.device()).optim.find_firsts(firsts, rows, gradient.shape[0]);
   const RowSparse by_first{firsts, gradient.values, gradient.values.shape()};
-  return {{rows, densify({&by_first, 1}), gradient.shape}, firsts};
+  return {{rows, densify(by_first), gradient.shape}, firsts};
 }
 
 }  // namespace spool::detail

@@ -9,6 +9,8 @@ namespace spool::detail {
 
 /// Throws unless each is a floating or complex leaf that can be written.
 void check_parameters(const char* op, TensorList parameters);
+/// Throws if two different leaves start at one address, since their steps would race.
+void check_apart(const char* op, TensorList parameters);
 /// The checked parameters in order, each once.
 std::vector<Tensor> distinct_parameters(const char* op, TensorList parameters);
 /// A row-sparse gradient in which the first entry for each row holds that row's sum, and the others

@@ -27,6 +27,9 @@ ReduceOnPlateau::ReduceOnPlateau(Optimizer& optimizer, const PlateauOptions& opt
 }
 
 void ReduceOnPlateau::step(double metric) {
+  if (optimizer_->group_count() == 0) {
+    detail::fail("ReduceOnPlateau: its optimiser was moved; make this after the move");
+  }
   const double margin = std::isfinite(best_) ? options_.threshold * std::abs(best_) : 0;
   if (options_.maximize ? metric > best_ + margin : metric < best_ - margin) {
     best_ = metric;

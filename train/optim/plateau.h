@@ -24,7 +24,7 @@ struct PlateauOptions {
 
 /// Cuts the rate of each of an optimiser's groups when a metric stops improving, as PyTorch's
 /// ReduceLROnPlateau does. A cut fixes the group's rate, which ends its schedule. The optimiser
-/// must outlive this and stay where it is, and a checkpoint needs both.
+/// must outlive this, `step` throws if it has been moved, and a checkpoint needs both.
 class ReduceOnPlateau {
  public:
   explicit ReduceOnPlateau(Optimizer& optimizer, const PlateauOptions& options = {});
