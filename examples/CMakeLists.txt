@@ -29,7 +29,8 @@ target_link_libraries(speech_ctc PRIVATE
   spool::spool CLI11::CLI11 ZLIB::ZLIB spool::sndfile spool::utf8proc)
 spool_warnings(speech_ctc)
 
-add_executable(gaussian_field gaussian_field/main.cpp gaussian_field/picture.cpp)
+add_executable(gaussian_field gaussian_field/main.cpp gaussian_field/grid.cpp
+  gaussian_field/picture.cpp)
 target_link_libraries(gaussian_field PRIVATE spool::spool CLI11::CLI11 PNG::PNG)
 spool_warnings(gaussian_field)
 

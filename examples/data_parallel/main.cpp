@@ -25,8 +25,8 @@ struct Settings {
 
 Tensor features(const Tensor& pixels) { return flatten((pixels - 72.9) / 90.0, 1); }
 
-void train(World& world, nn::Sequential& model, const Settings& settings, Device device) {
-  const LabelledImages split = load_fashion_mnist(settings.data, "train");
+void train(World& world, nn::Sequential& model, const LabelledImages& split,
+           const Settings& settings, Device device) {
   // Every rank shuffles alike, and then keeps its own share.
   const auto shuffled =
       data::from_tensors(split.images, split.labels).shuffle({.seed = settings.seed});
@@ -35,7 +35,7 @@ void train(World& world, nn::Sequential& model, const Settings& settings, Device
   optim::Adam adam(model.parameters(),
                    {.learning_rate = optim::cosine_decay(2e-3, settings.epochs * steps)});
 
-  // The ranks' states are equal, so one of them writes the file and all read it.
+  // One rank writes the file, and all read it.
   int epoch = 0;
   const Checkpoint checkpoint{
       {"model", model}, {"adam", adam}, {"data", batches}, {"epoch", epoch}};
@@ -63,8 +63,7 @@ void train(World& world, nn::Sequential& model, const Settings& settings, Device
   }
 }
 
-double accuracy(World& world, nn::Sequential& model, const Settings& settings, Device device) {
-  const LabelledImages split = load_fashion_mnist(settings.data, "t10k");
+double accuracy(World& world, nn::Sequential& model, const LabelledImages& split, Device device) {
   // No rank waits for another in this loop, so the shares may differ in size and leave out nothing.
   const auto batches = data::from_tensors(split.images, split.labels)
                            .shard(world.size(), world.rank())
@@ -83,11 +82,14 @@ void run(World& world, const Settings& settings) {
   if (world.rank() == 0) {
     std::printf("training on %d x %s\n", world.size(), device_name(device).c_str());
   }
+  const auto [training, test, classes] = load_image_splits(settings.data);
+  const std::int64_t pixels = test.images.size(1) * test.images.size(2);
   manual_seed(settings.seed);
-  nn::Sequential model{nn::Linear(784, 256), relu, nn::Linear(256, 256), relu, nn::Linear(256, 10)};
+  nn::Sequential model{nn::Linear(pixels, 256), relu, nn::Linear(256, 256), relu,
+                       nn::Linear(256, classes)};
   model.move_to(device);
-  train(world, model, settings, device);
-  const double score = accuracy(world, model, settings, device);
+  train(world, model, training, settings, device);
+  const double score = accuracy(world, model, test, device);
   if (world.rank() == 0) std::printf("test accuracy %.4f\n", score);
 }
 

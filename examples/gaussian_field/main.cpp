@@ -11,7 +11,9 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
+#include "grid.h"
 #include "model.h"
 #include "picture.h"
 
@@ -22,6 +24,7 @@ namespace {
 struct Settings {
   std::string device = "best";
   std::optional<std::string> data;
+  std::vector<double> missing;
   std::string picture = "gaussian_field.png";
   std::optional<std::string> posterior;
   std::int64_t size = 200;
@@ -33,22 +36,6 @@ struct Settings {
 Parameters known_parameters(Device device) {
   const Tensor one = ones({}, {.dtype = DType::float64, .device = device});
   return {.smoothness = 16 * one, .scale = 2 * one, .noise = 0.5 * one, .mean = 10 * one};
-}
-
-Tensor read_grid(const std::string& path, Device device) {
-  const Tensor stored = load_npy(path, {.device = device});
-  if (stored.rank() != 2 || is_complex(stored.dtype())) {
-    throw std::runtime_error(path + " holds " + std::string(to_string(stored.dtype())) + " " +
-                             to_string(stored.shape()) + ", but a grid is real [rows, columns]");
-  }
-  Tensor grid = astype(stored, DType::float64);
-  if (any(isinf(grid)).item<bool>()) {
-    const auto cell = argmax(isinf(grid)).item<std::int64_t>();
-    throw std::runtime_error(path + " has an infinity at " +
-                             to_string(Shape{cell / grid.size(1), cell % grid.size(1)}) +
-                             "; mark a missing cell with NaN");
-  }
-  return grid;
 }
 
 /// Of the observations.
@@ -165,9 +152,16 @@ void check_output(const std::string& path, const Settings& settings) {
 
 void run(const Settings& settings) {
   check_output(settings.picture, settings);
-  if (settings.posterior) check_output(*settings.posterior, settings);
+  if (settings.posterior) {
+    check_output(*settings.posterior, settings);
+    if (std::filesystem::weakly_canonical(std::filesystem::absolute(settings.picture)) ==
+        std::filesystem::weakly_canonical(std::filesystem::absolute(*settings.posterior))) {
+      throw std::runtime_error("--picture and --posterior both name " + settings.picture);
+    }
+  }
   const Device device = Device::parse(settings.device);
-  Tensor observations = settings.data ? read_grid(*settings.data, device) : Tensor();
+  Tensor observations =
+      settings.data ? to(read_grid(*settings.data, settings.missing), device) : Tensor();
   const Shape shape = settings.data ? observations.shape() : Shape{settings.size, settings.size};
   const GaussianField field(shape, device);
 
@@ -201,6 +195,10 @@ int main(int argc, char** argv) try {
   app.option_defaults()->always_capture_default();
   CLI::Option* data = app.add_option(
       "--data", settings.data, "An npy grid with NaN for missing cells; by default one is drawn");
+  app.add_option("--missing", settings.missing,
+                 "Values that mark missing cells too, such as -9999; nan says that no other does")
+      ->delimiter(',')
+      ->needs(data);
   app.add_option("--picture", settings.picture, "The PNG to write");
   app.add_option("--posterior", settings.posterior,
                  "An npy file for the posterior's mean and deviation, [2, rows, columns]");

@@ -17,13 +17,7 @@ namespace {
 class Splits {
  public:
   Splits(const std::string& folder, std::int64_t nodes) : folder_(folder), owners_(nodes) {
-    const Tensor labels = load_npy(folder + "/labels.npy");
-    if (labels.shape() != Shape{nodes} && labels.shape() != Shape{nodes, 1}) {
-      fail("labels.npy", "has shape " + to_string(labels.shape()) +
-                             ", but needs one class for each of " + std::to_string(nodes) +
-                             " nodes");
-    }
-    labels_ = labels.to_vector<double>();
+    read_labels();
     for (const char* name : {"train.npy", "validation.npy", "test.npy"}) read_list(name);
     std::int64_t next_class = 0;
     for (auto& [label, number] : classes_) number = next_class++;
@@ -44,19 +38,58 @@ class Splits {
     throw FileError(folder_ + "/" + name + " " + fault);
   }
 
+  /// A number for each node, or a one-hot row.
+  void read_labels() {
+    const std::int64_t count = std::ssize(owners_);
+    Tensor labels = load_npy(folder_ + "/labels.npy");
+    if (labels.rank() == 0 || labels.rank() > 2 || labels.size(0) != count || labels.numel() == 0) {
+      fail("labels.npy", "has shape " + to_string(labels.shape()) +
+                             ", but needs one class for each of " + std::to_string(count) +
+                             " nodes");
+    }
+    if (labels.numel() > count) {
+      const Tensor is_set = labels != 0;
+      const Tensor set = sum(is_set, {.axes = 1});
+      if (any(set > 1).item<bool>()) {
+        fail("labels.npy", "has a row with several classes, but a node can have only one");
+      }
+      labels = where(set == 1, argmax(is_set, {.axes = 1}), -1);
+    }
+    labels_ = labels.to_vector<double>();
+  }
+
+  /// The nodes that a file lists by number, or marks in a mask.
+  std::vector<std::int64_t> read_nodes(const std::string& name) const {
+    const Tensor array = load_npy(folder_ + "/" + name);
+    const bool is_vector = std::ranges::count(array.shape(), 1) + 1 >= array.rank();
+    const std::vector<double> values = array.to_vector<double>();
+    const auto is_whole = [](double v) { return v == std::floor(v) && std::abs(v) < 0x1p62; };
+    const auto is_flag = [](double v) { return v == 0 || v == 1 || v == 255; };
+    // As a list of numbers, it would name a node twice or leave none for the other lists.
+    const bool is_mask = values.size() == owners_.size() && std::ranges::all_of(values, is_flag);
+    if (!is_vector || is_complex(array.dtype()) || !std::ranges::all_of(values, is_whole) ||
+        (array.dtype() == DType::boolean && !is_mask)) {
+      fail(name, "is " + std::string(to_string(array.dtype())) + " " + to_string(array.shape()) +
+                     ", but must be a list of node numbers, or a 0 or 1 for each of the " +
+                     std::to_string(owners_.size()) + " nodes");
+    }
+    if (!is_mask) return array.to_vector<std::int64_t>();
+    std::vector<std::int64_t> nodes;
+    for (std::int64_t node = 0; node < std::ssize(values); ++node) {
+      if (values[node] != 0) nodes.push_back(node);
+    }
+    return nodes;
+  }
+
   void read_list(const std::string& name) {
     const std::int64_t count = std::ssize(owners_);
-    Tensor list = load_npy(folder_ + "/" + name);
-    if (list.dtype() == DType::boolean && list.shape() == Shape{count}) {
-      list = csr_from_dense(unsqueeze(list, 0)).pattern().column_indices();
+    const std::vector<std::int64_t>& nodes = lists_[name] = read_nodes(name);
+    if (nodes.empty()) fail(name, "lists no nodes");
+    if (nodes.size() > 2 && std::ranges::all_of(nodes, [](auto n) { return n == 0 || n == 1; })) {
+      fail(name, "is a mask of " + std::to_string(nodes.size()) + " nodes, but the graph has " +
+                     std::to_string(count));
     }
-    if (!is_integer(list.dtype()) || list.rank() != 1) {
-      fail(name, "is " + std::string(to_string(list.dtype())) + " " + to_string(list.shape()) +
-                     ", but must be a list of node numbers or a boolean for each node");
-    }
-    if (list.numel() == 0) fail(name, "lists no nodes");
-    lists_[name] = list.to_vector<std::int64_t>();
-    for (const std::int64_t node : lists_[name]) {
+    for (const std::int64_t node : nodes) {
       const auto refuse = [&](const std::string& reason) {
         fail(name, "lists node " + std::to_string(node) + ", " + reason);
       };

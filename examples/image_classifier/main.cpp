@@ -78,11 +78,10 @@ double accuracy(ImageClassifier& model, const LabelledImages& split, Device devi
 void run(const Settings& settings) {
   const Device device = Device::parse(settings.device);
   std::printf("training on %s (%s)\n", to_string(device).c_str(), device_name(device).c_str());
-  const LabelledImages training = load_fashion_mnist(settings.data, "train");
-  const LabelledImages test = load_fashion_mnist(settings.data, "t10k");
+  const auto [training, test, classes] = load_image_splits(settings.data);
 
   manual_seed(settings.seed);
-  ImageClassifier model;
+  ImageClassifier model(Layout::channels_last, test.images.size(1), test.images.size(2), classes);
   model.move_to(device);
   train(model, training, settings, device);
   std::printf("test accuracy %.4f\n", accuracy(model, test, device));

@@ -2,17 +2,18 @@
 
 #include <spool/spool.h>
 
-/// A small Inception-style network, from 28 x 28 images of one channel to 10 logits.
+/// A small Inception-style network, from images of one channel to a logit for each class.
 struct ImageClassifier : spool::nn::Module {
   using Tensor = spool::Tensor;
   using Layout = spool::Layout;
 
-  /// 64 channels of 7 x 7.
-  static constexpr int features = 64 * 7 * 7;
-
-  explicit ImageClassifier(Layout image_layout = Layout::channels_last) : layout(image_layout) {}
+  explicit ImageClassifier(Layout image_layout = Layout::channels_last, std::int64_t rows = 28,
+                           std::int64_t columns = 28, std::int64_t class_count = 10)
+      : layout(image_layout), features(64 * (rows / 4) * (columns / 4)), classes(class_count) {}
 
   Layout layout;
+  std::int64_t features;  ///< 64 channels of an image that has been halved twice.
+  std::int64_t classes;
   spool::nn::Conv stem{1, 32, {3, 3}, {.padding = 1, .layout = layout}};
   spool::nn::BatchNorm stem_norm{32, {.layout = layout}};
   spool::nn::Conv narrow{32, 16, {1, 1}, {.layout = layout}};
@@ -20,7 +21,7 @@ struct ImageClassifier : spool::nn::Module {
   spool::nn::Conv pooled{32, 16, {1, 1}, {.layout = layout}};
   spool::nn::BatchNorm branch_norm{64, {.layout = layout}};
   spool::nn::Sequential head{spool::nn::Linear(features, 128), spool::relu,
-                             spool::nn::Linear(128, 10)};
+                             spool::nn::Linear(128, classes)};
 
   void list(spool::nn::Members& members) override {
     members.child("stem", stem);

@@ -4,13 +4,16 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
 #include <cwctype>
 #include <memory>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
+#include <utility>
 
 #include "audio.h"
 
@@ -107,21 +110,87 @@ std::vector<Clip> read_list(const fs::path& list, const Parse& parse) {
   return clips;
 }
 
+std::vector<std::string> split_at_tabs(const std::string& line) {
+  std::vector<std::string> fields;
+  std::istringstream stream(line + '\t');
+  for (std::string field; std::getline(stream, field, '\t');) fields.push_back(bare(field));
+  return fields;
+}
+
+/// Where a manifest's lines have what.
+struct Columns {
+  std::size_t path = 0;
+  std::size_t transcript = 1;
+  std::size_t count = 2;
+};
+
+/// The first column with the first of `names` that any has, ignoring case and punctuation.
+std::optional<std::size_t> find_column(std::vector<std::string> titles,
+                                       std::initializer_list<std::string_view> names) {
+  for (std::string& title : titles) {
+    std::erase_if(title, [](unsigned char c) { return std::isalnum(c) == 0; });
+    for (char& c : title) c = static_cast<char>(std::tolower(c));
+  }
+  for (const std::string_view name : names) {
+    const auto found = std::ranges::find(titles, name);
+    if (found != titles.end()) return found - titles.begin();
+  }
+  return std::nullopt;
+}
+
+/// The columns that the first line names, if it is a header.
+std::optional<Columns> read_header(const std::vector<std::string>& fields, const fs::path& folder) {
+  if (std::error_code absent; fs::is_regular_file(folder / fields[0], absent)) return std::nullopt;
+  const auto path = find_column(
+      fields, {"path", "filepath", "audiopath", "audiofilepath", "wavfilename", "wavpath",
+               "filename", "audiofile", "file", "audio", "wav", "clip", "recording"});
+  const auto transcript =
+      find_column(fields, {"transcript", "transcription", "sentence", "text", "words", "label"});
+  if (path && transcript) return Columns{*path, *transcript, fields.size()};
+  return std::nullopt;
+}
+
+fs::path find_audio(const fs::path& folder, std::string path) {
+  // Lists that were made on Windows have its separator.
+  std::replace(path.begin(), path.end(), '\\', '/');
+  // Common Voice's paths start from its folder of clips.
+  std::error_code absent;
+  const bool is_in_clips =
+      !fs::exists(folder / path, absent) && fs::exists(folder / "clips" / path, absent);
+  return is_in_clips ? folder / "clips" / path : folder / path;
+}
+
 std::vector<Clip> read_manifest(const fs::path& manifest) {
+  const fs::path folder = manifest.parent_path();
+  Columns columns;
+  bool has_begun = false;
   return read_list(manifest, [&](const std::string& line, Clip& clip) {
-    std::vector<std::string> fields;
-    std::istringstream stream(line + '\t');
-    for (std::string field; std::getline(stream, field, '\t');) fields.push_back(bare(field));
-    const bool has_tab = fields.size() > 1;
+    std::vector<std::string> fields = split_at_tabs(line);
+    const std::size_t given = fields.size();
     while (!fields.empty() && fields.back().empty()) fields.pop_back();
     if (fields.empty()) return false;
-    if (!has_tab || fields.size() > 2 || fields[0].empty()) {
-      throw std::runtime_error("expected a path, one tab and a transcript, but found: " + line);
+    const bool is_first = !std::exchange(has_begun, true);
+    if (const auto named = is_first ? read_header(fields, folder) : std::nullopt) {
+      columns = *named;
+      return false;
     }
-    // Lists that were made on Windows have its separator.
-    std::replace(fields[0].begin(), fields[0].end(), '\\', '/');
-    clip.audio = manifest.parent_path() / fields[0];
-    if (fields.size() == 2) clip.transcript = to_words(fields[1]);
+
+    const bool has_columns =
+        given > std::max(columns.path, columns.transcript) && fields.size() <= columns.count;
+    fields.resize(columns.count);
+    if (!has_columns || fields[columns.path].empty()) {
+      throw std::runtime_error(
+          (columns.count > 2
+               ? "expected the " + std::to_string(columns.count) + " columns of the header"
+               : "expected a path, one tab and a transcript") +
+          ", but found: " + line);
+    }
+    clip.audio = find_audio(folder, fields[columns.path]);
+    if (is_first && !clip.audio.has_extension() && !fs::is_regular_file(clip.audio)) {
+      throw std::runtime_error("there is no file " + clip.audio.string() +
+                               "; if this is a header row, call its columns path and transcript");
+    }
+    clip.transcript = to_words(fields[columns.transcript]);
     return true;
   });
 }

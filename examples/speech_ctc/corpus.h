@@ -21,7 +21,8 @@ struct Corpus {
 // These open every clip, and throw an error that lists those that are missing or unreadable. They
 // need a UTF-8 locale.
 
-/// From train.tsv and test.tsv, whose lines hold a path from `folder`, a tab and a transcript.
+/// From train.tsv and test.tsv, whose lines hold a path from `folder`, a tab and a transcript. With
+/// a header row that names those two columns, there may be others, in any order.
 Corpus read_corpus(const std::filesystem::path& folder);
 
 /// Debian's English Asterisk prompts of up to 10 seconds whose text has only words. Every tenth is

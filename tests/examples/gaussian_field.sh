@@ -46,6 +46,18 @@ grep -qa "'shape': (2, 2, 3)" posterior.npy || fail "the posterior in posterior.
 # The density of these observations at the starting parameters, from their dense covariance.
 between log-likelihood -10.148 -10.146
 
+# With its no-data value declared, a grid gives what it does with NaN, and so does a band of it.
+readonly marker=e3ce # -999
+npy marked.npy "1, 2, 3" $one $marker $two $three $five $marker
+refuses "has -999 in 2 of its cells" --data marked.npy
+[[ $output == *"pass --missing -999,"* ]] || fail "the option to pass"
+run --data marked.npy --steps 1 --missing -999 || fail "success"
+between log-likelihood -10.148 -10.146
+run --data marked.npy --steps 1 --missing nan || fail "success"
+[[ $output == *"6 observations"* ]] || fail "the value as a measurement"
+npy zeros.npy "2, 3" 0000 5c00 5c04 5c08 5c10 0000
+refuses "has 0 in 2 of its cells" --data zeros.npy
+
 npy line.npy "2," $one $two
 npy wild.npy "2, 2" $one $two $infinity $nan
 npy flat.npy "2, 2" $one $one $nan $nan
@@ -55,3 +67,4 @@ refuses "two observations that differ" --data flat.npy
 refuses "absent.npy" --data absent.npy
 refuses "cannot write absent/a.png" --picture absent/a.png
 refuses "it is the --data file" --data grid.npy --posterior ./grid.npy
+refuses "both name" --picture a --posterior ./a

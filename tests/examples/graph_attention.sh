@@ -35,6 +35,10 @@ output=$(run --data "$data" --steps 120 --seed 2)
 [[ $output != "$(run --data "$data" --steps 120 --seed 3)" ]] || fail "a change with the seed"
 "$(dirname "$0")/resumes.sh" "$program" --device cpu --data "$data" --steps 600
 
+npy test u1 0 0 0 1 0 0 0 1 0
+[[ $output == "$(run --data "$data" --steps 120 --seed 2)" ]] || fail "the same from a uint8 mask"
+
+npy test u1 0 0 0 1 0 && refuses "test.npy is a mask of 5 nodes, but the graph has 9"
 npy test u1 3 9 && refuses "test.npy lists node 9, but the nodes are 0 to 8"
 npy test u1 3 5 && refuses "test.npy lists node 5, which train.npy has listed already"
 npy test u1 8 && refuses "test.npy lists node 8, whose label is negative"

@@ -25,6 +25,21 @@ output=$("$program" --device cpu --data "$data" --epochs 30 --seed 2)
 
 "$(dirname "$0")/resumes.sh" "$program" --device cpu --data "$data" --epochs 8
 
+# As EMNIST and Kaggle name the files, with 27 classes and images of 14 by 56.
+other=$data/other
+mkdir -p "$other/train-images-idx3-ubyte"
+for prefix in train emnist-letters-test; do
+  { printf '\0\0\10\3\0\0\0\24\0\0\0\16\0\0\0\70' && ten_each 7840 '\377'; } \
+    >"$other/$prefix-images.idx3-ubyte"
+  { printf '\0\0\10\1\0\0\0\24' && ten_each 10 '\32'; } >"$other/$prefix-labels.idx1-ubyte"
+done
+output=$("$program" --device cpu --data "$other" --epochs 30 --seed 2)
+[[ $output == *$'\ntest accuracy 1.0000' ]] || fail "full accuracy"
+cp "$data"/t10k-* "$other"
+output=$("$program" --device cpu --data "$other" 2>&1) && fail "a failure"
+[[ $output == *"[14, 56], but test images of [28, 28]"* ]] || fail "both sizes"
+rm -r "$other"
+
 refuses "is not in safetensors format" --checkpoint "$data/train-images-idx3-ubyte"
 refuses "--epochs" --epochs 0
 truncate -s 1000 "$data/t10k-images-idx3-ubyte"

@@ -42,6 +42,15 @@ output=$("$program" --device cpu --data "$data" --epochs 120 2>&1)
 [[ $output == *"train.tsv:3: left out"* ]] || fail "a warning"
 "$(dirname "$0")/resumes.sh" "$program" --device cpu --data "$data" --epochs 10
 
+# A header row names the columns, of which Common Voice has more, with paths from clips/.
+mkdir "$data/clips" && cp "$data/low.au" "$data/clips/moved.au"
+printf 'File name\tText\nlow.au\tlö\nhigh.au\th i\n' >"$data/train.tsv"
+printf 'client_id\tpath\tsentence\tage\n7\tmoved.au\tlö\t\n' >"$data/test.tsv"
+output=$("$program" --device cpu --data "$data" --epochs 1 2>&1)
+[[ $output == *"train: 2 clips"*"test: 1 clips"*"truth: lö"* ]] || fail "the clips under the headers"
+printf 'Datei\tSatz\nlow.au\tlö\n' >"$data/test.tsv"
+refuses "test.tsv:1:" "header row"
+
 printf 'low.au\ta\nabsent.wav\tb\n\ntrain.tsv\tc\nlow.au,d\nlow.au\t\351\n' >"$data/test.tsv"
 refuses "test.tsv:2: cannot read $data/absent.wav" "test.tsv:4: cannot read" \
   "test.tsv:5: expected a path, one tab" "test.tsv:6: the transcript is not UTF-8"
