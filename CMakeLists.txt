@@ -28,6 +28,7 @@ if(PROJECT_IS_TOP_LEVEL)
   include(cmake/reference.cmake)
 endif()
 
+add_subdirectory(io/zip/module)
 add_subdirectory(cuda)
 if(SPOOL_DISTRIBUTED)
   add_subdirectory(train/distributed)

@@ -1,19 +1,90 @@
-# Enables the CUDA language, and sets SPOOL_HAS_CUDA, if it is wanted and nvcc is there.
+# Enables the CUDA language, and sets SPOOL_HAS_CUDA, if it is wanted and all that the module needs
+# is there. Otherwise it says what is missing, and the build is for the CPU only.
 
 set(SPOOL_HAS_CUDA OFF)
-if(SPOOL_CUDA)
-  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+if(NOT SPOOL_CUDA)
+  return()
 endif()
-if(SPOOL_CUDA AND CMAKE_CUDA_COMPILER)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
-  endif()
-  enable_language(CUDA)
-  # CMake 3.25.1 does not know that nvcc has C++20.
-  if(NOT DEFINED CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
-    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-  endif()
-  set(CMAKE_CUDA_STANDARD 20)
-  set(SPOOL_HAS_CUDA ON)
+
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+if(NOT CMAKE_CUDA_COMPILER)
+  message(STATUS "spool: nvcc was not found, so this build is for the CPU only")
+  return()
 endif()
+
+# Ends this file. Every check comes before enable_language, whose failure cannot be caught.
+macro(spool_without_cuda problem remedy)
+  message(WARNING "spool: ${problem}, so this build is for the CPU only. ${remedy}, or pass "
+                  "-DSPOOL_CUDA=OFF.")
+  return()
+endmacro()
+
+# Kernels take more than 4 KB of parameters, which came with 12.1.
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+if(NOT banner MATCHES "release ([0-9]+\\.[0-9]+)")
+  spool_without_cuda("${CMAKE_CUDA_COMPILER} does not give its version"
+    "Set CMAKE_CUDA_COMPILER to the nvcc of CUDA 12.1 or later")
+elseif(CMAKE_MATCH_1 VERSION_LESS 12.1)
+  spool_without_cuda("${CMAKE_CUDA_COMPILER} is from CUDA ${CMAKE_MATCH_1}"
+    "Set CMAKE_CUDA_COMPILER to the nvcc of CUDA 12.1 or later")
+endif()
+
+if(NOT DEFINED CUDAToolkit_ROOT)
+  cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH CUDAToolkit_ROOT)
+  cmake_path(GET CUDAToolkit_ROOT PARENT_PATH CUDAToolkit_ROOT)
+endif()
+find_package(CUDAToolkit QUIET)
+
+find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_ROOT}/include)
+find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_ROOT}/lib64)
+set(cudnn_remedy "Install cuDNN 9 and set CUDNN_INCLUDE_DIR and CUDNN_LIBRARY")
+if(NOT CUDNN_INCLUDE_DIR OR NOT CUDNN_LIBRARY)
+  spool_without_cuda("cuDNN was not found" "${cudnn_remedy}")
+endif()
+# Before cuDNN 8, the version was in cudnn.h.
+set(definitions)
+foreach(header cudnn_version.h cudnn.h)
+  if(EXISTS ${CUDNN_INCLUDE_DIR}/${header})
+    file(STRINGS ${CUDNN_INCLUDE_DIR}/${header} found REGEX "define +CUDNN_MAJOR")
+    list(APPEND definitions ${found})
+  endif()
+endforeach()
+if(NOT definitions MATCHES "CUDNN_MAJOR +([0-9]+)")
+  spool_without_cuda("${CUDNN_INCLUDE_DIR} does not give cuDNN's version" "${cudnn_remedy}")
+elseif(CMAKE_MATCH_1 LESS 9)
+  spool_without_cuda("${CUDNN_INCLUDE_DIR} holds cuDNN ${CMAKE_MATCH_1}" "${cudnn_remedy}")
+endif()
+
+foreach(library cublas cusolver cusparse)
+  if(NOT TARGET CUDA::${library})
+    spool_without_cuda("the CUDA toolkit in ${CUDAToolkit_ROOT} lacks ${library}"
+      "Install the whole toolkit")
+  endif()
+endforeach()
+
+# Each nvcc refuses the host compilers that are newer than itself.
+separate_arguments(nvcc_flags NATIVE_COMMAND "${CMAKE_CUDA_FLAGS} $ENV{CUDAFLAGS}")
+if(CMAKE_CUDA_HOST_COMPILER)
+  list(APPEND nvcc_flags -ccbin ${CMAKE_CUDA_HOST_COMPILER})
+elseif(DEFINED ENV{CUDAHOSTCXX})
+  list(APPEND nvcc_flags -ccbin $ENV{CUDAHOSTCXX})
+endif()
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} ${nvcc_flags} -std=c++20 -E -x cu /dev/null
+  RESULT_VARIABLE status OUTPUT_QUIET ERROR_VARIABLE complaint)
+if(NOT status EQUAL 0)
+  message(NOTICE "${complaint}")
+  spool_without_cuda("nvcc does not work with the host compiler, as shown above"
+    "Set CMAKE_CUDA_HOST_COMPILER to one that it supports")
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+enable_language(CUDA)
+# CMake 3.25.1 does not know that nvcc has C++20.
+if(NOT DEFINED CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(SPOOL_HAS_CUDA ON)

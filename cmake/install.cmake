@@ -3,7 +3,7 @@
 include(CMakePackageConfigHelpers)
 
 # A header is public if an entry point includes it, however indirectly.
-set(unread spool.h testing/catch2.h)
+set(unread spool.h testing/catch2.h testing/gtest.h)
 set(public_headers)
 while(unread)
   list(POP_FRONT unread header)
@@ -22,7 +22,8 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${public_headers}
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/spool)
 install(TARGETS spool spool_spin EXPORT spool)
 install(EXPORT spool NAMESPACE spool:: FILE spoolConfig.cmake DESTINATION ${package_dir})
-write_basic_package_version_file(spoolConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+# The soname holds the minor version too.
+write_basic_package_version_file(spoolConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/spoolConfigVersion.cmake DESTINATION ${package_dir})
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
 

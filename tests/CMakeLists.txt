@@ -66,6 +66,8 @@ if(NOT CMAKE_CROSSCOMPILING)
     set_tests_properties(install_${way} PROPERTIES LABELS cpu
       ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CXXFLAGS=${CMAKE_CXX_FLAGS}")
   endforeach()
+  add_test(NAME configure COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/configure/run)
+  set_tests_properties(configure PROPERTIES LABELS cpu ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
@@ -95,15 +97,21 @@ list(JOIN CMAKE_CROSSCOMPILING_EMULATOR " " launcher)
 target_compile_definitions(test_conformance_runner PRIVATE SPOOL_LAUNCHER="${launcher}")
 add_dependencies(test_conformance_runner spool_conformance)
 
-# The stored checkpoint is compiled in, so that its test also runs from the bundle.
-file(READ train/checkpoint_v1.safetensors bytes HEX)
-string(REGEX REPLACE "(..)" "'\\\\x\\1'," bytes ${bytes})
-file(CONFIGURE OUTPUT checkpoint_v1.inc CONTENT "${bytes}\n")
+# Stored checkpoints are compiled in, so that their tests also run from the bundle.
+file(GLOB_RECURSE stored_files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/train train/*.safetensors)
+foreach(stored ${stored_files})
+  file(READ train/${stored} bytes HEX)
+  string(REGEX REPLACE "(..)" "'\\\\x\\1'," bytes ${bytes})
+  string(REPLACE .safetensors .inc stored ${stored})
+  file(CONFIGURE OUTPUT ${stored} CONTENT "${bytes}\n")
+endforeach()
 target_include_directories(test_checkpoint PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(test_half_training PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 add_subdirectory(docs)
 add_subdirectory(fuzz)
 add_subdirectory(hardening)
+add_subdirectory(ops/gradcheck)
 
 if(SPOOL_HAS_CUDA)
   set_tests_properties(cuda_capacity.cuda PROPERTIES RUN_SERIAL ON)
