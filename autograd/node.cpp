@@ -34,6 +34,7 @@ void Node::save_one(const Tensor& tensor) {
   if (!tensor.defined()) return saved_.emplace_back(Tensor(), 0U, -1);
   const TensorBody& body = body_of(tensor);
   if (Fingerprint* print = Fingerprint::current()) print->add_saved(tensor);
+  body.storage->was_saved.store(true, std::memory_order_relaxed);
   if (body.storage->is_shared.load(std::memory_order_relaxed)) [[unlikely]] {
     if (!digests_) digests_ = std::make_unique<Digests>();
     digests_->try_emplace(saved_.size(), tensor);
@@ -46,10 +47,11 @@ void Node::save_one(const Tensor& tensor) {
 }
 
 void Node::check_digest(std::size_t index) const {
-  const auto then = digests_->find(index);
-  if (then == digests_->end()) return;
   const Tensor& tensor = saved_[index].tensor;
-  if (Digest(tensor).value() == then->second.value()) return;
+  const bool has_changed = digests_ && digests_->contains(index)
+                               ? Digest(tensor).value() != digests_->at(index).value()
+                               : changed_since_shared(tensor);
+  if (!has_changed) return;
   fail<Error>(
       "backward: a tensor of shape {} that {} saved lies in memory that other code has since "
       "changed; give the op a clone, or change it after the backward pass",
@@ -70,7 +72,7 @@ Tensor Node::saved(std::size_t index) {
         "clone, or after the backward pass",
         entry.tensor.shape(), name);
   }
-  if (digests_) check_digest(index);
+  if (entry.tensor.defined() && body_of(entry.tensor).storage->is_shared) check_digest(index);
   if (entry.output < 0 || !grad_enabled()) return entry.tensor;
   Tensor output = alias(entry.tensor);
   body_of(output).node = Ref<TapeLink>::share(this);

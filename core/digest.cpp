@@ -23,6 +23,12 @@ Tensor distinct_elements(const Tensor& x) {
   return is_aligned ? packed(once) : copy_of(once);
 }
 
+std::uint32_t digest_of_storage(const Tensor& x) {
+  const Storage& storage = *body_of(x).storage;
+  const Tensor bytes = wrap(storage.data, DType::uint8, {storage.bytes}, {.device = x.device()});
+  return static_cast<std::uint32_t>(Digest(bytes).value());
+}
+
 }  // namespace
 
 /// The sum for the tensors that were read on one stream. It is scratch, and counts as no tensor.
@@ -79,6 +85,17 @@ std::uint64_t Digest::value() const {
     sum += total->tensor().item<std::uint64_t>();
   }
   return sum;
+}
+
+void mark_shared(const Tensor& x) {
+  Storage& storage = *body_of(x).storage;
+  if (storage.is_shared) return;
+  if (storage.was_saved) storage.digest_when_shared = digest_of_storage(x);
+  storage.is_shared = true;
+}
+
+bool changed_since_shared(const Tensor& x) {
+  return digest_of_storage(x) != body_of(x).storage->digest_when_shared;
 }
 
 }  // namespace spool::detail

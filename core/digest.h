@@ -36,4 +36,9 @@ class Digest {
   bool owns_last_ = false;
 };
 
+/// Declares that other code may write to x's storage from now on.
+void mark_shared(const Tensor& x);
+/// For a tensor that the tape saved before that call: whether its storage has changed since.
+bool changed_since_shared(const Tensor& x);
+
 }  // namespace spool::detail

@@ -28,6 +28,10 @@ struct Storage : Counted {
   Device device;
   /// Whether other code has the memory too, and may write to it with no change of version.
   std::atomic<bool> is_shared = false;
+  /// Whether the tape has ever saved a tensor that lies here.
+  std::atomic<bool> was_saved = false;
+  /// Of all the bytes, if they were saved before they were shared.
+  std::uint32_t digest_when_shared = 0;
 };
 
 void destroy(Storage* storage) noexcept;

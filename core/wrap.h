@@ -22,7 +22,8 @@ struct WrapOptions {
 
 /// A tensor whose first element is at `data`. Nothing is copied, and spool writes there only when
 /// an in-place op is given the tensor. The memory must outlive the tensor, its views, any graph
-/// that saved them and any work queued on them. The tape does not see writes made by other means.
+/// that saved them and any work queued on them. A backward pass throws if elements that it needs
+/// have changed since they were saved, by whatever means.
 Tensor wrap(void* data, DType dtype, const Shape& shape, const WrapOptions& options = {});
 
 /// The same with the dtype of the pointer.

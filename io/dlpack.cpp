@@ -5,6 +5,7 @@
 #include <span>
 
 #include <spool/core/check.h>
+#include <spool/core/digest.h>
 #include <spool/core/raw.h>
 #include <spool/core/stream.h>
 #include <spool/core/wrap.h>
@@ -88,7 +89,7 @@ struct Loan {
 DLManagedTensor* to_dlpack(const Tensor& x, const ToDlpackOptions& options) {
   check_defined("to_dlpack", "the input", x);
   if (options.synchronize) Stream::current(x.device()).synchronize();
-  body_of(x).storage->is_shared = true;
+  mark_shared(x);
   return &(new Loan(x))->managed;
 }
 

@@ -17,7 +17,8 @@ struct ToDlpackOptions {
 };
 
 /// x's memory, without its graph. The receiver must call the deleter once, from any thread, when
-/// its own work on the memory is done. The tape does not see the receiver's writes.
+/// its own work on the memory is done. A backward pass throws if the receiver has changed what it
+/// needs.
 DLManagedTensor* to_dlpack(const Tensor& x, const ToDlpackOptions& options = {});
 
 /// A tensor over the memory that `managed` describes, on the terms of `wrap`. spool calls the

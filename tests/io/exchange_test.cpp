@@ -196,5 +196,14 @@ TEST_CASE("backward refuses a saved tensor that other code has changed") {
   CHECK_THROWS_WITH(grad(loss, {w}), mentions({"multiply", "other code"}));
 }
 
+TEST_CASE("backward refuses a result that was exported after it was saved, and then changed") {
+  const Tensor w = leaf({0, 0, 0});
+  const Tensor y = exp(w);
+  const Tensor theirs = from_dlpack(to_dlpack(slice(y, 0, 1, 3)));
+  CHECK_THAT(grad(sum(y), {w}, {.retain_graph = true})[0], equals(values({1, 1, 1})));
+  select(theirs, 0, 1) += 1;
+  CHECK_THROWS_WITH(grad(sum(y), {w}), mentions({"exp", "other code"}));
+}
+
 }  // namespace
 }  // namespace spool::test
