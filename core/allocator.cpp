@@ -14,6 +14,9 @@ namespace {
 /// A stream may hold this much however little it uses.
 constexpr std::int64_t small_pool_bytes = std::int64_t{1} << 20;
 
+/// Freeing a GPU's memory waits for the whole device, which is not worth it to get under this.
+constexpr std::int64_t least_evicted_gpu_pool = std::int64_t{32} << 20;
+
 /// A smaller gap is not worth a system call, and page faults when it is used again.
 constexpr std::int64_t least_discarded_bytes = std::int64_t{64} << 10;
 constexpr std::size_t remembered_requests = 1024;
@@ -96,6 +99,10 @@ CachingAllocator::StreamMemory& CachingAllocator::memory_of(int stream) {
 /// A tensor that takes part of an idle segment pins all of it, for as long as the tensor lives.
 bool CachingAllocator::should_split(const StreamMemory& memory, const BlockPool::Block& block,
                                     std::int64_t size) const {
+  // A GPU cannot give back the gaps around a small tensor that stays, such as a loss that is kept.
+  if (!device_.is_cpu() && size <= small_pool_bytes / 4 && block.size > 2 * small_pool_bytes) {
+    return false;
+  }
   if (!block.is_segment() || block.size - size <= size / 8) return true;
   // What is pinned cannot be released to make room, so the largest segments are kept whole. The
   // host has addresses to spare, unless they are limited.
@@ -115,7 +122,8 @@ bool CachingAllocator::should_split(const StreamMemory& memory, const BlockPool:
 void CachingAllocator::evict_for(StreamMemory& memory, std::int64_t size) noexcept {
   if (size > device_bytes_) return;
   const std::int64_t peak = std::max(memory.most_in_use, memory.in_use + size);
-  const std::int64_t target = std::min(peak + peak / 8, device_bytes_ - device_bytes_ / 8);
+  std::int64_t target = std::min(peak + peak / 8, device_bytes_ - device_bytes_ / 8);
+  if (!device_.is_cpu()) target = std::max(target, least_evicted_gpu_pool);
   BlockPool& pool = memory.pool;
   BlockPool::Block* next = pool.oldest_idle();
   while (next != nullptr && pool.held_bytes() > std::max(target - size, small_pool_bytes)) {

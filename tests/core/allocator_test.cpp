@@ -121,7 +121,7 @@ TEST_CASE("a tensor may die on another thread than made it") {
 
 TEST_CASE_METHOD(Footprint, "tensors that grow leave no trail of old sizes in the cache") {
   Tensors layers(12);
-  for (std::int64_t size = 4096; size < mebibyte; size += 24'576) {
+  for (std::int64_t size = 16'384; size < 4 * mebibyte; size += 98'304) {
     for (Tensor& layer : layers) layer = watched_bytes(size);
   }
   CHECK(held_over_peak() < 1.3);
@@ -129,8 +129,10 @@ TEST_CASE_METHOD(Footprint, "tensors that grow leave no trail of old sizes in th
 
 TEST_CASE_METHOD(Footprint, "batches of many lengths share their memory") {
   std::minstd_rand lengths(GENERATE(1, 2, 3));  // NOLINT(bugprone-random-generator-seed)
-  for (int i = 0; i < 40; ++i) step({80, 256, 256, 512, 128, 128, 30}, 500 + lengths() % 7500);
-  CHECK(held_over_peak() < 1.3);
+  for (int i = 0; i < 40; ++i)
+    step({80, 256, 256, 512, 128, 128, 30}, 4 * (500 + lengths() % 7500));
+  // Only the host can give back the gaps between live tensors.
+  CHECK(held_over_peak() < (device().is_cpu() ? 1.3 : 1.4));
 }
 
 TEST_CASE_METHOD(Footprint, "a loop whose phases use other sizes settles in the memory of one") {
@@ -138,7 +140,7 @@ TEST_CASE_METHOD(Footprint, "a loop whose phases use other sizes settles in the 
     std::vector<void*> addresses;
     for (const std::int64_t count : {12, 1, 3}) {
       Tensors made;
-      while (std::ssize(made) < count) made.push_back(watched_bytes(12 * mebibyte / count));
+      while (std::ssize(made) < count) made.push_back(watched_bytes(48 * mebibyte / count));
       for (const Tensor& x : made) addresses.push_back(x.raw_data());
     }
     std::ranges::sort(addresses);
@@ -147,6 +149,17 @@ TEST_CASE_METHOD(Footprint, "a loop whose phases use other sizes settles in the 
   phases();
   const auto second = phases();
   CHECK(phases() == second);
+  CHECK(held_over_peak() < 1.3);
+}
+
+TEST_CASE_METHOD(Footprint, "small tensors that stay do not hold on to the large ones' pages") {
+  std::minstd_rand sizes(1);  // NOLINT(bugprone-random-generator-seed)
+  Tensors kept;
+  for (int i = 0; i < 200; ++i) {
+    const std::int64_t size = mebibyte + sizes() % (40 * mebibyte);
+    const Tensors large{watched_bytes(size), watched_bytes(size)};
+    kept.push_back(watched_bytes(4096 + sizes() % 100'000));
+  }
   CHECK(held_over_peak() < 1.3);
 }
 
