@@ -105,8 +105,10 @@ constexpr std::int64_t longest_inner_size = 128 * longest_serial_sum;
 /// Cuts the inner axis into parts, multiplies those as a batch, and totals them in double
 /// precision.
 void multiply_in_parts(const Tensor& out, const BatchedProduct& p, const Tensor& bias) {
+  // cuBLAS may add all of a part's terms to one running sum.
+  const std::int64_t shortest = out.device().is_cpu() ? longest_inner_size / 8 : longest_serial_sum;
   // The parts' products take at most a quarter of the memory of the larger operand.
-  const std::int64_t length = std::max(longest_inner_size / 8, 4 * std::min(p.m, p.n));
+  const std::int64_t length = std::max(shortest, 4 * std::min(p.m, p.n));
   const std::int64_t whole = p.k / length;
   const Tensor parts = allocate({ceil_div(p.k, length), p.m * p.n}, out);
   const MatmulKernels& kernels = backend(out.device()).matmul;

@@ -130,7 +130,7 @@ TEST_CASE_METHOD(FreshCache, "a step of each example's model keeps to its launch
     return mean(ctc_loss(speech(bands, frames), tensor<std::int64_t>({1, 2}), frames,
                          tensor<std::int64_t>({2}), {.time_major = false}));
   };
-  check_step(speech, loss, 113, 0);
+  check_step(speech, loss, 114, 0);
 }
 
 TEST_CASE_METHOD(FreshCache, "sparse ops do not wait once their patterns are analysed") {
