@@ -2,7 +2,6 @@
 #include <map>
 
 #include <spool/autograd/fingerprint.h>
-#include <spool/autograd/grad_mode.h>
 #include <spool/autograd/node.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
@@ -35,15 +34,18 @@ void Node::save_one(const Tensor& tensor) {
   const TensorBody& body = body_of(tensor);
   if (Fingerprint* print = Fingerprint::current()) print->add_saved(tensor);
   body.storage->was_saved.store(true, std::memory_order_relaxed);
-  if (body.storage->is_shared.load(std::memory_order_relaxed)) [[unlikely]] {
-    if (!digests_) digests_ = std::make_unique<Digests>();
-    digests_->try_emplace(saved_.size(), tensor);
-  }
+  if (body.storage->is_shared.load(std::memory_order_relaxed)) keep_digest(tensor);
   // An output, or a view of one, owns this node, so keeping its handle would close a cycle.
   const bool is_output = body.node.get() == this;
   const bool owns_this = is_output || (body.base && body.base->node.get() == this);
-  saved_.emplace_back(owns_this ? alias(tensor) : tensor, version_of(tensor),
+  Tensor kept = owns_this ? alias(tensor) : tensor;
+  saved_.emplace_back(std::move(kept), version_of(tensor),
                       is_output ? static_cast<std::int32_t>(body.output) : -1);
+}
+
+void Node::keep_digest(const Tensor& tensor) {
+  if (!digests_) digests_ = std::make_unique<Digests>();
+  digests_->try_emplace(saved_.size(), tensor);
 }
 
 void Node::check_digest(std::size_t index) const {
@@ -58,7 +60,7 @@ void Node::check_digest(std::size_t index) const {
       tensor.shape(), name);
 }
 
-Tensor Node::saved(std::size_t index) {
+const Tensor& Node::saved(std::size_t index) const {
   if (released_) {
     fail<Error>(
         "backward: the tensors that {} saved were freed by an earlier pass; give that pass "
@@ -73,11 +75,7 @@ Tensor Node::saved(std::size_t index) {
         entry.tensor.shape(), name);
   }
   if (entry.tensor.defined() && body_of(entry.tensor).storage->is_shared) check_digest(index);
-  if (entry.output < 0 || !grad_enabled()) return entry.tensor;
-  Tensor output = alias(entry.tensor);
-  body_of(output).node = Ref<TapeLink>::share(this);
-  body_of(output).output = entry.output;
-  return output;
+  return entry.tensor;
 }
 
 void Node::release_saved() {

@@ -68,7 +68,9 @@ class Node : public TapeLink {
   void add_output(const Tensor& output);
   /// Throws if the tensor was written to since it was saved, or already released. Memory that other
   /// code shares is compared by its digest.
-  Tensor saved(std::size_t index);
+  const Tensor& saved(std::size_t index) const;
+  /// Which of this node's outputs that tensor is, or -1. A saved output is kept off the tape.
+  std::int32_t saved_output(std::size_t index) const { return saved_[index].output; }
   void release_saved();
 
   bool is_leaf() const { return order == 0; }
@@ -97,6 +99,7 @@ class Node : public TapeLink {
   struct Digests;
 
   void save_one(const Tensor& tensor);
+  [[gnu::cold]] void keep_digest(const Tensor& tensor);
   [[gnu::cold]] void check_digest(std::size_t index) const;
 
   bool released_ = false;

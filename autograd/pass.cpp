@@ -186,7 +186,9 @@ void Pass::run_steps(const Before& before) {
       }
     }
     if (has_gradient) Backward(node, received.data(), targets.data()).run();
-    for (GradientSum& sum : received) sum = {};
+    for (GradientSum& sum : received) {
+      if (!sum.empty()) sum = {};
+    }
     if (!retain_graph_) node.release_saved();
   }
   for (auto& [sum, gradient] : results) sum->add(std::move(gradient));

@@ -9,6 +9,7 @@
 
 #include <spool/autograd/gradient_sum.h>
 #include <spool/autograd/node.h>
+#include <spool/core/allocator.h>
 #include <spool/core/function_ref.h>
 
 namespace spool::detail {
@@ -69,7 +70,8 @@ class Pass {
 
   bool retain_graph_;
   std::byte local_memory_[8192];
-  std::pmr::monotonic_buffer_resource memory_{local_memory_, sizeof local_memory_};
+  std::pmr::monotonic_buffer_resource memory_{local_memory_, sizeof local_memory_,
+                                              &cached_scratch()};
   /// They keep the graph alive, whatever a hook does to the caller's handles.
   std::pmr::vector<Ref<TapeLink>> roots_{&memory_};
   std::pmr::vector<Step> steps_{&memory_};  ///< The recorded ops, newest first.

@@ -148,6 +148,15 @@ const Tensor& Backward::grad(std::size_t output) {
   return gradient;
 }
 
+const Tensor& Backward::saved(std::size_t index) {
+  const Tensor& tensor = node_.saved(index);
+  if (node_.saved_output(index) < 0 || !grad_enabled()) return tensor;
+  const Tensor& output = saved_outputs_.emplace_front(alias(tensor));
+  body_of(output).node = Ref<TapeLink>::share(&node_);
+  body_of(output).output = node_.saved_output(index);
+  return output;
+}
+
 [[gnu::always_inline]] inline void Backward::check_type(std::size_t input, const Shape& shape,
                                                         const Tensor& values) const {
   const TensorType& type = this->input(input);

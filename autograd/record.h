@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <forward_list>
 #include <functional>
 #include <initializer_list>
 #include <memory>
@@ -31,6 +32,11 @@ class Backward {
 
   /// The gradient of an output, dense, with any strides; zeros if none arrived.
   const Tensor& grad(std::size_t output = 0);
+  /// The same, for its last use. Handing it on costs less than sharing it.
+  Tensor take_grad() {
+    grad();
+    return std::move(grads_[0]);
+  }
   bool has_grad(std::size_t output) const {
     return grads_[output].defined() || !received_[output].empty();
   }
@@ -40,7 +46,7 @@ class Backward {
   /// Whether the outputs' gradients hold under half as many elements as the outputs.
   bool is_mostly_zero() const;
 
-  Tensor saved(std::size_t index) const { return node_.saved(index); }
+  const Tensor& saved(std::size_t index);
   bool needs(std::size_t input) const { return targets_[input] != nullptr; }
   /// The shape, dtype and device of an input whose gradient is needed.
   const TensorType& input(std::size_t index) const {
@@ -74,6 +80,7 @@ class Backward {
   GradientSum* received_;
   GradientSum* const* targets_;
   SmallVector<Tensor, 1> grads_;
+  std::forward_list<Tensor> saved_outputs_;  ///< Put back on the tape, under create_graph.
   RowSparse sparse_;
   bool forbids_derivative_ = false;
 };

@@ -111,10 +111,11 @@ bool CachingAllocator::should_split(const StreamMemory& memory, const BlockPool:
       block.size > cpu::address_space_limit().value_or(INT64_MAX) / 8) {
     return false;
   }
+  // A small pool keeps a block of each size, which is quicker than splitting and merging.
+  const std::int64_t grown = memory.pool.held_bytes() + size;
+  if (grown <= small_pool_bytes) return false;
   // A much smaller tensor gets a segment of its own, while that is affordable.
-  const std::int64_t affordable = memory.most_in_use + memory.most_in_use / 4;
-  return size >= block.size / 2 ||
-         memory.pool.held_bytes() + size > std::max(affordable, small_pool_bytes);
+  return size >= block.size / 2 || grown > memory.most_in_use + memory.most_in_use / 4;
 }
 
 /// Frees the oldest of the idle segments that are smaller than a new one of `size`, until the
@@ -236,6 +237,23 @@ void CachingAllocator::set_limit(std::int64_t bytes) {
   const std::lock_guard lock(mutex_);
   limit_ = bytes;
   release(bytes);
+}
+
+std::pmr::memory_resource& cached_scratch() {
+  struct Resource final : std::pmr::memory_resource {
+    void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
+      return host.allocate(static_cast<std::int64_t>(bytes), 0).data;
+    }
+    void do_deallocate(void* data, std::size_t bytes, std::size_t /*alignment*/) override {
+      host.free({data, 0}, static_cast<std::int64_t>(bytes), 0);
+    }
+    bool do_is_equal(const memory_resource& other) const noexcept override {
+      return this == &other;
+    }
+
+    CachingAllocator& host = CachingAllocator::of(Device::cpu());
+  };
+  return immortal<Resource>();
 }
 
 bool make_room_to_map(std::int64_t bytes) {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <memory_resource>
 #include <mutex>
 #include <set>
 #include <utility>
@@ -89,6 +90,10 @@ class CachingAllocator {
   std::uint64_t clock_ = 0;
   std::int64_t limit_;
 };
+
+/// The host's cache, for scratch that comes and goes with each step. malloc would give large blocks
+/// back to the system, and fault their pages in again. It does not count as live.
+std::pmr::memory_resource& cached_scratch();
 
 /// Whether a library can map that much of the host's memory, if need be with the cache released.
 bool make_room_to_map(std::int64_t bytes);

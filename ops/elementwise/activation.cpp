@@ -59,9 +59,9 @@ Tensor relu(const Tensor& x) {
   Tensor y = map_unary("relu", function_of<fn::Relu>, x);
   if (is_recorded(x)) {
     record("relu", {x}, y, [](Backward& tape) {
-      const Tensor& g = tape.grad();
-      tape.set(0, grad_enabled() ? where(tape.saved(0) <= 0, 0, g)
-                                 : map_gradient(function_of<fn::ReluBackward>, {g, tape.saved(0)}));
+      const Tensor& output = tape.saved(0);
+      tape.set(0, grad_enabled() ? where(output <= 0, 0, tape.grad())
+                                 : map_gradient(function_of<fn::ReluBackward>, tape, output));
     }).save(y);
   }
   return y;

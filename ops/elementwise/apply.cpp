@@ -142,6 +142,13 @@ Tensor map_gradient(Function function, const Operands& in) {
   return out;
 }
 
+Tensor map_gradient(Function function, Backward& tape, const Operand& other) {
+  Tensor g = tape.take_grad();
+  if (!is_exclusive(g)) return map_gradient(function, {g, other});
+  if (g.numel() > 0) backend(g.device()).elementwise.map(function, g.dtype(), g, {g, other});
+  return g;
+}
+
 Tensor map_unary(const char* op, Function function, const Tensor& x) {
   check_defined(op, "the input", x);
   if (function.takes(x.dtype())) return map(op, function, x.dtype(), {x});
@@ -182,7 +189,7 @@ Tensor Activation::operator()(const Tensor& x) const {
   Tensor y = map_unary(op, forward, x);
   if (is_recorded(x)) {
     record(op, {x}, y, [this](Backward& tape) {
-      if (!grad_enabled()) return tape.set(0, map_gradient(backward, {tape.grad(), tape.saved(0)}));
+      if (!grad_enabled()) return tape.set(0, map_gradient(backward, tape, tape.saved(0)));
       set_summed(tape, 0, widened(tape.grad()) * slope(widened(tape.saved(0))));
     }).save(x);
   }

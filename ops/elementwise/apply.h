@@ -38,6 +38,8 @@ Tensor map(const char* op, Function function, DType dtype, const Operands& in);
 /// The same for a rule with recording off. The first operand is the gradient that the rule
 /// received, and has the result's shape and dtype. It is overwritten if nobody else can see it.
 Tensor map_gradient(Function function, const Operands& in);
+/// The same for the last use of the tape's gradient, as function(gradient, other).
+Tensor map_gradient(Function function, Backward& tape, const Operand& other);
 
 inline DType dtype_for(const char* op, Function function, const Operands& in) {
   const DType dtype = common_dtype(op, in);

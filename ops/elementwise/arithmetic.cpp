@@ -9,10 +9,12 @@ using namespace detail;
 
 namespace {
 
-Argument conjugate(Tensor tensor, const Scalar& number) {
-  if (tensor.defined() && is_complex(tensor.dtype())) tensor = conj(tensor);
-  if (!is_complex(number.dtype())) return {std::move(tensor), number};
-  return {std::move(tensor), Complex<double>(number.real(), -number.imag())};
+/// Of the tensor, which must outlive the result, or of the number if that is unset.
+Argument conjugate(const Tensor& tensor, const Scalar& number) {
+  if (tensor.defined() && !is_complex(tensor.dtype())) return {tensor, tensor.dtype()};
+  if (tensor.defined()) return {conj(tensor), number};
+  if (!is_complex(number.dtype())) return {Tensor(), number};
+  return {Tensor(), Complex<double>(number.real(), -number.imag())};
 }
 
 /// A number as a tensor of rank 0 like `model`, for rules that must apply functions to it.
@@ -25,11 +27,12 @@ bool is_boolean(const Operand& x) {
   return x.tensor() != nullptr && x.tensor()->dtype() == DType::boolean;
 }
 
-/// g times a factor of its dtype, or a mask, that broadcasts to it.
-Tensor scale_gradient(const Tensor& g, const Operand& factor, bool is_last_use) {
+/// The tape's gradient times a factor of its dtype, or a mask, that broadcasts to it.
+Tensor scale_gradient(Backward& tape, const Operand& factor, bool is_last_use) {
+  const Tensor& g = tape.grad();
   if (grad_enabled()) return g * factor;
   constexpr Function product = function_of<fn::Multiply>;
-  return is_last_use ? map_gradient(product, {g, factor})
+  return is_last_use ? map_gradient(product, tape, factor)
                      : map("multiply", product, g.dtype(), {g, factor});
 }
 
@@ -64,7 +67,7 @@ Tensor cube(const Tensor& x) {
   if (y.numel() > 0) backend(y.device()).elementwise.map(product, y.dtype(), y, {y, x});
   if (is_recorded(x)) {
     record("pow", {x}, y, [](Backward& tape) {
-      tape.set(0, scale_gradient(tape.grad() * conj(square(tape.saved(0))), 3, true));
+      tape.set(0, scale_gradient(tape, 3, true) * conj(square(tape.saved(0))));
     }).save(x);
   }
   return y;
@@ -88,8 +91,8 @@ Tensor add(const Operand& a, const Operand& b) {
   BinaryCall call("add", function_of<fn::Add>, a, b);
   if (call.is_recorded()) {
     call.record([](Backward& tape) {
-      if (tape.needs(0)) set_summed(tape, 0, tape.grad());
-      if (tape.needs(1)) set_summed(tape, 1, tape.grad());
+      if (tape.needs(0) && tape.needs(1)) set_summed(tape, 0, tape.grad());
+      set_summed(tape, tape.needs(1) ? 1 : 0, tape.take_grad());
     });
   }
   return std::move(call).result();
@@ -127,7 +130,7 @@ Tensor multiply(const Operand& first, const Operand& second) {
              const Argument other = conjugate(tape.saved(1 - i), number);
              set_summed(tape, i,
                         sums_halves(tape, i) ? widened(tape.grad()) * other
-                                             : scale_gradient(tape.grad(), other, is_last_use));
+                                             : scale_gradient(tape, other, is_last_use));
            }
          })
       .save(b.input().requires_grad() ? a.input() : unneeded,
