@@ -23,6 +23,8 @@ namespace {
 using namespace lanes;
 using std::int64_t;
 
+constexpr int64_t logarithm_cost = 8;
+
 template <class T>
 struct Loops {
   using D = hn::ScalableTag<T>;
@@ -123,24 +125,29 @@ struct Loops {
     for_each_group<T>(split, [=](auto group, int64_t start, int64_t slice) HWY_ATTR {
       const T* x = p.logits + start;
       const V peak = group.max(x);
-      const V excess = excess_of(group, x, peak);
       group.store_each(peak, p.peaks + slice);
-      group.store_each(excess, p.excesses + slice);
-      V loss = simd::log1p(D(), excess);
+      group.store_each(excess_of(group, x, peak), p.excesses + slice);
+      V loss = all(0);
       if (p.class_share != 0) {
         const V gaps = sum<T>(group, [&](int64_t at, int64_t count)
                                          HWY_ATTR { return hn::Sub(peak, load(x + at, count)); });
-        loss = hn::MulAdd(gaps, all(p.class_share), loss);
+        loss = hn::Mul(gaps, all(p.class_share));
       }
       group.store_each(loss, losses + slice);
       for (int64_t i = 0; i < group.slices; ++i) {
         const int64_t target = p.targets[slice + i];
         if (target == p.ignore_index) {
-          losses[slice + i] = 0;
+          losses[slice + i] = p.excesses[slice + i] = 0;
         } else if (p.target_share != 0) {
           losses[slice + i] += p.target_share * (p.peaks[slice + i] - x[target * group.stride + i]);
         }
       }
+    });
+    // Apart, so that short slices share a vector for their logarithms.
+    const int64_t slices = split.outer * split.inner;
+    for_each_vector(slices, logarithm_cost, [=](int64_t at, int64_t count) HWY_ATTR {
+      const V logarithm = simd::log1p(D(), load(p.excesses + at, count));
+      store(hn::Add(load(losses + at, count), logarithm), losses + at, count);
     });
   }
 
@@ -215,19 +222,23 @@ struct Loops {
     return hn::Div(hn::Sub(x, target), variance);
   }
 
+  static int64_t cost_of(PointwiseLoss kind) {
+    const bool is_cheap = kind == PointwiseLoss::squared_error || kind == PointwiseLoss::surprise;
+    return is_cheap ? 1 : logarithm_cost;
+  }
+
   /// Calls `body(offset, count)` for each vector of `size` elements, in parallel.
   template <class Body>
-  static void for_each_vector(PointwiseLoss kind, int64_t size, const Body& body) {
+  static void for_each_vector(int64_t size, int64_t cost, const Body& body) {
     constexpr int64_t width = count_of<D>;
-    const bool is_cheap = kind == PointwiseLoss::squared_error || kind == PointwiseLoss::surprise;
-    const int64_t cost = width * (is_cheap ? 1 : 8);
-    parallel_for(ceil_div(size, width), cost, [&](int64_t begin, int64_t end) HWY_ATTR HWY_FLATTEN {
-      Row<T>{size}.for_each(Body(body), begin * width, std::min(end * width, size));
-    });
+    parallel_for(ceil_div(size, width), width * cost,
+                 [&](int64_t begin, int64_t end) HWY_ATTR HWY_FLATTEN {
+                   Row<T>{size}.for_each(Body(body), begin * width, std::min(end * width, size));
+                 });
   }
 
   static void pointwise(PointwiseLoss kind, T* losses, const T* x, const T* targets, int64_t size) {
-    for_each_vector(kind, size, [=](int64_t at, int64_t count) HWY_ATTR {
+    for_each_vector(size, cost_of(kind), [=](int64_t at, int64_t count) HWY_ATTR {
       store(pointwise_loss(kind, load(x + at, count), load(targets + at, count)), losses + at,
             count);
     });
@@ -239,7 +250,7 @@ struct Loops {
     const T* incoming = gradient.values.data<T>();
     const bool is_shared = gradient.values.numel() == 1;
     const auto scale = static_cast<T>(gradient.scale);
-    for_each_vector(kind, size, [=](int64_t at, int64_t count) HWY_ATTR {
+    for_each_vector(size, cost_of(kind), [=](int64_t at, int64_t count) HWY_ATTR {
       const V factor = hn::Mul(is_shared ? all(*incoming) : load(incoming + at, count), all(scale));
       const V slope =
           pointwise_slope(kind, load(x + at, count), load(targets + at, count), certain);
