@@ -158,16 +158,15 @@ OpenBlas& openblas() {
   return instance;
 }
 
-/// With no limit it costs nothing to load at the start. That is safer than on a worker thread,
-/// whose caller may hold the loader's lock, and its buffers are mapped before any limit is set.
-[[gnu::constructor]] void load_unless_limited() {
+}  // namespace
+
+void preload_openblas() {
   try {
+    const ForkGuard guard;
     if (!address_space_limit()) openblas();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first call reports it.
   }
 }
-
-}  // namespace
 
 template <class T>
 BlasCall<T>::BlasCall()
