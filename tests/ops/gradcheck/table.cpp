@@ -47,26 +47,16 @@ struct Count {
   int inconclusive = 0;
 };
 
-/// A full check calls the function twice for each element, unless a direction has already shown the
-/// fault. So the largest ones, where they may run to the end, get fewer seeds.
-int seeds_for(const Trial& trial, std::int64_t size) {
-  const bool may_pass = trial.fault == Fault::none ||
-                        (trial.dtype == DType::float32 &&
-                         (trial.fault == Fault::off_by_one || trial.fault == Fault::one_element));
-  return !trial.fast && may_pass && size > 10'000 ? 2 : seed_count;
-}
-
-void print_mean_row(Trial trial, std::int64_t size, bool is_complete) {
+void print_mean_row(Trial trial, std::int64_t size) {
   GradcheckResolution coarsest;
   const auto print_cell = [&](Fault fault) {
     trial.fault = fault;
     Count count;
-    const int seeds = is_complete ? seed_count : seeds_for(trial, size);
-    for (int seed = 0; seed < seeds; ++seed) {
+    for (int seed = 0; seed < seed_count; ++seed) {
       trial.seed = seed;
       for (const double scale : scales) {
-        // Large inputs take the scales in turn, one for each seed.
-        if (!is_complete && size > 10'000 && scale != scales[seed % std::size(scales)]) continue;
+        // A full check of the largest input takes many seconds, so its seeds take turns.
+        if (!trial.fast && size > 10'000 && scale != scales[seed % std::size(scales)]) continue;
         const Outcome outcome = check_mean(trial, size, scale);
         count.add(trial, outcome);
         if (fault != Fault::none) continue;
@@ -113,8 +103,8 @@ void for_each_setting(Print print) {
 int main(int argc, char** argv) try {
   using namespace spool::test;
   const std::string_view what = argc == 2 ? argv[1] : "";
-  if (what != "functions" && what != "all-functions" && what != "networks") {
-    fmt::print(stderr, "usage: spool_gradcheck_table functions | all-functions | networks\n");
+  if (what != "functions" && what != "networks") {
+    fmt::print(stderr, "usage: spool_gradcheck_table functions | networks\n");
     return 2;
   }
   spool::set_thread_count(1);
@@ -125,7 +115,7 @@ int main(int argc, char** argv) try {
   } else {
     for_each_setting([&](const Trial& trial) {
       for (std::int64_t size = 10; size <= 100'000; size *= 10) {
-        print_mean_row(trial, size, what == "all-functions");
+        print_mean_row(trial, size);
       }
     });
   }
