@@ -61,7 +61,9 @@ class Buffers {
     // In adding a buffer, we hold up to twice as many as we have.
     const char* field =
         std::strstr(find<char*()>(library, "openblas_get_config")(), "MAX_THREADS=");
-    if (field != nullptr) most_ = std::max(1, std::atoi(std::strchr(field, '=') + 1) / 2);
+    if (field != nullptr) {
+      most_ = std::max(1L, std::strtol(std::strchr(field, '=') + 1, nullptr, 10) / 2);
+    }
     if (is_new && find<int()>(library, "openblas_get_parallel")() == OPENBLAS_OPENMP) {
       // This frees the buffers of its own threads, until somebody wants those threads.
       idle_ = mapped_ = find<int()>(library, "openblas_get_num_threads")();
@@ -103,7 +105,7 @@ class Buffers {
 
   void* (*allocate_)(int);
   void (*free_)(void*);
-  int most_ = 1;
+  long most_ = 1;
   std::atomic<int> idle_ = 0;
   std::mutex mutex_;  ///< Guards mapped_.
   int mapped_ = 0;
@@ -128,7 +130,7 @@ struct OpenBlas {
 std::int64_t buffers_at_load() {
   const std::int64_t cores = sysconf(_SC_NPROCESSORS_CONF);
   const char* setting = std::getenv("OMP_NUM_THREADS");
-  const std::int64_t asked = setting != nullptr ? std::atoi(setting) : 0;
+  const std::int64_t asked = setting != nullptr ? std::strtol(setting, nullptr, 10) : 0;
   return asked > 0 ? std::min(asked, cores) : cores;
 }
 
@@ -178,7 +180,7 @@ BlasCall<T>::BlasCall()
 }
 
 template <class T>
-BlasCall<T>::~BlasCall() {
+BlasCall<T>::~BlasCall() {  // NOLINT(bugprone-exception-escape): the library is open by now.
   omp_set_num_threads(callers_thread_count_);
   openblas().buffers.release();
 }

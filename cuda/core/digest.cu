@@ -21,8 +21,8 @@ __global__ void digest_kernel(unsigned long long* total, Words words, std::uint6
 
 void CudaCore::digest(const Tensor& total, const Tensor& in, std::uint64_t salt) const {
   const Words words(in);
-  launch(in.device(), digest_kernel, blocks_for(words.whole() + 1, 16 * block_size), block_size,
-         static_cast<unsigned long long*>(total.raw_data()), words, salt);
+  launch(in.device(), digest_kernel, blocks_for(words.whole() + 1, std::int64_t{16} * block_size),
+         block_size, static_cast<unsigned long long*>(total.raw_data()), words, salt);
 }
 
 }  // namespace spool::detail::cuda

@@ -45,10 +45,10 @@ bool copy_extended_attributes(const char* original, int copy) {
   if (!names) return errno == ENOTSUP;
   bool has_acl = false;
   for (std::size_t at = 0; at < names->size(); at = names->find('\0', at) + 1) {
-    const std::string_view name = names->c_str() + at;
+    const std::string name = names->c_str() + at;
     has_acl |= name == acl_name;
     if (name == acl_name || belongs_to_contents(name)) continue;
-    if (!copy_attribute(original, copy, name.data())) return false;
+    if (!copy_attribute(original, copy, name.c_str())) return false;
   }
   // The ACL comes last, since it may take away the right to set the others. A new file can have
   // one that the original lacks, inherited from the folder.

@@ -78,7 +78,7 @@ template <class T>
 bool try_add_long_sums(T* matrix, const T* values, const std::int64_t* indices,
                        const Lookup& lookup) {
   if (!is_single_precision(dtype_of<T>) || lookup.count <= longest_serial_sum) return false;
-  const std::int64_t parts = sizeof(T) / sizeof(float);
+  const std::int64_t parts = ComplexNumber<T> ? 2 : 1;
   auto* const out = reinterpret_cast<float*>(matrix);
   const auto* const terms = reinterpret_cast<const float*>(values);
   const std::int64_t inner = lookup.inner;

@@ -56,7 +56,7 @@ Tensor masked_select(const Tensor& x, const Tensor& mask) {
 Tensor nonzero(const Tensor& x) {
   const OpScope scope("nonzero");
   check_defined("nonzero", "the input", x);
-  const Tensor flat = unsqueeze(find_true(astype(detach(x), DType::boolean)), 1);
+  Tensor flat = unsqueeze(find_true(astype(detach(x), DType::boolean)), 1);
   if (x.rank() == 1) return flat;
   const auto row = [&](const Shape& sizes) {
     return from_host(sizes.begin(), sizes.size(), DType::int64, {x.rank()}, {.device = x.device()});

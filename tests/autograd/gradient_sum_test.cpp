@@ -32,7 +32,7 @@ TEST_CASE("a 16-bit gradient is summed in float32 within a pass") {
   const Tensor w = ones_of({2}, dtype);
   const Tensor x = GENERATE(true, false) ? w : clone(w);
   const std::vector<std::function<Tensor(int)>> uses{
-      [&](int) { return x; }, [&](int) { return select(x, 0, 0); },
+      [&](int) { return Tensor(x); }, [&](int) { return select(x, 0, 0); },
       [&](int) { return first_row(x); },
       [&](int i) { return i % 3 == 0   ? x
                           : i % 3 == 1 ? first_row(x)
@@ -50,7 +50,7 @@ TEST_CASE("a 16-bit gradient is summed in float32 within a pass") {
 TEST_CASE("a 16-bit gradient is summed in float32 under create_graph") {
   const DType dtype = each_half();
   const Tensor w = ones_of({1}, dtype);
-  const Tensor loss = total(square(repeated(many, [&](int) { return w; }))) / 2;
+  const Tensor loss = total(square(repeated(many, [&](int) { return Tensor(w); }))) / 2;
   const Tensor slope = grad(loss, {w}, {.create_graph = true})[0];
   CHECK_THAT(slope, equals(values({many}, dtype)));
   CHECK_THAT(grad(total(slope), {w})[0], equals(values({many}, dtype)));
@@ -136,7 +136,7 @@ TEST_CASE("small reads give the values and derivatives of the same reads of a co
   for (const auto& named : small_reads()) {
     CAPTURE(named.first, size);
     const auto reads = [&](const Tensor& whole) {
-      return repeated(9, [&](int i) { return named.second(whole, i * 5 % size); });
+      return repeated(9, [&](std::int64_t i) { return named.second(whole, i * 5 % size); });
     };
     const Tensor y = reads(x);
     const std::vector<std::int64_t> sources = reads(positions).to_vector<std::int64_t>();
@@ -201,9 +201,10 @@ TEST_CASE("a loop of small reads allocates no whole gradient for each") {
     CAPTURE(named.first, dtype);
     const auto read = [&](int i) { return named.second(x, i); };
     CHECK(bytes_allocated([&] { backward(total(repeated(steps, read))); }) < limit);
-    CHECK(bytes_allocated([&] {
-            for (int i = 0; i < steps; ++i) backward(total(read(i)));
-          }) < limit);
+    const auto one_pass_each = [&] {
+      for (int i = 0; i < steps; ++i) backward(total(read(i)));
+    };
+    CHECK(bytes_allocated(one_pass_each) < limit);
     CHECK(bytes_allocated([&] {
             const Tensor loss = total(square(repeated(steps, read)));
             grad(sum(grad(loss, {x}, {.create_graph = true})[0]), {x});

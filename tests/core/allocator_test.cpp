@@ -191,12 +191,13 @@ TEST_CASE("live blocks never overlap, and merge again when they are freed") {
 }
 
 TEST_CASE("a full cache keeps the blocks that were freed last") {
-  const CacheLimit limit(100 * 2048);
+  constexpr std::int64_t room = std::int64_t{100} * 2048;
+  const CacheLimit limit(room);
   Tensors blocks;
   for (int i = 0; i < 1000; ++i) blocks.push_back(bytes(2048));
   const void* last = blocks.back().raw_data();
   for (Tensor& block : blocks) block = {};
-  CHECK(memory_stats(device()).cached_bytes == 100 * 2048);
+  CHECK(memory_stats(device()).cached_bytes == room);
   CHECK(bytes(2048).raw_data() == last);
 }
 

@@ -137,7 +137,8 @@ TEST_CASE("METIS leaves the program its signal handlers and its rand") {
   const Tensor expected = metis_permutation(8);
   CHECK(in_child([&] {
           constexpr int rounds = 50;
-          for (const int number : {SIGTERM, SIGABRT}) std::signal(number, [](int) { ++handled; });
+          for (const int number : {SIGTERM, SIGABRT})
+            std::signal(number, [](int) { handled += 1; });
           const auto draws = [](const std::function<void()>& between) {
             std::srand(7);  // NOLINT(bugprone-random-generator-seed)
             std::vector<int> drawn;

@@ -8,6 +8,7 @@ The tests carry the bytes with them, so they need neither Python nor the source 
 import io
 import zipfile
 from collections.abc import Iterator
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -49,9 +50,8 @@ def archives() -> Iterator[tuple[str, bytes]]:
         yield f"{name}.npz", file.getvalue()
 
     # With no room for 32-bit fields, zipfile writes every zip64 record.
-    usual, zipfile.ZIP64_LIMIT = zipfile.ZIP64_LIMIT, 0
-    np.savez(file := io.BytesIO(), np.array(2.5), **arrays)
-    zipfile.ZIP64_LIMIT = usual
+    with mock.patch("zipfile.ZIP64_LIMIT", 0):
+        np.savez(file := io.BytesIO(), np.array(2.5), **arrays)
     yield "zip64.npz", file.getvalue()
 
     x = npy(np.array(2.5))

@@ -229,7 +229,7 @@ TEST_CASE("a write to an element changes nothing else, whatever the source") {
 }
 
 TEST_CASE("a write to an element changes nothing else, wherever the element holds the tensor") {
-  const auto check = [](auto element, auto find) {
+  const auto check = [](const auto& element, auto find) {
     check_writes_stay_local(data::from_vector(std::vector{element}), find);
   };
   struct NoFields {

@@ -2,6 +2,7 @@
 // dataset nor another element.
 #pragma once
 
+#include <cstdlib>
 #include <type_traits>
 
 #include <spool/train/data/structure.h>
@@ -13,18 +14,23 @@ void unshare(Tensor& x);
 void unshare(CsrMatrix& s);
 
 // C++20 cannot list a struct's members, but it can tell how many initialisers an aggregate takes,
-// and a structured binding then names them.
+// and a structured binding then names them. These two are never converted, but a constexpr
+// constructor may refer to the conversion, and so it needs a body.
 
 struct AnyMember {
   template <class U>
-  operator U() const;
+  operator U() const {
+    std::abort();
+  }
 };
 
 template <class T>
 struct AnyBaseOf {
   template <class U>
     requires std::is_base_of_v<U, T>
-  operator U() const;
+  operator U() const {
+    std::abort();
+  }
 };
 
 /// An aggregate with no base class, and no member that is const or a reference.

@@ -58,13 +58,12 @@ std::optional<std::string> find_non_finite(const Subject& subject, const Names& 
 bool is_zero_gradient(const Baseline& baseline, std::size_t x, std::size_t y) {
   const Coordinates& gradient = baseline.gradients[y][x];
   const double size = norm_of(gradient);
-  return size == 0 || !baseline.holds_despite_rounding(
-                          [&](const Subject& near, const std::vector<Coordinates>& seeds) {
-                            Coordinates change = near.pull_back(y, seeds[y])[x];
-                            for (std::size_t i = 0; i < change.size(); ++i)
-                              change[i] -= gradient[i];
-                            return norm_of(change) < size / 4;
-                          });
+  const auto is_alike = [&](const Subject& near, const std::vector<Coordinates>& seeds) {
+    Coordinates change = near.pull_back(y, seeds[y])[x];
+    for (std::size_t i = 0; i < change.size(); ++i) change[i] -= gradient[i];
+    return norm_of(change) < size / 4;
+  };
+  return size == 0 || !baseline.holds_despite_rounding(is_alike);
 }
 
 /// The checks of one order.

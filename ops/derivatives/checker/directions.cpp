@@ -214,7 +214,8 @@ DirectionalFindings compare_directions(const Baseline& baseline, std::size_t x) 
     const bool knows_entries =
         random.doubt() <= uniform.spread(y) / 2 ||
         (knows_scale && block.compare_along(relative).doubt() <= relative.spread(y) / 2);
-    if ((findings.fault = block.take_fault())) break;
+    findings.fault = block.take_fault();
+    if (findings.fault) break;
 
     const bool meets_atol = baseline.options.atol && random.doubt() <= block.summed_atol(uniform) &&
                             summed.doubt() <= block.summed_atol(aligned);

@@ -40,7 +40,7 @@ TEST_CASE("gradcheck catches planted faults at every scale, and passes the right
   Trial trial{.dtype = GENERATE(float32, float64), .fast = GENERATE(false, true)};
   trial.device = device();
   for (const auto& [size, scale] : {std::pair{10, 1e8}, {10, 1e-8}, {2000, 1e-8}, {2000, 1.0}}) {
-    if (size > 10 && is_emulated() && !(trial.fast && scale == 1)) continue;
+    if (size > 10 && is_emulated() && (!trial.fast || scale != 1)) continue;
     INFO(trial.dtype << ", fast " << trial.fast << ", " << size << " elements, scale " << scale);
     trial.fault = Fault::none;
     ++trial.seed;
