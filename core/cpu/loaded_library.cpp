@@ -94,6 +94,10 @@ bool LoadedLibrary::redirect_to(std::string_view name, Address replacement) cons
 
 void LoadedLibrary::keep_alive_at_exit() const {
   redirect("__cxa_atexit", ignore_destructor);
+  skip_finalisers();
+}
+
+void LoadedLibrary::skip_finalisers() const {
   for (Address& finaliser : table<Address>(DT_FINI_ARRAY, DT_FINI_ARRAYSZ)) {
     write(&finaliser, reinterpret_cast<Address>(do_nothing));
   }

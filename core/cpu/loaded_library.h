@@ -30,6 +30,8 @@ class LoadedLibrary {
   /// destructors of the static objects that it makes from now on. Static destructors and other
   /// threads may still be calling it then.
   void keep_alive_at_exit() const;
+  /// The same for a library in C, which has no static objects.
+  void skip_finalisers() const;
 
  private:
   using Address = ElfW(Addr);

@@ -117,7 +117,7 @@ struct OpenBlas {
                  find_routines<Complex<float>>(library), find_routines<Complex<double>>(library)),
         buffers(library, is_new) {
     // Its finaliser unmaps the buffers, in which other threads may be computing.
-    LoadedLibrary(std::get<0>(routines).gemm).keep_alive_at_exit();
+    LoadedLibrary(std::get<0>(routines).gemm).skip_finalisers();
   }
 
   std::tuple<BlasRoutines<float>, BlasRoutines<double>, BlasRoutines<Complex<float>>,
@@ -160,15 +160,17 @@ OpenBlas& openblas() {
   return instance;
 }
 
-}  // namespace
-
-void preload_openblas() {
+/// With no limit it is loaded at the start, where a program can find its functions as if it were
+/// linked. That is also safer than on a worker thread, whose caller may hold the loader's lock, and
+/// its buffers are mapped before any limit is set.
+[[gnu::constructor]] void load_unless_limited() {
   try {
-    const ForkGuard guard;
     if (!address_space_limit()) openblas();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first call reports it.
   }
 }
+
+}  // namespace
 
 template <class T>
 BlasCall<T>::BlasCall()

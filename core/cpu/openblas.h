@@ -54,10 +54,6 @@ class BlasCall {
   int callers_thread_count_;
 };
 
-/// Loads OpenBLAS now, unless the address space is limited. A worker must not be the one to load
-/// it, since the thread that waits for it may hold the loader's lock.
-void preload_openblas();
-
 /// A factor as BLAS takes it: by value if it is real, and by address if it is complex.
 template <class T, int value>
 auto blas_factor() {

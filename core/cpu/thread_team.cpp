@@ -9,7 +9,6 @@
 #include <vector>
 
 #include <spool/core/check.h>
-#include <spool/core/cpu/openblas.h>
 #include <spool/core/threads.h>
 
 namespace spool {
@@ -41,7 +40,6 @@ int available_threads() { return omp_in_parallel() != 0 ? 1 : thread_count(); }
 bool start_team() {
   const int wanted = std::min(available_threads(), omp_get_thread_limit());
   if (wanted == 1 || wanted == team_size) return true;
-  preload_openblas();
   if (!can_start_threads(wanted - team_size)) {
     release_cached_memory();
     if (!can_start_threads(wanted - team_size)) return false;
