@@ -103,6 +103,19 @@ Tensor copy_of(const Tensor& x, DType dtype, Device device) {
   return out;
 }
 
+void replace_storage(const Tensor& x, const Tensor& replacement) {
+  TensorBody& body = body_of(x);
+  const TensorBody& source = body_of(replacement);
+  source.storage->version = body.storage->version + 1;
+  body.dtype = source.dtype;
+  body.contiguous = source.contiguous;
+  body.device = source.device;
+  body.data = source.data;
+  body.storage = source.storage;
+  body.base = {};
+  body.strides = source.strides;
+}
+
 bool is_exclusive(const Tensor& x) {
   const TensorBody& body = body_of(x);
   if (!body.is_unique() || !body.contiguous) return false;

@@ -31,6 +31,10 @@ Tensor parts_view(const Tensor& x);
 /// A new handle to x's elements that knows nothing of x or the tape.
 Tensor alias(const Tensor& x);
 
+/// Gives x, and so every handle to it, the memory, dtype and device of `replacement`, which has its
+/// shape. That counts as a write, so a graph that saved x refuses the new values.
+void replace_storage(const Tensor& x, const Tensor& replacement);
+
 void fill(const Tensor& out, const Scalar& value);
 /// out = convert(in), for equal shapes on any two devices, with no overlap.
 void copy(const Tensor& out, const Tensor& in);

@@ -26,12 +26,6 @@ struct BorrowedStorage : Storage {
   std::function<void()> release;
 };
 
-/// Any other storage of no bytes points nowhere, or to the end of its own header.
-bool is_borrowed(const Storage& storage) {
-  return storage.bytes == 0 && storage.data != nullptr &&
-         storage.data != reinterpret_cast<const std::byte*>(&storage) + header_bytes;
-}
-
 void give_back(BorrowedStorage* storage) noexcept {
   const std::function<void()> release = std::move(storage->release);
   const Device device = storage->device;
@@ -83,13 +77,14 @@ Ref<Storage> borrow_storage(void* data, Device device, std::function<void()> rel
   auto* storage = new BorrowedStorage;
   storage->data = static_cast<std::byte*>(data);
   storage->device = device;
+  storage->is_borrowed = true;
   storage->is_shared = true;
   storage->release = std::move(release);
   return Ref<Storage>::adopt(storage);
 }
 
 void destroy(Storage* storage) noexcept {
-  if (is_borrowed(*storage)) return give_back(static_cast<BorrowedStorage*>(storage));
+  if (storage->is_borrowed) return give_back(static_cast<BorrowedStorage*>(storage));
   storage->release_memory();
   free_small(storage, header_bytes + inline_bytes(storage->bytes, storage->device));
 }

@@ -26,6 +26,8 @@ struct Storage : Counted {
   std::atomic<std::uint32_t> guest_streams = 0;
   std::int16_t stream = 0;
   Device device;
+  /// Whether borrow_storage made this.
+  bool is_borrowed = false;
   /// Whether other code has the memory too, and may write to it with no change of version.
   std::atomic<bool> is_shared = false;
   /// Whether the tape has ever saved a tensor that lies here.

@@ -37,17 +37,7 @@ void transplant(const Tensor& tensor, const Tensor& replacement) {
   std::vector<detail::Hook> hooks;
   if (was_trained) hooks = retire_leaf(tensor);
   tensor.set_requires_grad(false);
-  detail::TensorBody& body = detail::body_of(tensor);
-  const detail::TensorBody& source = detail::body_of(replacement);
-  // A graph that saved the old values must refuse the new ones.
-  source.storage->version = body.storage->version + 1;
-  body.dtype = source.dtype;
-  body.contiguous = source.contiguous;
-  body.device = source.device;
-  body.data = source.data;
-  body.storage = source.storage;
-  body.base = {};
-  body.strides = source.strides;
+  detail::replace_storage(tensor, replacement);
   tensor.set_requires_grad(was_trained);
   if (was_trained) detail::node_of(tensor)->hooks = std::move(hooks);
 }
