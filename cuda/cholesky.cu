@@ -92,7 +92,7 @@ __global__ void solve_small(Block<T> l, std::int64_t l_stride, Block<T> x, std::
     Block<T> part = x.column_range(begin, end < x.columns ? end : x.columns);
     triangle.data += job / parts * l_stride;
     part.data += job / parts * x.rows * x.columns;
-    BlockTeam().divide_left(triangle, part, adjoint);
+    BlockTeam().trsm_left(triangle, part, adjoint);
   }
 }
 
@@ -128,7 +128,7 @@ struct CudaCholesky final : MultifrontalKernels<Sweeper> {
                       BlockTeam::threads, triangle, l.strides()[0], sides, members, parts, adjoint);
       }
       for (std::int64_t b = 0; b < members; ++b) {
-        DeviceTeam<T>{x.device()}.divide_left(triangle, sides, adjoint);
+        DeviceTeam<T>{x.device()}.trsm_left(triangle, sides, adjoint);
         triangle.data += l.strides()[0];
         sides.data += n * k;
       }

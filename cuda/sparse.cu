@@ -181,16 +181,16 @@ struct CudaSparse final : SparseKernels {
     sparse::softmax_backward(is_log, dx, dy, y, segments);
   }
 
-  void times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values,
-                   const Tensor& dense) const override {
-    if (wants_library() && library::times_dense(out, pattern, values, dense)) return;
-    sparse::times_dense(out, pattern, values, dense);
+  void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values,
+            const Tensor& dense) const override {
+    if (wants_library() && library::spmm(out, pattern, values, dense)) return;
+    sparse::spmm(out, pattern, values, dense);
   }
 
-  void sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
-                   const Tensor& a, const Tensor& b) const override {
-    if (wants_library() && library::sample_dots(out, pattern, a, b)) return;
-    sparse::sample_dots(out, pattern, segment_of, a, b);
+  void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
+             const Tensor& b) const override {
+    if (wants_library() && library::sddmm(out, pattern, a, b)) return;
+    sparse::sddmm(out, pattern, segment_of, a, b);
   }
 
   CompressedRows product_pattern(Device device, const CsrView& a, const CsrView& b) const override {

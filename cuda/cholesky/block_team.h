@@ -43,7 +43,7 @@ struct BlockTeam {
   }
 
   template <class T>
-  __device__ void divide_left(Block<T> l, Block<T> b, bool adjoint) const {
+  __device__ void trsm_left(Block<T> l, Block<T> b, bool adjoint) const {
     // Likewise, a row is divided by its pivot only at the end.
     const int n = l.rows;
     const auto entry = [&](int i, int j) { return adjoint ? conjugate(l(j, i)) : l(i, j); };
@@ -58,7 +58,7 @@ struct BlockTeam {
   }
 
   template <class T>
-  __device__ void divide_right(Block<T> b, Block<T> l, bool adjoint) const {
+  __device__ void trsm_right(Block<T> b, Block<T> l, bool adjoint) const {
     const int n = l.rows;
     const auto entry = [&](int i, int j) { return adjoint ? conjugate(l(j, i)) : l(i, j); };
     each(b.rows, 1, [&](int i, int /*j*/) {
@@ -73,7 +73,7 @@ struct BlockTeam {
   }
 
   template <class T>
-  __device__ void subtract_product(Block<T> c, Block<T> a, Block<T> b, bool adjoint) const {
+  __device__ void subtract_gemm(Block<T> c, Block<T> a, Block<T> b, bool adjoint) const {
     each(c.rows, c.columns, [&](int i, int j) {
       T sum(0);
       for (int p = 0; p < b.rows; ++p) sum += (adjoint ? conjugate(a(p, i)) : a(i, p)) * b(p, j);
@@ -82,7 +82,7 @@ struct BlockTeam {
   }
 
   template <class T>
-  __device__ void subtract_square(Block<T> c, Block<T> a) const {
+  __device__ void subtract_herk(Block<T> c, Block<T> a) const {
     each_lower(c.rows, c.rows, [&](int i, int j) {
       T sum(0);
       for (int p = 0; p < a.columns; ++p) sum += a(i, p) * conjugate(a(j, p));
@@ -91,9 +91,9 @@ struct BlockTeam {
   }
 
   template <class T>
-  __device__ void subtract_hermitian(Block<T> c, Block<T> s, Block<T> b) const {
+  __device__ void subtract_hemm(Block<T> c, Block<T> s, Block<T> b) const {
     each_lower(s.rows, s.rows, Mirror<T>{s});
-    subtract_product(c, s, b, false);
+    subtract_gemm(c, s, b, false);
   }
 
  private:

@@ -101,22 +101,22 @@ void DeviceTeam<T>::factor(Block<T> a) const {
 }
 
 template <class T>
-void DeviceTeam<T>::divide_left(Block<T> l, Block<T> b, bool adjoint) const {
+void DeviceTeam<T>::trsm_left(Block<T> l, Block<T> b, bool adjoint) const {
   divide(device, CUBLAS_SIDE_LEFT, l, b, adjoint);
 }
 
 template <class T>
-void DeviceTeam<T>::divide_right(Block<T> b, Block<T> l, bool adjoint) const {
+void DeviceTeam<T>::trsm_right(Block<T> b, Block<T> l, bool adjoint) const {
   divide(device, CUBLAS_SIDE_RIGHT, l, b, adjoint);
 }
 
 template <class T>
-void DeviceTeam<T>::subtract_product(Block<T> c, Block<T> a, Block<T> b, bool adjoint) const {
+void DeviceTeam<T>::subtract_gemm(Block<T> c, Block<T> a, Block<T> b, bool adjoint) const {
   subtract(device, c, a, adjoint, b, false);
 }
 
 template <class T>
-void DeviceTeam<T>::subtract_square(Block<T> c, Block<T> a) const {
+void DeviceTeam<T>::subtract_herk(Block<T> c, Block<T> a) const {
   // Strips that are wide enough to fill the device skip most of the upper triangle.
   constexpr std::int64_t strip = 2048;
   for (std::int64_t begin = 0; begin < c.rows; begin += strip) {
@@ -127,7 +127,7 @@ void DeviceTeam<T>::subtract_square(Block<T> c, Block<T> a) const {
 }
 
 template <class T>
-void DeviceTeam<T>::subtract_hermitian(Block<T> c, Block<T> s, Block<T> b) const {
+void DeviceTeam<T>::subtract_hemm(Block<T> c, Block<T> s, Block<T> b) const {
   each_lower(s.rows, s.rows, Mirror<T>{s});
   subtract(device, c, s, false, b, false);
 }

@@ -30,11 +30,11 @@ struct DeviceTeam {
   }
 
   void factor(Block<T> a) const;
-  void divide_left(Block<T> l, Block<T> b, bool adjoint) const;
-  void divide_right(Block<T> b, Block<T> l, bool adjoint) const;
-  void subtract_product(Block<T> c, Block<T> a, Block<T> b, bool adjoint) const;
-  void subtract_square(Block<T> c, Block<T> a) const;
-  void subtract_hermitian(Block<T> c, Block<T> s, Block<T> b) const;
+  void trsm_left(Block<T> l, Block<T> b, bool adjoint) const;
+  void trsm_right(Block<T> b, Block<T> l, bool adjoint) const;
+  void subtract_gemm(Block<T> c, Block<T> a, Block<T> b, bool adjoint) const;
+  void subtract_herk(Block<T> c, Block<T> a) const;
+  void subtract_hemm(Block<T> c, Block<T> s, Block<T> b) const;
 };
 
 }  // namespace spool::detail::cuda

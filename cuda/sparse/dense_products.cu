@@ -116,8 +116,7 @@ __global__ void __launch_bounds__(block_size)
 
 }  // namespace
 
-void times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values,
-                 const Tensor& dense) {
+void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const Tensor& dense) {
   const std::int64_t width = dense.size(2);
   dispatch_pack(out.dtype(), has_wide_rows(dense), [&]<class T, int N>() {
     const int across = lanes_for(width / N);
@@ -131,8 +130,8 @@ void times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values
   });
 }
 
-void sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
-                 const Tensor& a, const Tensor& b) {
+void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
+           const Tensor& b) {
   const std::int64_t width = a.size(2);
   dispatch_pack(out.dtype(), has_wide_rows(a) && has_wide_rows(b), [&]<class T, int N>() {
     const int lanes = lanes_for(width / N / 4);

@@ -11,10 +11,9 @@ void softmax(bool is_log, const Tensor& y, const Tensor& x, const Segments& segm
 void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Tensor& y,
                       const Segments& segments);
 
-void times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values,
-                 const Tensor& dense);
-void sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
-                 const Tensor& a, const Tensor& b);
+void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const Tensor& dense);
+void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
+           const Tensor& b);
 
 CompressedRows product_pattern(Device device, const CsrView& a, const CsrView& b);
 void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b, const CsrOperand& c);
@@ -22,9 +21,8 @@ void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b, const C
 /// The same through cuSPARSE. Where that does not fit, these return false or nothing.
 namespace library {
 
-bool times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values,
-                 const Tensor& dense);
-bool sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& a, const Tensor& b);
+bool spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const Tensor& dense);
+bool sddmm(const Tensor& out, const CsrView& pattern, const Tensor& a, const Tensor& b);
 std::optional<CompressedRows> product_pattern(Device device, const CsrView& a, const CsrView& b);
 
 }  // namespace library

@@ -102,8 +102,7 @@ __global__ void coordinates_kernel(std::int32_t* rows, T* ordered, const T* valu
 
 // The CSR algorithms may vary from run to run; even ALG3 does before cuSPARSE 12.7.
 
-bool times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values,
-                 const Tensor& dense) {
+bool spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const Tensor& dense) {
   if (!fits(pattern) || !fits(dense) || !fits(out)) return false;
   const Device device = out.device();
   const cudaDataType type = data_type(out.dtype());
@@ -133,7 +132,7 @@ bool times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values
   return true;
 }
 
-bool sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& a, const Tensor& b) {
+bool sddmm(const Tensor& out, const CsrView& pattern, const Tensor& a, const Tensor& b) {
   if (!fits(pattern) || !fits(a) || !fits(b)) return false;
   const Device device = out.device();
   const Tensor offsets = narrow_offsets(pattern, device);

@@ -92,8 +92,8 @@ struct CpuCholesky final : MultifrontalKernels<Sweeper> {
     dispatch<CholeskyTypes>(x.dtype(), [&]<class T>() {
       const ThreadTeam<T> team;
       for_each_member(x.size(0), n * n * k, [&](std::int64_t b) {
-        team.divide_left(packed_block(l.data<T>() + b * l.strides()[0], n, n),
-                         packed_block(x.data<T>() + b * n * k, n, k), adjoint);
+        team.trsm_left(packed_block(l.data<T>() + b * l.strides()[0], n, n),
+                       packed_block(x.data<T>() + b * n * k, n, k), adjoint);
       });
     });
   }

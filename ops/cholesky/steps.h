@@ -250,8 +250,8 @@ struct FactorStep {
     team.factor(top);
     team.each_lower(node.width, node.width,
                     element::JudgePivots<T>{top, ratios + first_pivot, pivots + first_pivot});
-    team.divide_right(bottom, top, true);
-    team.subtract_square(front.update, bottom);
+    team.trsm_right(bottom, top, true);
+    team.subtract_herk(front.update, bottom);
   }
 };
 
@@ -280,8 +280,8 @@ struct SolveStep {
     front.top.data += visit.copy * x_per_copy;
 
     if constexpr (adjoint) {
-      team.subtract_product(front.top, bottom, front.bottom, true);
-      team.divide_left(top, front.top, true);
+      team.subtract_gemm(front.top, bottom, front.bottom, true);
+      team.trsm_left(top, front.top, true);
     } else {
       team.each(node.below * payloads, 1, element::Clear<T>{front.bottom});
     }
@@ -292,8 +292,8 @@ struct SolveStep {
                                                  rows_in_parent + child.first_row});
     }
     if constexpr (!adjoint) {
-      team.divide_left(top, front.top, false);
-      team.subtract_product(front.bottom, bottom, front.top, false);
+      team.trsm_left(top, front.top, false);
+      team.subtract_gemm(front.bottom, bottom, front.top, false);
     }
   }
 };
@@ -360,9 +360,9 @@ struct ReverseStep {
     if (s22.empty()) return;
     const Block<T> l21 = l.row_range(l.columns, l.rows);
     const Block<T> g21 = g.row_range(l.columns, l.rows);
-    team.subtract_hermitian(g21, s22, l21);
-    team.divide_right(g21, l.row_range(0, l.columns), false);
-    team.subtract_product(g.row_range(0, l.columns), g21, l21, true);
+    team.subtract_hemm(g21, s22, l21);
+    team.trsm_right(g21, l.row_range(0, l.columns), false);
+    team.subtract_gemm(g.row_range(0, l.columns), g21, l21, true);
   }
 
   SPOOL_FOR_ANY_TEAM
@@ -372,11 +372,11 @@ struct ReverseStep {
     const std::int64_t n = l.rows;
     const Block<T> minus_m = packed_block(scratch, n, n);
     team.each(n * n, 1, element::Clear<T>{minus_m});
-    team.subtract_product(minus_m, l, g, true);
+    team.subtract_gemm(minus_m, l, g, true);
     team.each_lower(n, n, Mirror<T>{minus_m});
-    team.divide_right(minus_m, l, false);
+    team.trsm_right(minus_m, l, false);
     team.each(n, n, element::NegateAdjoint<T>{g, minus_m});
-    team.divide_right(g, l, false);
+    team.trsm_right(g, l, false);
   }
 };
 

@@ -24,7 +24,7 @@ bool fits_onednn(const Convolution& conv, const ConvTensors& tensors) {
   });
 }
 
-bool suits_patches(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+bool suits_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   const std::int64_t patch = tensors.weight.numel() / conv.filters;
   if (tensors.y.numel() * patch < (1 << 18)) return true;
   if (conv.groups > 1) return false;
@@ -56,7 +56,7 @@ void find_weight_with_onednn(const Convolution& conv, const ConvTensors& tensors
   constexpr ConvPass pass = ConvPass::weight_gradient;
   const std::int64_t batch = conv.window.batch;
   const std::int64_t cells = tensors.y.numel() / conv.filters / batch;
-  if (cells > (1 << 18)) return convolve_by_patches(pass, conv, tensors);
+  if (cells > (1 << 18)) return convolve_by_im2col(pass, conv, tensors);
   const std::int64_t images = std::max<std::int64_t>((1 << 15) / cells, 1) * thread_count();
   if (batch <= images) return convolve_with_onednn(pass, conv, tensors);
 
@@ -76,8 +76,8 @@ void find_weight_with_onednn(const Convolution& conv, const ConvTensors& tensors
 
 void convolve_natively(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   if (suits_winograd(conv, tensors) && convolve_by_winograd(pass, conv, tensors)) return;
-  if (!fits_onednn(conv, tensors) || suits_patches(pass, conv, tensors)) {
-    convolve_by_patches(pass, conv, tensors);
+  if (!fits_onednn(conv, tensors) || suits_im2col(pass, conv, tensors)) {
+    convolve_by_im2col(pass, conv, tensors);
   } else if (suits_direct(pass, conv)) {
     convolve_directly(pass, conv, tensors);
   } else if (pass == ConvPass::weight_gradient) {

@@ -254,7 +254,7 @@ class Patches {
 
 }  // namespace
 
-void convolve_by_patches(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+void convolve_by_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   dispatch<NativeFloats>(tensors.x.dtype(), [&]<class T>() {
     const Patches<T> patches(conv, tensors);
     switch (pass) {

@@ -5,8 +5,9 @@
 
 namespace spool::detail::cpu {
 
-/// Unfolds the input into a matrix of patches and multiplies that. For any float32 or float64 pass.
-void convolve_by_patches(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
+/// im2col: unfolds the input into a matrix of patches and multiplies that. For any float32 or
+/// float64 pass.
+void convolve_by_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
 
 /// For float32, and images and weights of under 2^31 bytes.
 void convolve_with_onednn(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);

@@ -222,10 +222,10 @@ void convolve_with_onednn(ConvPass pass, const Convolution& conv, const ConvTens
     const auto plan = immortal<PlanCache<Plan>>().find(pass, conv, {has_bias, thread_count()}, [&] {
       return std::make_shared<const Plan>(make_plan(pass, conv, has_bias));
     });
-    if (plan->is_reference) return convolve_by_patches(pass, conv, tensors);
+    if (plan->is_reference) return convolve_by_im2col(pass, conv, tensors);
     execute(*plan, tensors);
   } catch (const dnnl::error& error) {
-    if (error.status == dnnl_unimplemented) return convolve_by_patches(pass, conv, tensors);
+    if (error.status == dnnl_unimplemented) return convolve_by_im2col(pass, conv, tensors);
     if (error.status == dnnl_out_of_memory) {
       fail<OutOfMemory>("conv: oneDNN has no memory for the input {}", conv.x_shape());
     }

@@ -28,14 +28,14 @@ bool is_direct(const Tensor* x, DType compute, const Tensor& out) {
 
 /// Whether x is a large transposed view. A copy moves that in squares, whereas a Reader would take
 /// one element from each cache line.
-bool is_crossed(const Tensor* x) {
+bool is_transposed(const Tensor* x) {
   if (x == nullptr || x->is_contiguous() || x->numel() < block_bytes) return false;
   if (x->shape().back() < 16 || x->strides().back() < 16) return false;
   return std::ranges::count(x->strides(), 1) > 0 && std::ranges::count(x->strides(), 0) == 0;
 }
 
 /// Whether every tensor has that shape and those strides.
-bool lie_alike(const Operands& in, const Shape& shape, const Strides& strides) {
+bool have_layout(const Operands& in, const Shape& shape, const Strides& strides) {
   for (int i = 0; i < in.size(); ++i) {
     const Tensor* x = in[i].tensor();
     if (x != nullptr && (x->shape() != shape || x->strides() != strides)) return false;
@@ -233,8 +233,8 @@ class Kernels final : public ElementwiseKernels {
 
     for (int i = 0; i < in.size(); ++i) {
       const Tensor* x = in[i].tensor();
-      if (!is_crossed(x)) continue;
-      if (lie_alike(in, out.shape(), x->strides())) {
+      if (!is_transposed(x)) continue;
+      if (have_layout(in, out.shape(), x->strides())) {
         return map_in_order_of(*x, function, dtype, out, in);
       }
       return map_with_copy_of(i, function, dtype, out, in);

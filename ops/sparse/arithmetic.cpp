@@ -123,7 +123,7 @@ CsrMatrix scale(const char* op, Tensor (*apply)(const Operand&, const Operand&),
   check_defined(op, "the sparse operand", s);
   if (x.tensor() == nullptr) return s.with_values(apply(s.values(), x));
   const Tensor& dense = *x.tensor();
-  check_beside(op, "the dense operand", dense, s.pattern());
+  check_same_device_as_pattern(op, "the dense operand", dense, s.pattern());
   const OpScope scope(op);
   // Widened before it is spread, so that its gradient is not rounded until it has been summed.
   const DType dtype = promote(s.dtype(), dense.dtype());
@@ -175,7 +175,7 @@ CsrMatrix add_diagonal(const CsrMatrix& s, const Operand& addend) {
   Shape shape = s.shape().sub(0, s.rank() - 1);
   shape.back() = std::min(s.size(-2), s.size(-1));
   if (const Tensor* x = addend.tensor()) {
-    check_beside(op, "the addend", *x, s.pattern());
+    check_same_device_as_pattern(op, "the addend", *x, s.pattern());
     if (!broadcasts_to(x->shape(), shape)) {
       fail("{}: the addend has shape {}, and must broadcast to the diagonal's, {}", op, x->shape(),
            shape);
@@ -225,7 +225,7 @@ CsrMatrix sampled_add(const CsrPattern& pattern, const Tensor& rows, const Tenso
   Shape batch;
   join_batch(op, batch, pattern.shape());
   const auto check = [&](const char* name, const Tensor& x, std::int64_t size) {
-    check_beside(op, name, x, pattern);
+    check_same_device_as_pattern(op, name, x, pattern);
     if (x.rank() < 1 || x.rank() > 2 || x.size(-1) != size) {
       fail("{}: {} has shape {}, but a pattern of shape {} needs [{}] or [B, {}]", op, name,
            x.shape(), pattern.shape(), size, size);

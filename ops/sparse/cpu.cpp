@@ -159,14 +159,14 @@ struct CpuSparse final : SparseKernels {
     sparse::softmax_backward(is_log, dx, dy, y, segments);
   }
 
-  void times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values,
-                   const Tensor& dense) const override {
-    sparse::times_dense(out, pattern, values, dense);
+  void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values,
+            const Tensor& dense) const override {
+    sparse::spmm(out, pattern, values, dense);
   }
 
-  void sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
-                   const Tensor& a, const Tensor& b) const override {
-    sparse::sample_dots(out, pattern, segment_of, a, b);
+  void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
+             const Tensor& b) const override {
+    sparse::sddmm(out, pattern, segment_of, a, b);
   }
 
   CompressedRows product_pattern(Device /*device*/, const CsrView& a,

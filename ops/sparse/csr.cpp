@@ -51,7 +51,7 @@ Assembly assemble_coordinates(const char* op, const Tensor& indices, const Shape
 }
 
 CsrMatrix assembled(const CsrPattern& pattern, const Grouping& grouping, const Tensor& values) {
-  check_beside("csr_from_coo", "the value tensor", values, pattern);
+  check_same_device_as_pattern("csr_from_coo", "the value tensor", values, pattern);
   check_values("csr_from_coo", values, grouping.group_of.numel(), "the indices");
   // A sum of one value would turn -0 into 0.
   const bool is_permutation = grouping.groups() == values.numel();
@@ -149,7 +149,7 @@ std::string value_text(const Tensor& scalar) {
 CsrMatrix::CsrMatrix(CsrPattern pattern, Tensor values)
     : pattern_(std::move(pattern)), values_(std::move(values)) {
   check_defined("CsrMatrix", "the pattern", pattern_);
-  check_beside("CsrMatrix", "the value tensor", values_, pattern_);
+  check_same_device_as_pattern("CsrMatrix", "the value tensor", values_, pattern_);
   check_values("CsrMatrix", values_, pattern_.nnz(), "the pattern's entries");
 }
 
@@ -250,7 +250,7 @@ CsrMatrix csr_from_dense(const Tensor& dense) {
 CsrMatrix csr_from_dense(const Tensor& dense, const CsrPattern& pattern) {
   const OpScope scope("csr_from_dense");
   check_defined("csr_from_dense", "the pattern", pattern);
-  check_beside("csr_from_dense", "the input", dense, pattern);
+  check_same_device_as_pattern("csr_from_dense", "the input", dense, pattern);
   if (dense.shape() != pattern.shape()) {
     fail("csr_from_dense: the input has shape {}, but the pattern has {}", dense.shape(),
          pattern.shape());

@@ -1,5 +1,5 @@
 // Products of a sparse and a dense matrix, and of two dense ones at a pattern's entries. The
-// derivatives of `times_dense` and `sample_dots` are made of those two alone.
+// derivatives of `spmm` and `sddmm` are made of those two alone.
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
@@ -39,14 +39,14 @@ Tensor compute_times_dense(const CsrView& pattern, const Tensor& values, const T
   }
   Tensor y = allocate(shape, dense);
   if (!is_complex(dense.dtype())) {
-    kernels.times_dense(y, pattern, packed(values), with_packed_rows(dense));
+    kernels.spmm(y, pattern, packed(values), with_packed_rows(dense));
     return y;
   }
   const NoGrad unrecorded;
   const Tensor parts = interleaved(dense);
   const Tensor over_i = allocate(shape, dense);
-  kernels.times_dense(interleaved(y), pattern, packed(real(values)), parts);
-  kernels.times_dense(interleaved(over_i), pattern, packed(imag(values)), parts);
+  kernels.spmm(interleaved(y), pattern, packed(real(values)), parts);
+  kernels.spmm(interleaved(over_i), pattern, packed(imag(values)), parts);
   return make_complex(real(y) - imag(over_i), imag(y) + real(over_i));
 }
 
@@ -57,7 +57,7 @@ Tensor compute_dots(const CsrPattern& pattern, const Tensor& a, const Tensor& b)
   const auto dots = [&](const Tensor& left, const Tensor& right) {
     Tensor y = allocate({pattern.nnz()}, left);
     sparse_kernels(y.device())
-        .sample_dots(y, view_of(pattern), stacked_rows(structure_of(pattern)), left, right);
+        .sddmm(y, view_of(pattern), stacked_rows(structure_of(pattern)), left, right);
     return y;
   };
   if (!is_complex(a.dtype())) return dots(with_packed_rows(a), with_packed_rows(b));
@@ -67,11 +67,11 @@ Tensor compute_dots(const CsrPattern& pattern, const Tensor& a, const Tensor& b)
                       dots(interleaved(make_complex(imag(a), real(a))), parts));
 }
 
-Tensor sample_dots(const CsrPattern& pattern, const Tensor& a, const Tensor& b);
+Tensor sddmm(const CsrPattern& pattern, const Tensor& a, const Tensor& b);
 
 /// The batch of matrices, or of their transposes, times `dense`, which is [B, inner, K].
-Tensor times_dense(const CsrPattern& pattern, const Tensor& values, bool is_transposed,
-                   const Tensor& dense) {
+Tensor spmm(const CsrPattern& pattern, const Tensor& values, bool is_transposed,
+            const Tensor& dense) {
   Tensor y;
   if (is_transposed) {
     const Transposition flipped = transposed(structure_of(pattern));
@@ -85,11 +85,11 @@ Tensor times_dense(const CsrPattern& pattern, const Tensor& values, bool is_tran
     record("matmul", {values, dense}, y, [pattern, is_transposed](Backward& tape) {
       if (tape.needs(0)) {
         const Tensor x = conj(tape.saved(1));
-        tape.set(0, is_transposed ? sample_dots(pattern, x, tape.grad())
-                                  : sample_dots(pattern, tape.grad(), x));
+        tape.set(0,
+                 is_transposed ? sddmm(pattern, x, tape.grad()) : sddmm(pattern, tape.grad(), x));
       }
       if (tape.needs(1)) {
-        tape.set(1, times_dense(pattern, conj(tape.saved(0)), !is_transposed, tape.grad()));
+        tape.set(1, spmm(pattern, conj(tape.saved(0)), !is_transposed, tape.grad()));
       }
     }).save(dense.requires_grad() ? values : Tensor(), values.requires_grad() ? dense : Tensor());
   }
@@ -97,12 +97,12 @@ Tensor times_dense(const CsrPattern& pattern, const Tensor& values, bool is_tran
 }
 
 /// At each entry (i, j), row i of a [B, M, K] times row j of b [B, N, K].
-Tensor sample_dots(const CsrPattern& pattern, const Tensor& a, const Tensor& b) {
+Tensor sddmm(const CsrPattern& pattern, const Tensor& a, const Tensor& b) {
   Tensor y = compute_dots(pattern, a, b);
   if (is_recorded(a, b)) {
     record("sampled_matmul", {a, b}, y, [pattern](Backward& tape) {
-      if (tape.needs(0)) tape.set(0, times_dense(pattern, tape.grad(), false, conj(tape.saved(1))));
-      if (tape.needs(1)) tape.set(1, times_dense(pattern, tape.grad(), true, conj(tape.saved(0))));
+      if (tape.needs(0)) tape.set(0, spmm(pattern, tape.grad(), false, conj(tape.saved(1))));
+      if (tape.needs(1)) tape.set(1, spmm(pattern, tape.grad(), true, conj(tape.saved(0))));
     }).save(b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor());
   }
   return y;
@@ -150,7 +150,7 @@ Tensor mixed_product(const CsrMatrix& sparse, const Tensor& dense, bool is_spars
 
   CsrMatrix s = of_sparse == Transform::adjoint ? conj(sparse) : sparse;
   if (s.rank() == 2 && !batch.empty()) s = repeat(s, batch[0]);
-  Tensor y = times_dense(s.pattern(), s.values(), is_transposed, x);
+  Tensor y = spmm(s.pattern(), s.values(), is_transposed, x);
   if (options.conjugate_output) y = conj(y);
   if (batch.empty()) y = squeeze(y, 0);
   if (dense.rank() == 1) return squeeze(y, -1);
@@ -179,7 +179,7 @@ CsrMatrix sampled_matmul(const CsrPattern& pattern, const Tensor& a, const Tenso
   const OpScope scope(op);
   check_defined(op, "the pattern", pattern);
   check_computable(op, "operand a", a);
-  check_beside(op, "operand a", a, pattern);
+  check_same_device_as_pattern(op, "operand a", a, pattern);
   check_same_type(op, "operand b", b, "operand a", a);
   Shape batch;
   for (const Shape& shape : {pattern.shape(), a.shape(), b.shape()}) {
@@ -199,7 +199,7 @@ CsrMatrix sampled_matmul(const CsrPattern& pattern, const Tensor& a, const Tenso
          left.size(1), right.size(1));
   }
   const CsrPattern all = over_batch(pattern, batch);
-  CsrMatrix result(all, sample_dots(all, left, right));
+  CsrMatrix result(all, sddmm(all, left, right));
   scope.check(result.values(), a, b);
   return result;
 }

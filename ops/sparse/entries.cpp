@@ -186,8 +186,8 @@ CsrPattern over_batch(const CsrPattern& pattern, const Shape& batch) {
   return batch.empty() || pattern.rank() == 3 ? pattern : repeat(pattern, batch[0]);
 }
 
-void check_beside(std::string_view op, std::string_view name, const Tensor& x,
-                  const CsrPattern& pattern) {
+void check_same_device_as_pattern(std::string_view op, std::string_view name, const Tensor& x,
+                                  const CsrPattern& pattern) {
   check_defined(op, name, x);
   if (x.device() != pattern.device()) {
     fail("{}: {} is on {}, but the sparse pattern is on {}; move one with `to`", op, name,

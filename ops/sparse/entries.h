@@ -66,7 +66,7 @@ void join_batch(std::string_view op, Shape& batch, const Shape& operand, std::in
 /// The pattern itself, unless it lacks the batch's axis and must be repeated.
 CsrPattern over_batch(const CsrPattern& pattern, const Shape& batch);
 /// x is set and on the pattern's device.
-void check_beside(std::string_view op, std::string_view name, const Tensor& x,
-                  const CsrPattern& pattern);
+void check_same_device_as_pattern(std::string_view op, std::string_view name, const Tensor& x,
+                                  const CsrPattern& pattern);
 
 }  // namespace spool::detail

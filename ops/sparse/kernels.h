@@ -93,13 +93,13 @@ struct SparseKernels {
   // Products with dense matrices, for real values. A dense operand has rank 3, a stride of 1 along
   // its last axis, and any others. No operand is empty.
 
-  /// out [B, M, K] = the sparse [B, M, N] times dense [B, N, K].
-  virtual void times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values,
-                           const Tensor& dense) const = 0;
-  /// At each entry (i, j), the dot product of row i of a [B, M, K] and row j of b [B, N, K].
+  /// SpMM: out [B, M, K] = the sparse [B, M, N] times dense [B, N, K].
+  virtual void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values,
+                    const Tensor& dense) const = 0;
+  /// SDDMM: at each entry (i, j), the dot product of row i of a [B, M, K] and row j of b [B, N, K].
   /// `segment_of` is what segment_of_entries gives.
-  virtual void sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
-                           const Tensor& a, const Tensor& b) const = 0;
+  virtual void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
+                     const Tensor& a, const Tensor& b) const = 0;
 
   // Products of sparse matrices, which have equal numbers of copies and values that are in order.
   // No operand is empty.

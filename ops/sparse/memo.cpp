@@ -42,7 +42,7 @@ void StreamSharing::admit_current_stream() const {
   guests_.push_back(current);
 }
 
-struct Remembering::Result {
+struct CacheOwner::Result {
   Result(std::any made, Device device) : value(std::move(made)), sharing(device) {}
 
   std::any value;
@@ -50,14 +50,14 @@ struct Remembering::Result {
 };
 
 /// Every source lists it. `result` is null once it is forgotten, and `sources` may then dangle.
-struct Remembering::Memo {
-  std::vector<const Remembering*> sources;
-  Question question;
+struct CacheOwner::Memo {
+  std::vector<const CacheOwner*> sources;
+  CacheKey key;
   std::uint64_t last_used;
   std::shared_ptr<const Result> result;
 };
 
-Remembering::~Remembering() {
+CacheOwner::~CacheOwner() {
   for (const auto& memo : memos_) {
     std::shared_ptr<const Result> forgotten;
     const std::lock_guard lock(ledger().mutex);
@@ -65,10 +65,10 @@ Remembering::~Remembering() {
   }
 }
 
-Remembering::Memo* Remembering::find(Sources sources, const Question& question) {
+CacheOwner::Memo* CacheOwner::find(Sources sources, const CacheKey& key) {
   for (const auto& memo : sources.front()->memos_) {
-    if (memo->result && memo->question.parameter == question.parameter &&
-        *memo->question.kind == *question.kind && std::ranges::equal(memo->sources, sources)) {
+    if (memo->result && memo->key.parameter == key.parameter && *memo->key.kind == *key.kind &&
+        std::ranges::equal(memo->sources, sources)) {
       memo->last_used = ++ledger().clock;
       return memo.get();
     }
@@ -76,37 +76,37 @@ Remembering::Memo* Remembering::find(Sources sources, const Question& question) 
   return nullptr;
 }
 
-std::shared_ptr<const Remembering::Result> Remembering::make_room(const Question& question) const {
+std::shared_ptr<const CacheOwner::Result> CacheOwner::make_room(const CacheKey& key) const {
   std::erase_if(memos_, [](const auto& memo) { return !memo->result; });
   Memo* stalest = nullptr;
   std::int64_t kept = 0;
   for (const auto& memo : memos_) {
-    if (*memo->question.kind != *question.kind) continue;
+    if (*memo->key.kind != *key.kind) continue;
     if (kept++ == 0 || memo->last_used < stalest->last_used) stalest = memo.get();
   }
-  return stalest != nullptr && kept >= question.capacity ? std::move(stalest->result) : nullptr;
+  return stalest != nullptr && kept >= key.capacity ? std::move(stalest->result) : nullptr;
 }
 
-std::any Remembering::recall(Sources sources, Device device, const Question& question,
-                             FunctionRef<std::any()> make) {
+std::any CacheOwner::find_or_make(Sources sources, Device device, const CacheKey& key,
+                                  FunctionRef<std::any()> make) {
   std::shared_ptr<const Result> result;
   {
     const std::lock_guard lock(ledger().mutex);
-    if (const Memo* memo = find(sources, question)) result = memo->result;
+    if (const Memo* memo = find(sources, key)) result = memo->result;
   }
   if (!result) {
     const auto made = std::make_shared<const Result>(make(), device);
     std::vector<std::shared_ptr<const Result>> forgotten;
     const std::lock_guard lock(ledger().mutex);
-    if (const Memo* memo = find(sources, question)) {
+    if (const Memo* memo = find(sources, key)) {
       result = memo->result;
     } else {
       result = made;
       const auto added = std::make_shared<Memo>(
-          Memo{{sources.begin(), sources.end()}, question, ++ledger().clock, made});
-      for (const Remembering* source : sources) {
+          Memo{{sources.begin(), sources.end()}, key, ++ledger().clock, made});
+      for (const CacheOwner* source : sources) {
         if (!source->memos_.empty() && source->memos_.back() == added) continue;
-        forgotten.push_back(source->make_room(question));
+        forgotten.push_back(source->make_room(key));
         source->memos_.push_back(added);
       }
     }

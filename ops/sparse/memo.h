@@ -1,4 +1,4 @@
-// How patterns remember what was derived from them.
+// The cache of what was derived from sparsity patterns, such as a transpose or a Cholesky plan.
 #pragma once
 
 #include <any>
@@ -32,30 +32,30 @@ class StreamSharing {
   mutable std::vector<Stream> guests_;
 };
 
-/// What is asked about some sources.
-struct Question {
+/// Names a result among those that are derived from the same sources.
+struct CacheKey {
   const std::type_info* kind;
   std::int64_t parameter;
-  /// How many answers of this kind a source keeps.
+  /// How many results of this kind a source keeps.
   std::int64_t capacity;
 };
 
 /// A base for immutable objects from which others are derived. A result is kept until one of its
 /// sources is destroyed, or is full of others of its kind that were used more recently. It must not
 /// own a source.
-class Remembering {
+class CacheOwner {
  public:
-  using Sources = std::span<const Remembering* const>;
+  using Sources = std::span<const CacheOwner* const>;
 
-  Remembering() = default;
-  Remembering(const Remembering&) = delete;
-  Remembering& operator=(const Remembering&) = delete;
-  ~Remembering();
+  CacheOwner() = default;
+  CacheOwner(const CacheOwner&) = delete;
+  CacheOwner& operator=(const CacheOwner&) = delete;
+  ~CacheOwner();
 
-  /// The result that is kept for these sources and this question, or else that of `make`. Two
+  /// The result that is kept for these sources and this key, or else that of `make`. Two
   /// threads that ask at once may both make it, and then both get the one that was finished first.
-  static std::any recall(Sources sources, Device device, const Question& question,
-                         FunctionRef<std::any()> make);
+  static std::any find_or_make(Sources sources, Device device, const CacheKey& key,
+                               FunctionRef<std::any()> make);
 
  private:
   struct Memo;
@@ -63,8 +63,8 @@ class Remembering {
 
   /// The caller holds the lock. Results are destroyed only once it is released, since they may be
   /// sources themselves.
-  static Memo* find(Sources sources, const Question& question);
-  std::shared_ptr<const Result> make_room(const Question& question) const;
+  static Memo* find(Sources sources, const CacheKey& key);
+  std::shared_ptr<const Result> make_room(const CacheKey& key) const;
 
   mutable std::vector<std::shared_ptr<Memo>> memos_;
 };

@@ -31,7 +31,7 @@ struct Extent {
 /// Throws unless a sparse matrix can have this shape.
 Extent checked_extent(std::string_view op, const Shape& shape);
 
-class Structure : public Remembering, public std::enable_shared_from_this<Structure> {
+class Structure : public CacheOwner, public std::enable_shared_from_this<Structure> {
  public:
   /// Without `member_starts`, a batch waits for the device to learn them.
   Structure(const Extent& sizes, CompressedRows rows, std::vector<std::int64_t> member_starts = {});
@@ -67,10 +67,10 @@ inline constexpr std::int64_t usual_capacity = 8;
 template <class Make>
 auto remembered(const Structures& sources, std::int64_t parameter, const Make& make,
                 std::int64_t capacity = usual_capacity) {
-  const std::vector<const Remembering*> bases(sources.begin(), sources.end());
-  return std::any_cast<decltype(make())>(Remembering::recall(bases, sources.front()->device(),
-                                                             {&typeid(Make), parameter, capacity},
-                                                             [&] { return std::any(make()); }));
+  const std::vector<const CacheOwner*> bases(sources.begin(), sources.end());
+  return std::any_cast<decltype(make())>(CacheOwner::find_or_make(
+      bases, sources.front()->device(), {&typeid(Make), parameter, capacity},
+      [&] { return std::any(make()); }));
 }
 
 int next_generation(const Structures& sources);

@@ -267,7 +267,7 @@ TEST_CASE("every SIMD target convolves by its own methods as unfolded patches do
         ConvTensors tensors{odd_integers(shape), odd_integers(problem.weight_shape()),
                             odd_integers(problem.y_shape()),
                             pass == ConvPass::forward ? small_integers({given.filters}) : Tensor()};
-        cpu::convolve_by_patches(pass, problem, tensors);
+        cpu::convolve_by_im2col(pass, problem, tensors);
         const Tensor expected = tensors.result(pass);
         on_every_target([&] {
           tensors.result(pass) = full_like(expected, nan);

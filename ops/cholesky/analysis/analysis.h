@@ -15,7 +15,7 @@
 
 namespace spool::detail {
 
-struct CholeskyAnalysis : Remembering {
+struct CholeskyAnalysis : CacheOwner {
   Elimination elimination;
   Fronts fronts;
   Schedule schedule;

@@ -67,12 +67,12 @@ FactorPattern find_pattern(const CsrPattern& of_a, const CholeskyAnalysis& analy
 
 FactorPattern factor_pattern(const CholeskyPlan& plan) {
   const CholeskyAnalysis& analysis = analysis_of(plan);
-  const Remembering* const sources[] = {&analysis};
+  const CacheOwner* const sources[] = {&analysis};
   // A remembered analysis serves both a matrix and a batch of one.
   return std::any_cast<FactorPattern>(
-      Remembering::recall(sources, plan.pattern().device(),
-                          {&typeid(FactorPattern), plan.pattern().rank(), usual_capacity},
-                          [&] { return std::any(find_pattern(plan.pattern(), analysis)); }));
+      CacheOwner::find_or_make(sources, plan.pattern().device(),
+                               {&typeid(FactorPattern), plan.pattern().rank(), usual_capacity},
+                               [&] { return std::any(find_pattern(plan.pattern(), analysis)); }));
 }
 
 }  // namespace spool::detail

@@ -123,7 +123,7 @@ Block<T> tile_columns_from(Block<T> c, std::int64_t j) {
 }
 
 template <class T>
-void subtract_product(Block<T> c, Block<T> a, Block<T> b) {
+void subtract_gemm(Block<T> c, Block<T> a, Block<T> b) {
   for (std::int64_t j = 0; j < c.columns; j += tile_columns) {
     update_columns<false>(tile_columns_from(c, j), a, Factors<T>{&b(0, j), 1, b.pitch});
   }
@@ -138,7 +138,7 @@ void subtract_lower(Block<T> c, Block<T> a, Block<T> b) {
 }
 
 template <class T>
-void divide_right(Block<T> b, Block<T> l, bool adjoint) {
+void trsm_right(Block<T> b, Block<T> l, bool adjoint) {
   Factors<T> upper{l.data, l.pitch, 1};
   if (!adjoint) {
     // Read backwards, a lower triangle is an upper one.
@@ -170,10 +170,10 @@ void factor(Block<T> a) {
 }
 
 void list_floats(cpu::NarrowKernels<float>* kernels) {
-  *kernels = {factor, divide_right, subtract_lower, subtract_product};
+  *kernels = {factor, trsm_right, subtract_lower, subtract_gemm};
 }
 void list_doubles(cpu::NarrowKernels<double>* kernels) {
-  *kernels = {factor, divide_right, subtract_lower, subtract_product};
+  *kernels = {factor, trsm_right, subtract_lower, subtract_gemm};
 }
 
 }  // namespace

@@ -9,10 +9,10 @@ namespace spool::detail::cpu {
 template <class T>
 struct NarrowKernels {
   void (*factor)(Block<T> a);
-  void (*divide_right)(Block<T> b, Block<T> l, bool adjoint);
+  void (*trsm_right)(Block<T> b, Block<T> l, bool adjoint);
   /// c -= a b^T, on and below the diagonal of c.
   void (*subtract_lower)(Block<T> c, Block<T> a, Block<T> b);
-  void (*subtract_product)(Block<T> c, Block<T> a, Block<T> b);
+  void (*subtract_gemm)(Block<T> c, Block<T> a, Block<T> b);
 };
 
 /// For float and double.

@@ -101,8 +101,8 @@ void ThreadTeam<T>::factor(Block<T> a) const {
     const std::int64_t half = a.rows / 32 * 16;
     const Block<T> corner = a.row_range(half, a.rows).column_range(0, half);
     factor(a.square(0, half));
-    divide_right(corner, a.square(0, half), true);
-    subtract_square(a.square(half, a.rows), corner);
+    trsm_right(corner, a.square(0, half), true);
+    subtract_herk(a.square(half, a.rows), corner);
     return factor(a.square(half, a.rows));
   }
   char triangle = 'L';
@@ -114,53 +114,53 @@ void ThreadTeam<T>::factor(Block<T> a) const {
 }
 
 template <class T>
-void ThreadTeam<T>::divide_left(Block<T> l, Block<T> b, bool adjoint) const {
+void ThreadTeam<T>::trsm_left(Block<T> l, Block<T> b, bool adjoint) const {
   if (b.empty()) return;
   if (l.rows * b.columns > narrow_width) return blas_divide(CblasLeft, l, b, adjoint);
   for (std::int64_t j = 0; j < b.columns; ++j) substitute(l, &b(0, j), adjoint);
 }
 
 template <class T>
-void ThreadTeam<T>::divide_right(Block<T> b, Block<T> l, bool adjoint) const {
+void ThreadTeam<T>::trsm_right(Block<T> b, Block<T> l, bool adjoint) const {
   if (b.empty()) return;
   if (ComplexNumber<T>) return blas_divide(CblasRight, l, b, adjoint);
   constexpr std::int64_t unit = 32;
   parallel_for(ceil_div(b.rows, unit), l.rows * l.rows, [&](std::int64_t begin, std::int64_t end) {
-    divide_rows(b.row_range(begin * unit, std::min(end * unit, b.rows)), l, adjoint);
+    trsm_rows(b.row_range(begin * unit, std::min(end * unit, b.rows)), l, adjoint);
   });
 }
 
 /// Halving the triangle leaves nearly all the work to products, which BLAS does twice as fast.
 template <class T>
-void ThreadTeam<T>::divide_rows(Block<T> b, Block<T> l, bool adjoint) const {
+void ThreadTeam<T>::trsm_rows(Block<T> b, Block<T> l, bool adjoint) const {
   const std::int64_t n = l.rows;
-  if (n <= narrow_width) return narrow_.divide_right(b, l, adjoint);
+  if (n <= narrow_width) return narrow_.trsm_right(b, l, adjoint);
   const std::int64_t half = n / 16 * 8;
   const Block<T> left = b.column_range(0, half);
   const Block<T> right = b.column_range(half, n);
   const Block<T> corner = l.row_range(half, n).column_range(0, half);
   if (adjoint) {
-    divide_rows(left, l.square(0, half), true);
+    trsm_rows(left, l.square(0, half), true);
     blas_subtract(right, left, false, corner, true);
-    divide_rows(right, l.square(half, n), true);
+    trsm_rows(right, l.square(half, n), true);
   } else {
-    divide_rows(right, l.square(half, n), false);
+    trsm_rows(right, l.square(half, n), false);
     blas_subtract(left, right, false, corner, false);
-    divide_rows(left, l.square(0, half), false);
+    trsm_rows(left, l.square(0, half), false);
   }
 }
 
 template <class T>
-void ThreadTeam<T>::subtract_product(Block<T> c, Block<T> a, Block<T> b, bool adjoint) const {
+void ThreadTeam<T>::subtract_gemm(Block<T> c, Block<T> a, Block<T> b, bool adjoint) const {
   if (c.empty() || a.empty()) return;
   if (!ComplexNumber<T> && !adjoint && a.rows * a.columns <= narrow_size) {
-    return narrow_.subtract_product(c, a, b);
+    return narrow_.subtract_gemm(c, a, b);
   }
   blas_subtract(c, a, adjoint, b, false);
 }
 
 template <class T>
-void ThreadTeam<T>::subtract_square(Block<T> c, Block<T> a) const {
+void ThreadTeam<T>::subtract_herk(Block<T> c, Block<T> a) const {
   if (a.empty()) return;
   if (!ComplexNumber<T> && a.rows * a.columns <= narrow_size) {
     return narrow_.subtract_lower(c, a, a);
@@ -179,11 +179,11 @@ void ThreadTeam<T>::subtract_square(Block<T> c, Block<T> a) const {
 }
 
 template <class T>
-void ThreadTeam<T>::subtract_hermitian(Block<T> c, Block<T> s, Block<T> b) const {
+void ThreadTeam<T>::subtract_hemm(Block<T> c, Block<T> s, Block<T> b) const {
   if (c.empty()) return;
   if (!ComplexNumber<T> && s.rows * s.rows <= narrow_size) {
     each_lower(s.rows, s.rows, Mirror<T>{s});
-    return narrow_.subtract_product(c, s, b);
+    return narrow_.subtract_gemm(c, s, b);
   }
   const std::int64_t n = s.rows;
   for_each_strip<T>(n, n * n * c.columns, [&](std::int64_t begin, std::int64_t end) {

@@ -188,7 +188,7 @@ HWY_INLINE void prefetch(const T* row) {
 constexpr int widest_panel = 8;
 
 template <class T>
-void times_dense(T* out, SparseRows<T> rows, DenseRows<T> dense);
+void spmm(T* out, SparseRows<T> rows, DenseRows<T> dense);
 
 /// One row of a panel, from the entries [begin, end), as the total of partial sums.
 template <class T>
@@ -197,7 +197,7 @@ HWY_NOINLINE void times_long_row(T* out, SparseRows<T> rows, std::int64_t begin,
   double totals[widest_panel * lanes_of<Full<T>>] = {};
   for (; begin < end; begin += longest_serial_sum) {
     const std::int64_t part[] = {begin, std::min(begin + longest_serial_sum, end)};
-    times_dense(out, {1, part, rows.end, rows.indices, rows.order, rows.values}, dense);
+    spmm(out, {1, part, rows.end, rows.indices, rows.order, rows.values}, dense);
     for (std::int64_t k = 0; k < dense.width; ++k) totals[k] += out[k];
   }
   std::copy_n(totals, dense.width, out);
@@ -240,7 +240,7 @@ void times_panel(D d, T* out, std::int64_t pitch, SparseRows<T> rows, DenseRows<
 }
 
 template <class T>
-void times_dense(T* out, SparseRows<T> rows, DenseRows<T> dense) {
+void spmm(T* out, SparseRows<T> rows, DenseRows<T> dense) {
   constexpr Full<T> d;
   constexpr std::int64_t lanes = lanes_of<Full<T>>;
   const std::int64_t pitch = dense.width;
@@ -266,7 +266,7 @@ void times_dense(T* out, SparseRows<T> rows, DenseRows<T> dense) {
 }
 
 template <class T>
-void sample_dots(T* out, Entries entries, DenseRows<T> a, DenseRows<T> b) {
+void sddmm(T* out, Entries entries, DenseRows<T> a, DenseRows<T> b) {
   const auto left = [&](std::int64_t e) {
     return a.data + (entries.rows[e] - entries.top) * a.stride;
   };
@@ -313,8 +313,8 @@ void sample_dots(T* out, Entries entries, DenseRows<T> a, DenseRows<T> b) {
 }
 
 template <class T>
-constexpr cpu::sparse::Loops<T> all_loops{softmax<T>, either_softmax_backward<T>, times_dense<T>,
-                                          sample_dots<T>};
+constexpr cpu::sparse::Loops<T> all_loops{softmax<T>, either_softmax_backward<T>, spmm<T>,
+                                          sddmm<T>};
 cpu::sparse::Loops<float> float_loops() { return all_loops<float>; }
 cpu::sparse::Loops<double> double_loops() { return all_loops<double>; }
 

@@ -39,8 +39,8 @@ struct Loops {
   void (*softmax_backward)(bool is_log, T* dx, const T* dy, const T* y, const std::int64_t* offsets,
                            std::int64_t rows);
   /// `out` is contiguous.
-  void (*times_dense)(T* out, SparseRows<T> rows, DenseRows<T> dense);
-  void (*sample_dots)(T* out, Entries entries, DenseRows<T> a, DenseRows<T> b);
+  void (*spmm)(T* out, SparseRows<T> rows, DenseRows<T> dense);
+  void (*sddmm)(T* out, Entries entries, DenseRows<T> a, DenseRows<T> b);
 };
 
 /// For float and double, on the widest vectors that the CPU has.

@@ -9,10 +9,9 @@ void softmax(bool is_log, const Tensor& y, const Tensor& x, const Segments& segm
 void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Tensor& y,
                       const Segments& segments);
 
-void times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values,
-                 const Tensor& dense);
-void sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
-                 const Tensor& a, const Tensor& b);
+void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const Tensor& dense);
+void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
+           const Tensor& b);
 
 CompressedRows product_pattern(const CsrView& a, const CsrView& b);
 void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b, const CsrOperand& c);

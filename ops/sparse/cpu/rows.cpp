@@ -70,7 +70,7 @@ class SparseTimesDense {
   /// `count` rows of one member, from `row`.
   void multiply(T* out, std::int64_t copy, std::int64_t row, std::int64_t count,
                 const std::int64_t* offsets, std::int64_t end) const {
-    loops_.times_dense(
+    loops_.spmm(
         out,
         {count, offsets, end, pattern_.indices, pattern_.order, values_ + copy * pattern_.entries},
         member_of<T>(dense_, copy * pattern_.members + row / pattern_.rows));
@@ -110,14 +110,13 @@ void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Ten
   });
 }
 
-void times_dense(const Tensor& out, const CsrView& pattern, const Tensor& values,
-                 const Tensor& dense) {
+void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const Tensor& dense) {
   dispatch<NativeFloats>(
       out.dtype(), [&]<class T>() { SparseTimesDense<T>(out, pattern, values, dense).run(); });
 }
 
-void sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
-                 const Tensor& a, const Tensor& b) {
+void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
+           const Tensor& b) {
   const auto* rows = segment_of.data<std::int64_t>();
   dispatch<NativeFloats>(out.dtype(), [&]<class T>() {
     const auto run = [&](std::int64_t copy, std::int64_t from, std::int64_t to) {
@@ -125,10 +124,9 @@ void sample_dots(const Tensor& out, const CsrView& pattern, const Tensor& segmen
         const std::int64_t stored = rows[from] / pattern.rows;
         const std::int64_t member = copy * pattern.members + stored;
         const std::int64_t stop = std::min(to, pattern.offsets[(stored + 1) * pattern.rows]);
-        loops<T>().sample_dots(
-            out.data<T>() + copy * pattern.entries + from,
-            {stop - from, rows + from, stored * pattern.rows, pattern.indices + from},
-            member_of<T>(a, member), member_of<T>(b, member));
+        loops<T>().sddmm(out.data<T>() + copy * pattern.entries + from,
+                         {stop - from, rows + from, stored * pattern.rows, pattern.indices + from},
+                         member_of<T>(a, member), member_of<T>(b, member));
         from = stop;
       }
     };
