@@ -121,7 +121,7 @@ TEST_CASE("NoGrad and detach stop recording") {
   CHECK_THROWS_WITH((x * x).set_requires_grad(false), mentions({"detach"}));
 }
 
-TEST_CASE("a long chain needs no stack", "[H29]") {
+TEST_CASE("a long chain needs no stack", "[deep-graph]") {
   const int steps = device().is_cpu() ? 1'000'000 : 20'000;  // The tape is the same everywhere.
   const bool runs_backward = GENERATE(true, false);
   const Tensor x = leaf({0, 0});
@@ -150,7 +150,7 @@ TEST_CASE("a long chain needs no stack", "[H29]") {
   CHECK(live_bytes() == start);
 }
 
-TEST_CASE("a write to a saved tensor is refused or reported", "[H30]") {
+TEST_CASE("a write to a saved tensor is refused or reported", "[in-place]") {
   const Tensor x = leaf({1, 2});
   const Tensor h = x * 1;
   const Tensor y = sum(h * h);
@@ -169,7 +169,7 @@ TEST_CASE("a write to a saved tensor is refused or reported", "[H30]") {
   CHECK_FALSE(x.has_grad());
 }
 
-TEST_CASE("a recorded gradient forms no cycle", "[H31]") {
+TEST_CASE("a recorded gradient forms no cycle", "[leaks]") {
   const std::int64_t start = live_bytes();
   for (int i = 0; i < (is_emulated() ? 100 : 10'000); ++i) {
     const Tensor x = leaf({1, 2});
@@ -178,7 +178,7 @@ TEST_CASE("a recorded gradient forms no cycle", "[H31]") {
   CHECK(live_bytes() == start);
 }
 
-TEST_CASE("threads accumulate into one leaf, each in its own mode", "[H32]") {
+TEST_CASE("threads accumulate into one leaf, each in its own mode", "[threads]") {
   const Tensor w = leaf({1});
   const NoGrad unrecorded;
   {
@@ -192,7 +192,7 @@ TEST_CASE("threads accumulate into one leaf, each in its own mode", "[H32]") {
   CHECK(w.grad().item<double>() == 3000);
 }
 
-TEST_CASE("stored gradients share memory with nothing", "[H34]") {
+TEST_CASE("stored gradients share memory with nothing", "[aliasing]") {
   const Tensor a = leaf({0, 0});
   const Tensor b = leaf({0, 0});
   const Tensor seed = values({1, 2});
@@ -301,7 +301,7 @@ TEST_CASE("a custom op may have several outputs, and is told what is needed") {
   CHECK(needed == std::vector{true, false, false});
 }
 
-TEST_CASE("a custom op that leaves the tape has no second derivative", "[H33]") {
+TEST_CASE("a custom op that leaves the tape has no second derivative", "[second-order]") {
   const Tensor x = leaf({3});
   const bool saves_intermediate = GENERATE(true, false);
   const Tensor y = custom_op(

@@ -133,7 +133,7 @@ TEST_CASE("events measure the time between them") {
                     mentions({"seconds_since", "cpu", "cuda:0"}));
 }
 
-TEST_CASE_METHOD(FreshCache, "memory is kept until another stream has read it", "[H37]") {
+TEST_CASE_METHOD(FreshCache, "memory is kept until another stream has read it", "[stream-order]") {
   const Stream side = Stream::create(device());
   Tensor x = filled(7);
   const void* address = x.raw_data();
@@ -165,7 +165,7 @@ TEST_CASE_METHOD(FreshCache, "a freed block is not handed to another stream") {
   CHECK(filled(2, 12345).raw_data() != address);
 }
 
-TEST_CASE("the source of an upload may change at once", "[H37]") {
+TEST_CASE("the source of an upload may change at once", "[stream-order]") {
   // The first shares staging buffers between uploads, and the second needs more than there are.
   const auto [count, uploads] =
       GENERATE(std::pair<std::int64_t, int>{3, 500}, std::pair<std::int64_t, int>{300'000, 48});

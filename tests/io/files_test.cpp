@@ -100,7 +100,7 @@ TEST_CASE("npy files of every type are read and written as NumPy does") {
   check("empty.npy", values({}, {0, 3}));
 }
 
-TEST_CASE("load_npy reads every order, version and narrow type", "[H41]") {
+TEST_CASE("load_npy reads every order, version and narrow type", "[npy-variants]") {
   const Scratch scratch;
   const auto load = [&](const std::string& name) { return load_npy(scratch.file(sample(name))); };
   CHECK_THAT(load("big_fortran.npy"), equals(values({1, 2, 3, 4, 5, 6}, {2, 3}, DType::float32)));
@@ -348,7 +348,7 @@ TEST_CASE("a file that is cut anywhere is refused, and a changed byte throws onl
   damage(load_safetensors, sample("net_data.safetensors"));
 }
 
-TEST_CASE("views are saved by value", "[H42]") {
+TEST_CASE("views are saved by value", "[strides]") {
   const Scratch scratch;
   const std::string path = scratch.path("out");
   const auto check = [&](const Tensor& view, const Tensor& expected) {

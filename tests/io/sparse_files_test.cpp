@@ -59,7 +59,7 @@ Tensor half_zeros(const Shape& shape, DType dtype) {
   return where(normal(shape) > 0, normal(shape, dtype), 0);
 }
 
-TEST_CASE("a symmetry gives each entry off the diagonal a mirror image", "[H39]") {
+TEST_CASE("a symmetry gives each entry off the diagonal a mirror image", "[symmetry]") {
   check_reads(mtx("coordinate real symmetric\n2 2 2\n1 1 4\n2 1 -3\n"),
               values({4, -3, -3, 0}, {2, 2}), 3);
   check_reads(mtx("coordinate pattern symmetric\n2 2 2\n1 1\n2 1\n"), values({1, 1, 1, 0}, {2, 2}),
@@ -100,7 +100,7 @@ TEST_CASE("an array runs down the columns of its lower triangle") {
   check_reads(mtx("array real general\n0 3\n"), values({}, {0, 3}), 0);
 }
 
-TEST_CASE("a file reads the same however it was typed and saved", "[H40]") {
+TEST_CASE("a file reads the same however it was typed and saved", "[text-variants]") {
   const Tensor expected = values({0.25, 3, 0.025}, {1, 3});
   check_reads(
       " %%MatrixMarket MATRIX Coordinate Real GENERAL\r\n%\r\n\r\n1\t3  3 \r\n"

@@ -186,7 +186,7 @@ TEST_CASE("concat reads a parameter's current value into new memory", "[tf:testR
   CHECK_THAT(concat({before, w}), equals(values({1, 2, 11, 12})));
 }
 
-TEST_CASE("concat takes empty inputs", "[tf:testConcatEmpty][tf:testZeroSize][H14]") {
+TEST_CASE("concat takes empty inputs", "[tf:testConcatEmpty][tf:testZeroSize][empty]") {
   for (const Shape& outer : {Shape{}, Shape{2}, Shape{0}}) {
     for (const Shape& inner : {Shape{}, Shape{3}, Shape{0}}) {
       Shape shape = outer;
@@ -245,7 +245,7 @@ TEST_CASE("concat passes 2^31 elements", "[.huge]") {
 
 TEST_CASE("concat refuses bad input",
           "[tf:testInvalidConcatDimTypeAndShape][tf:testConcatInvalidAxis][tf:testConcatNoScalars]"
-          "[tf:testShapeError][tf:testShapeWithUnknownConcatDim][H15]") {
+          "[tf:testShapeError][tf:testShapeWithUnknownConcatDim][bad-input]") {
   STATIC_REQUIRE(!std::is_convertible_v<double, Int>);
   STATIC_REQUIRE(!std::is_convertible_v<Shape, Int>);
   CHECK_THROWS_AS(concat(Tensors{}), InvalidArgument);
@@ -295,7 +295,7 @@ TEST_CASE("concat's Jacobian is exact",
   check_jacobian([](const Tensors& x) { return concat(x, 1); }, parts_of({20, 0, 3}, 1, {7, 3, 1}));
 }
 
-TEST_CASE("an input that is given many times collects every slice", "[H16]") {
+TEST_CASE("an input that is given many times collects every slice", "[repeated-input]") {
   const Tensor x = leaf({1, 2});
   const Tensor joined = concat(Tensors(5000, x));
   CHECK(joined.shape() == Shape{10'000});

@@ -169,7 +169,8 @@ void check_passes(const Case& given) {
   }
 }
 
-TEST_CASE("a strided, grouped conv leaves its unused column a zero gradient", "[conv][H13]") {
+TEST_CASE("a strided, grouped conv leaves its unused column a zero gradient",
+          "[conv][unused-input]") {
   const DType dtype = GENERATE(DType::float32, DType::float64);
   const int64_t rank = GENERATE(1, 2, 3);
   for (int64_t axis = 0; axis < rank; ++axis) {

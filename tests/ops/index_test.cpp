@@ -190,7 +190,7 @@ TEST_CASE("gather can give a row-sparse gradient") {
   }
 }
 
-TEST_CASE("backward refuses indices that have been changed", "[H30]") {
+TEST_CASE("backward refuses indices that have been changed", "[in-place]") {
   const Tensor table = leaf({1, 2, 3});
   const Tensor index = indices({0, 2});
   const Tensor y = sum(gather(table, index));

@@ -281,7 +281,7 @@ TEST_CASE("binary cross entropy is finite at certainty") {
   CHECK_THAT(tiny * std::exp(40), close_to(scalar(1, dtype)));
 }
 
-TEST_CASE("backward refuses targets that have been changed", "[H30]") {
+TEST_CASE("backward refuses targets that have been changed", "[in-place]") {
   const Tensor targets = classes({0, 1});
   const Tensor loss = cross_entropy(normal({2, 3}).set_requires_grad(true), targets);
   assign(targets, 99);

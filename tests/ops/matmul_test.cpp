@@ -249,7 +249,7 @@ TEST_CASE("matmul gives the same bits on every run and stream", "[matmul]") {
   CHECK_THAT(matmul(a, a, {.b = adjoint}), equals(first));
 }
 
-TEST_CASE("a product saves only what its gradient reads", "[matmul][H30]") {
+TEST_CASE("a product saves only what its gradient reads", "[matmul][in-place]") {
   const Tensor x = values({1, 2}, {1, 2});
   const Tensor weight = values({3, 4}, {1, 2}).set_requires_grad(true);
   const Tensor y = linear(x, weight);

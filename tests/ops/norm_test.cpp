@@ -158,7 +158,7 @@ TEST_CASE("training updates the running statistics with the unbiased variance", 
   CHECK_THAT(mean, close_to(values({0.75, 11}, wide)));
 }
 
-TEST_CASE("a gradient uses the running statistics of its own forward pass", "[norm][H30]") {
+TEST_CASE("a gradient uses the running statistics of its own forward pass", "[norm][in-place]") {
   const Tensor x = values({1, 2}, {2, 1}).set_requires_grad(true);
   const Tensor mean = values({0});
   const Tensor variance = values({4});

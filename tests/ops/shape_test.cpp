@@ -237,7 +237,7 @@ TEST_CASE("slice_update") {
   }
 }
 
-TEST_CASE("A long chain of updates overflows no stack and leaks nothing", "[H29]") {
+TEST_CASE("A long chain of updates overflows no stack and leaks nothing", "[deep-graph]") {
   const bool differentiates = GENERATE(false, true);
   const std::int64_t steps = device().is_cpu() ? 1'000'000 : (is_emulated() ? 400 : 20'000);
   const Tensor x = leaf({0, 0, 0, 0, 0});

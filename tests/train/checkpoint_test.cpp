@@ -18,7 +18,7 @@ namespace {
 using Numbers = std::vector<std::int64_t>;
 using Pipeline = data::Dataset<Tensor>;
 
-TEST_CASE("Adam resumes from a checkpoint bit for bit", "[H38]") {
+TEST_CASE("Adam resumes from a checkpoint bit for bit", "[resume]") {
   const auto train = [](optim::Adam& adam, const Tensor& w) {
     for (int step = 0; step < 2; ++step) {
       adam.zero_grad();

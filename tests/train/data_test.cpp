@@ -431,7 +431,7 @@ TEST_CASE("threads can make passes over one dataset at once") {
   CHECK(std::set(orders.begin(), orders.end()).size() == 4);
 }
 
-TEST_CASE("an exception arrives in its element's turn, and again after that", "[H35]") {
+TEST_CASE("an exception arrives in its element's turn, and again after that", "[exceptions]") {
   const auto fail_at_three = [](std::int64_t n) {
     if (n == 3) throw std::domain_error("item 3 is bad");
     if (n < 3) std::this_thread::sleep_for(5ms);
@@ -449,7 +449,7 @@ TEST_CASE("an exception arrives in its element's turn, and again after that", "[
   }
 }
 
-TEST_CASE("dropping a reader stops its threads at once", "[H36]") {
+TEST_CASE("dropping a reader stops its threads at once", "[shutdown]") {
   const auto count_threads = [] {
     return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
   };
@@ -624,7 +624,7 @@ TEST_CASE("next gives an optional", "[tf:testIteratorGetNextAsOptionalOnGPU]") {
   CHECK_THROWS_AS(reader.next().value(), std::bad_optional_access);
 }
 
-TEST_CASE("no buffer is reused while queued work still reads it", "[H37]") {
+TEST_CASE("no buffer is reused while queued work still reads it", "[stream-order]") {
   const auto batches = count_to(200)
                            .map([](std::int64_t i) { return full({512}, i); })
                            .prefetch(2)

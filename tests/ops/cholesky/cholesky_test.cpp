@@ -96,7 +96,7 @@ TEST_CASE("logdet is twice the logarithm of the factor's diagonal", "[cholesky]"
   }
 }
 
-TEST_CASE("the default gradient is Hermitian", "[cholesky][H27]") {
+TEST_CASE("the default gradient is Hermitian", "[cholesky][hermitian-gradient]") {
   const Tensor g = values({4, 2, 2, 5}, {2, 2}).set_requires_grad(true);
   const Tensor y = 2 * sum(log(diagonal(cholesky(g))));
   CHECK_THAT(y, close_to(values({2.772589}, Shape{})));
@@ -118,7 +118,7 @@ TEST_CASE("the default gradient is Hermitian", "[cholesky][H27]") {
                     mentions({"[2, 3]", "Hermitian"}));
 }
 
-TEST_CASE("only the lower triangle is read", "[cholesky][H26]") {
+TEST_CASE("only the lower triangle is read", "[cholesky][lower-triangle]") {
   for (const double above : {99.0, nan}) {
     CHECK_THAT(cholesky(values({4, above, 2, 5}, {2, 2})), equals(values({2, 0, 1, 2}, {2, 2})));
     const Tensor l = values({2, above, 1, 2}, {2, 2});
@@ -134,7 +134,8 @@ TEST_CASE("only the lower triangle is read", "[cholesky][H26]") {
   CHECK_THAT(cholesky_solve(l + junk_above, x), equals(cholesky_solve(l, x)));
 }
 
-TEST_CASE("a failure names the member and the pivot", "[cholesky][H24][H25]") {
+TEST_CASE("a failure names the member and the pivot",
+          "[cholesky][not-positive-definite][failed-pivot]") {
   const Tensor batch = values({4, 2, 2, 5, 1, 3, 3, 1, 4, 2, 2, 5}, {3, 2, 2});
   CHECK_THROWS_WITH(cholesky(batch), mentions({"cholesky", "member 1", "pivot 1"}));
   CHECK_THROWS_WITH(logdet(batch), mentions({"logdet", "member 1", "pivot 1"}));

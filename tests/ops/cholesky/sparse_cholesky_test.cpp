@@ -256,7 +256,7 @@ TEST_CASE("a grid gives the same bits on every thread that shares its plan", "[s
   for (int i = 0; i < 3; ++i) CHECK_THAT(first[i], equals(second[i]));
 }
 
-TEST_CASE("results are in the caller's order", "[sparse_cholesky][H28]") {
+TEST_CASE("results are in the caller's order", "[sparse_cholesky][permutation]") {
   const CsrMatrix a = sparse({4, 1, 1, 1, 3, 0, 1, 0, 2}, {3, 3});
   const SparseCholesky f = cholesky(a);
   CHECK(f.l().nnz() == 5);
@@ -271,7 +271,8 @@ TEST_CASE("results are in the caller's order", "[sparse_cholesky][H28]") {
              close_to(values({1, 2, 3, 2, 4, 6}, {2, 3})));
 }
 
-TEST_CASE("an entry shares its gradient only with a stored mirror", "[sparse_cholesky][H26][H27]") {
+TEST_CASE("an entry shares its gradient only with a stored mirror",
+          "[sparse_cholesky][lower-triangle][hermitian-gradient]") {
   const auto gradient = [](const CsrMatrix& a) {
     return grad(logdet(cholesky(a.set_requires_grad(true))), {a.values()})[0];
   };
@@ -325,8 +326,9 @@ TEST_CASE("what has no further derivative says so", "[sparse_cholesky]") {
   CHECK_FALSE(solve(unrecorded, normal({4})).requires_grad());
 }
 
-TEST_CASE("a sparse failure names the member and the caller's pivot",
-          "[sparse_cholesky][H24][H25][tf:testSparseCholesky_InvalidMatrix]") {
+TEST_CASE(
+    "a sparse failure names the member and the caller's pivot",
+    "[sparse_cholesky][not-positive-definite][failed-pivot][tf:testSparseCholesky_InvalidMatrix]") {
   const CsrMatrix batch = sparse({4, 2, 2, 5, 1, 3, 3, 1, 4, 2, 2, 5}, {3, 2, 2});
   CHECK_THROWS_WITH(cholesky(batch), mentions({"cholesky", "member 1", "pivot 1"}));
   const auto [f, failed_pivot] = try_cholesky(batch);

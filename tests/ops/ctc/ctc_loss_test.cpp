@@ -128,7 +128,7 @@ Batch mixed_batch() {
   return batch;
 }
 
-/// The two frames of H1.
+/// Two frames, few enough to work out by hand.
 Tensor log_p() { return log(values({.5, .3, .2, .4, .4, .2}, {2, 1, 3})); }
 Tensor h1_gradient() { return values({-5. / 11, -6. / 11, 0, -3. / 11, -8. / 11, 0}, {2, 1, 3}); }
 constexpr CtcLossOptions of_log_probs{.from_logits = false};
@@ -336,7 +336,7 @@ TEST_CASE("cuDNN takes the calls within its limits, and the native kernel the ot
   check_close(weighted(CtcAlgorithm::cudnn), weighted(CtcAlgorithm::native), 5e-5);
 }
 
-TEST_CASE("log-probabilities get their true gradient", "[ctc][H1]") {
+TEST_CASE("log-probabilities get their true gradient", "[ctc][log-probabilities]") {
   const Batch batch{{2}, {{1}}};
   check_close(run(batch, log_p(), of_log_probs), {values({0.820981}), h1_gradient()}, 1e-6);
   const auto through_softmax = [&](const Tensor& x) {
@@ -347,7 +347,7 @@ TEST_CASE("log-probabilities get their true gradient", "[ctc][H1]") {
   check_close(run(batch, log_p()), expected, 1e-6);
 }
 
-TEST_CASE("targets and inputs may be empty", "[ctc][H2]") {
+TEST_CASE("targets and inputs may be empty", "[ctc][empty]") {
   check_close(run({{2}, {{}}}, log_p(), of_log_probs),
               {values({1.609438}), values({-1, 0, 0, -1, 0, 0}, {2, 1, 3})}, 1e-6);
   check_close(run({{0}, {{}}}, log_p(), of_log_probs), {values({0}), zeros_like(log_p())}, 0);
@@ -355,7 +355,7 @@ TEST_CASE("targets and inputs may be empty", "[ctc][H2]") {
   check_close(run({{0, 0}, {{}, {1}}}, no_frames), {values({0, inf}), no_frames}, 0);
 }
 
-TEST_CASE("a sample with no path has infinite loss and no gradient", "[ctc][H3]") {
+TEST_CASE("a sample with no path has infinite loss and no gradient", "[ctc][infeasible]") {
   const Batch batch{{2, 2}, {{1, 1}, {1}}};
   const Tensor both = concat({log_p(), log_p()}, 1);
   const Tensor gradient = concat({zeros_like(log_p()), h1_gradient()}, 1);
@@ -370,7 +370,7 @@ TEST_CASE("a sample with no path has infinite loss and no gradient", "[ctc][H3]"
   check_close(outcome_of(never, squared), {values({inf}), zeros_like(never)}, 0);
 }
 
-TEST_CASE("probabilities may be zero", "[ctc][H4]") {
+TEST_CASE("probabilities may be zero", "[ctc][zero-probability]") {
   const Tensor scores = log(values({.6, .4, 0, 0, .5, .5}, {2, 1, 3}));
   check_close(run({{2}, {{1}}}, scores, of_log_probs),
               {values({0.693147}), values({-.6, -.4, 0, 0, -1, 0}, {2, 1, 3})}, 1e-6);
@@ -378,7 +378,7 @@ TEST_CASE("probabilities may be zero", "[ctc][H4]") {
   CHECK_THAT(where(scores == -inf, gradient, 0), equals(zeros_like(scores)));
 }
 
-TEST_CASE("float32 stays accurate on long inputs", "[ctc][H5]") {
+TEST_CASE("float32 stays accurate on long inputs", "[ctc][long-input]") {
   const auto check = [](int64_t frames, const Labels& labels, double loss,
                         const std::vector<double>& first_gradient) {
     const Batch batch{{frames}, {labels}};
@@ -480,7 +480,8 @@ TEST_CASE("the result does not depend on the thread count", "[ctc]") {
   set_thread_count(threads);
 }
 
-TEST_CASE("the gradient cannot be differentiated", "[ctc][tf:testInvalidSecondGradient][H33]") {
+TEST_CASE("the gradient cannot be differentiated",
+          "[ctc][tf:testInvalidSecondGradient][second-order]") {
   const CtcLossOptions options{.algorithm = GENERATE(CtcAlgorithm::native, CtcAlgorithm::cudnn)};
   const Tensor x = astype(log_p(), DType::float32).set_requires_grad(true);
   const Tensor first =
@@ -498,7 +499,7 @@ TEST_CASE("logits that change before the backward pass are an error", "[ctc]") {
   CHECK_THROWS_WITH(backward(sum(loss)), mentions({"ctc_loss", "changed in place"}));
 }
 
-TEST_CASE("ctc_loss names what is wrong", "[ctc][H6][tf:testEmptyBatch]") {
+TEST_CASE("ctc_loss names what is wrong", "[ctc][bad-input][tf:testEmptyBatch]") {
   const Tensor x = concat({log_p(), log_p()}, 1);
   const auto with = [&](const Batch& batch, int64_t blank = 0) { batch.loss(x, {.blank = blank}); };
   CHECK_THROWS_WITH(with({{2, 2}, {{1}, {1, 0}}}), mentions({"sample 1", "label 0", "blank"}));

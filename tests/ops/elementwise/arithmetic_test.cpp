@@ -434,7 +434,7 @@ TEST_CASE("In-place writes refuse what they cannot do, and leave the destination
   CHECK_THAT(x, equals(longs({1, 2})));
 }
 
-TEST_CASE("In-place writes never corrupt a gradient", "[H30]") {
+TEST_CASE("In-place writes never corrupt a gradient", "[in-place]") {
   const Tensor x = leaf({1, 2});
   const Tensor h = x * 1;
   const Tensor y = sum(h * h);

@@ -182,7 +182,7 @@ TEST_CASE("average pooling's gradients with same padding",
                                          {1, 1, {3, 6, 2}, 3, 1, same}});
 }
 
-TEST_CASE("ceil mode adds no window that starts in the padding", "[H7]") {
+TEST_CASE("ceil mode adds no window that starts in the padding", "[ceil-mode]") {
   for_each_line([](const Line& line) {
     PoolCase pool = line.pool(2, 2, 1);
     pool.ceil_mode = true;
@@ -190,7 +190,7 @@ TEST_CASE("ceil mode adds no window that starts in the padding", "[H7]") {
   });
 }
 
-TEST_CASE("cells that ceil mode adds beyond the padding are never counted", "[H8]") {
+TEST_CASE("cells that ceil mode adds beyond the padding are never counted", "[ceil-mode]") {
   for_each_line([](const Line& line) {
     PoolCase pool = line.pool(3, 2, 1);
     pool.ceil_mode = true;
@@ -200,7 +200,7 @@ TEST_CASE("cells that ceil mode adds beyond the padding are never counted", "[H8
   });
 }
 
-TEST_CASE("the first NaN is selected, and so is the first of several -inf", "[H9]") {
+TEST_CASE("the first NaN is selected, and so is the first of several -inf", "[nan]") {
   for_each_line([](const Line& line) {
     const Tensor x = line.spread({nan, 1, 2, nan, -inf, -inf}).set_requires_grad(true);
     const auto [y, indices] = line.pool(2, 2, 0).max_with_indices(x);
@@ -228,7 +228,7 @@ TEST_CASE("an infinite cell or gradient reaches only its own windows") {
   });
 }
 
-TEST_CASE("max pooling passes 2^31 elements", "[H10][.huge]") {
+TEST_CASE("max pooling passes 2^31 elements", "[large-index][.huge]") {
   const auto last_of = [](const Tensor& x) { return select(flatten(x), 0, x.numel() - 1); };
   const Tensor x = zeros({2049, 1, 1024, 1024}, {.device = device()});
   assign(last_of(x), 7);
@@ -244,7 +244,7 @@ TEST_CASE("max pooling passes 2^31 elements", "[H10][.huge]") {
   CHECK_THAT(sum(gradient, {.axes = {1, 2, 3}}), equals(full({2049}, 512 * 512)));
 }
 
-TEST_CASE("strides do not change the gradient", "[H11]") {
+TEST_CASE("strides do not change the gradient", "[strides]") {
   const Tensor x = permute(normal({1, 3, 3, 2}), {0, 3, 1, 2}).set_requires_grad(true);
   const Tensor y = avg_pool(x, {.kernel = 3, .stride = 2, .padding = 1, .count_include_pad = true});
   const Tensor expected = broadcast_to(values({1, 2, 1, 2, 4, 2, 1, 2, 1}, {3, 3}), x.shape()) / 9;
@@ -254,7 +254,7 @@ TEST_CASE("strides do not change the gradient", "[H11]") {
   }
 }
 
-TEST_CASE("adaptive windows may overlap and may outnumber the cells", "[H12]") {
+TEST_CASE("adaptive windows may overlap and may outnumber the cells", "[adaptive]") {
   for_each_line([](const Line& line) {
     const PoolCase pool{.output_size = line.field(3, 2), .layout = line.layout};
     const Tensor x = line.spread({1, 2, 4, 8, 16}).set_requires_grad(true);
@@ -265,7 +265,7 @@ TEST_CASE("adaptive windows may overlap and may outnumber the cells", "[H12]") {
   });
 }
 
-TEST_CASE("a second derivative passes through max pooling", "[H33]") {
+TEST_CASE("a second derivative passes through max pooling", "[second-order]") {
   for_each_line([](const Line& line) {
     const Tensor x = line.spread({1, 3, 2, -1}).set_requires_grad(true);
     const Tensor y = line.pool(2, 2, 0).max(x);

@@ -69,7 +69,7 @@ TEST_CASE("large batches convert on two threads at once",
   }
 }
 
-TEST_CASE("coordinates may be unsorted and repeated", "[H17]") {
+TEST_CASE("coordinates may be unsorted and repeated", "[duplicates]") {
   const Tensor given = leaf({1, 5, 2});
   const CsrMatrix s = csr_from_coo(integers({0, 2, 0, 0, 0, 2}, {3, 2}), given, {1, 3});
   CHECK_THAT(to_dense(s), equals(values({5, 0, 3}, {1, 3})));

@@ -178,7 +178,7 @@ TEST_CASE("softmax of no entries",
   CHECK_THAT(softmax_gradient(some, none).values(), equals(zeros_like(some.values())));
 }
 
-TEST_CASE("softmax takes stored zeros and extreme scores", "[H19]") {
+TEST_CASE("softmax takes stored zeros and extreme scores", "[stored-zeros]") {
   const Tensor x = leaf({0, std::log(3), 1000, -inf, -1000, -1000});
   const CsrMatrix y = softmax(
       csr_from_components(integers({0, 2, 2, 4, 6}), integers({0, 1, 0, 2, 1, 2}), x, {4, 3}));

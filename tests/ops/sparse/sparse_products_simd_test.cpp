@@ -162,7 +162,7 @@ TEST_CASE("large batches times sparse ones, with every flag",
 }
 
 TEST_CASE("a sparse product is sorted, and keeps sums that cancel",
-          "[H18][tf:testSparseMatrixSparseMatMul_NumericZerosNotPruned]") {
+          "[stored-zeros][tf:testSparseMatrixSparseMatMul_NumericZerosNotPruned]") {
   const Algorithm algorithm(GENERATE(from_range(algorithms())));
   const CsrMatrix y = matmul(sparse({1, 2}, {1, 2}), sparse({0, 0, 3, 4, 5, 0}, {2, 3}));
   CHECK(listed(y.pattern().column_indices()) == Integers{0, 1, 2});
@@ -171,7 +171,7 @@ TEST_CASE("a sparse product is sorted, and keeps sums that cancel",
   CHECK(matmul(sparse({2, 0}, {1, 2}), sparse({0, 6}, {2, 1})).nnz() == 0);
 }
 
-TEST_CASE("a stored zero keeps its gradient", "[H20]") {
+TEST_CASE("a stored zero keeps its gradient", "[stored-zeros]") {
   const Tensor stored = leaf({0, 2});
   const Tensor y = matmul(csr_from_components(integers({0, 2}), integers({0, 2}), stored, {1, 3}),
                           values({3, 5, 7}));
@@ -179,7 +179,7 @@ TEST_CASE("a stored zero keeps its gradient", "[H20]") {
   CHECK_THAT(grad(sum(y), {stored})[0], equals(values({3, 7})));
 }
 
-TEST_CASE("nothing square is formed", "[H21]") {
+TEST_CASE("nothing square is formed", "[memory]") {
   const std::int64_t n = is_emulated() ? 20'000 : 200'000;
   reset_peak_memory(device());
   const TensorOptions options{.dtype = DType::float64, .device = device(), .requires_grad = true};
@@ -199,7 +199,7 @@ TEST_CASE("no temporary has a row for each entry") {
   CHECK(memory_stats(device()).peak_bytes < s.nnz() * 256 * 4 / 4);
 }
 
-TEST_CASE("the dense operand may be any view", "[H22]") {
+TEST_CASE("the dense operand may be any view", "[strides]") {
   const Algorithm algorithm(GENERATE(from_range(algorithms())));
   const CsrMatrix s = sparse({1, 2, 0, 3}, {2, 2});
   CHECK_THAT(matmul(s, transpose(values({1, 2, 3, 4}, {2, 2}))),
@@ -215,7 +215,7 @@ TEST_CASE("the dense operand may be any view", "[H22]") {
   }
 }
 
-TEST_CASE("members may differ in their number of entries", "[H23]") {
+TEST_CASE("members may differ in their number of entries", "[ragged-batch]") {
   const CsrMatrix s = sparse({1, 0, 2, 3, 0, 0, 0, 0, 0, 4, 0, 0}, {3, 2, 2});
   CHECK(Integers{s.nnz(0), s.nnz(1), s.nnz(2)} == Integers{3, 0, 1});
   CHECK_THAT(matmul(s, values({1, 10})), equals(values({1, 32, 0, 0, 40, 0}, {3, 2})));
