@@ -1,4 +1,4 @@
-// Times spool beside a peer. docs/benchmarks.md describes the method.
+// Times spool beside a peer. docs/dev/benchmarks.md describes the method.
 
 #include <fmt/format.h>
 #include <hwy/targets.h>

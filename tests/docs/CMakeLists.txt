@@ -23,7 +23,7 @@ set_tests_properties(docs_readme PROPERTIES PASS_REGULAR_EXPRESSION "gradcheck p
 set_tests_properties(docs_tutorial PROPERTIES
   PASS_REGULAR_EXPRESSION "gradcheck passed.*accuracy (0\\.9[5-9]|1)")
 
-file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md)
+file(GLOB_RECURSE pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/*.md)
 list(FILTER pages EXCLUDE REGEX "/tutorial.md$")
 spool_extract(fragments 0 ${pages})
 add_library(docs_fragments OBJECT fragments.cpp)
