@@ -6,11 +6,11 @@
 //   each(rows, columns, f)           calls f(i, j) for every element, in any order
 //   each_lower(rows, columns, f)     the same for i >= j
 //   factor(a)                        a = L, where L L^H = a; leaves a pivot that fails not positive
-//   trsm_left(l, b, adjoint)       b = L^-1 b, or L^-H b
-//   trsm_right(b, l, adjoint)      b = b L^-1, or b L^-H
-//   subtract_gemm(c, a, b, adj)   c -= a b, or a^H b
-//   subtract_herk(c, a)            c -= a a^H
-//   subtract_hemm(c, s, b)      c -= s b, for a Hermitian s
+//   trsm_left(l, b, adjoint)         b = L^-1 b, or L^-H b
+//   trsm_right(b, l, adjoint)        b = b L^-1, or b L^-H
+//   subtract_gemm(c, a, b, adj)      c -= a b, or a^H b
+//   subtract_herk(c, a)              c -= a a^H
+//   subtract_hemm(c, s, b)           c -= s b, for a Hermitian s
 //
 // Of a Hermitian block, only the lower triangle is read; the upper may be overwritten with
 // anything.
