@@ -4,6 +4,7 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/kernels.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
@@ -51,7 +52,7 @@ void GradientSum::add(Tensor gradient) {
   dtype_ = gradient.dtype();
   if (!dense_.defined()) {
     dense_ = std::move(gradient);
-  } else if (dtype_ != compute_dtype(dtype_)) {
+  } else if (is_half(dtype_)) {
     // It waits, since a sum of only two terms is rounded once without a copy in float32.
     GradientSum term;
     term.add(std::move(gradient));

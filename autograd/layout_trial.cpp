@@ -1,6 +1,7 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/layout_trial.h>
 #include <spool/autograd/record.h>
+#include <spool/core/extent.h>
 #include <spool/core/raw.h>
 
 namespace spool::detail {
@@ -34,15 +35,6 @@ Tensor with_padding(const Tensor& x) {
 }
 
 }  // namespace
-
-std::int64_t extent_of(const Shape& shape, const Strides& strides) {
-  if (shape.numel() == 0) return 0;
-  std::int64_t extent = 1;
-  for (std::int64_t axis = 0; axis < shape.rank(); ++axis) {
-    extent += (shape[axis] - 1) * strides[axis];
-  }
-  return extent;
-}
 
 Tensor with_gaps(const Tensor& x) {
   if (!x.defined() || x.numel() < 2) return x;

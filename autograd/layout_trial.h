@@ -31,7 +31,5 @@ class LayoutTrial {
 
 /// A recorded copy of x with gaps between its elements and between its rows.
 Tensor with_gaps(const Tensor& x);
-/// How many elements of memory lie from the first element of a view to its last.
-std::int64_t extent_of(const Shape& shape, const Strides& strides);
 
 }  // namespace spool::detail

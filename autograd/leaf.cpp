@@ -1,5 +1,6 @@
 // Stored gradients, and the members of Tensor that concern them.
 #include <spool/autograd/leaf.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
 
@@ -103,7 +104,7 @@ void Leaf::start_dense(GradientSum& gradient) {
 
 void Leaf::add_to_dense(const GradientSum& gradient) {
   const DType dtype = outputs[0].dtype;
-  if (dtype == compute_dtype(dtype)) {
+  if (!is_half(dtype)) {
     gradient.add_to(dense_);
   } else {
     if (!master_.defined()) {

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <utility>
 
+#include <spool/core/backend.h>
 #include <spool/core/fork.h>
 #include <spool/core/random_resets.h>
 
@@ -19,10 +20,7 @@ struct Job {
 constinit ForkSafeMutex job_mutex;
 
 /// It is never destroyed, so that a static destructor can still save a checkpoint.
-Job& job() {
-  static Job& instance = *new Job;
-  return instance;
-}
+Job& job() { return immortal<Job>(); }
 
 }  // namespace
 

@@ -26,7 +26,7 @@ std::int64_t lowest_limit(const std::string& mount, std::string group, const cha
 }  // namespace
 
 std::int64_t usable_memory() {
-  const std::int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  static const std::int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   static const std::int64_t usable = std::min(physical, cgroup_memory_limit().value_or(physical));
   return usable;
 }

@@ -38,9 +38,9 @@ void dispatch_pack(DType dtype, bool is_wide, const Body& body) {
 /// more than that share the row's entries. The blocks along y take further columns.
 template <class T, int N>
 __global__ void __launch_bounds__(block_size)
-    times_dense_kernel(T* __restrict__ out, Schedule schedule, CsrView pattern, Divisor rows,
-                       const T* __restrict__ values, DenseBatch<T> dense, std::int64_t width,
-                       int across_bits) {
+    spmm_kernel(T* __restrict__ out, Schedule schedule, CsrView pattern, Divisor rows,
+                const T* __restrict__ values, DenseBatch<T> dense, std::int64_t width,
+                int across_bits) {
   constexpr int in_flight = 4;
   const int across = 1 << across_bits;
   for_each_segment(schedule, [&](auto team, const Segment& row) {
@@ -83,9 +83,9 @@ __global__ void __launch_bounds__(block_size)
 /// 2^team_bits lanes take an entry, so that the lengths of the rows do not matter.
 template <class T, int N, class Sum>
 __global__ void __launch_bounds__(block_size)
-    sample_dots_kernel(T* __restrict__ out, CsrView pattern, Divisor entries, Divisor rows,
-                       const std::int64_t* __restrict__ segment_of, DenseBatch<T> a,
-                       DenseBatch<T> b, std::int64_t width, int team_bits) {
+    sddmm_kernel(T* __restrict__ out, CsrView pattern, Divisor entries, Divisor rows,
+                 const std::int64_t* __restrict__ segment_of, DenseBatch<T> a, DenseBatch<T> b,
+                 std::int64_t width, int team_bits) {
   const int lanes = 1 << team_bits;
   const int rank = static_cast<int>(threadIdx.x) & (lanes - 1);
   const int teams = block_size >> team_bits;
@@ -124,7 +124,7 @@ void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const
     const Schedule schedule(pattern, across * along, std::int64_t{128} * along);
     const auto panels =
         static_cast<unsigned>(std::min<std::int64_t>(ceil_div(width / N, across), 65535));
-    launch(out.device(), times_dense_kernel<T, N>, dim3(schedule.blocks(), panels), block_size,
+    launch(out.device(), spmm_kernel<T, N>, dim3(schedule.blocks(), panels), block_size,
            out.data<T>(), schedule, pattern, Divisor(pattern.rows), values.data<T>(),
            DenseBatch<T>(dense), width, log2_of(across));
   });
@@ -136,7 +136,7 @@ void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, 
   dispatch_pack(out.dtype(), has_wide_rows(a) && has_wide_rows(b), [&]<class T, int N>() {
     const int lanes = lanes_for(width / N / 4);
     const bool is_long = width > longest_serial_sum * lanes;
-    launch(out.device(), is_long ? sample_dots_kernel<T, N, Wide<T>> : sample_dots_kernel<T, N, T>,
+    launch(out.device(), is_long ? sddmm_kernel<T, N, Wide<T>> : sddmm_kernel<T, N, T>,
            blocks_for(out.numel(), block_size / lanes), block_size, out.data<T>(), pattern,
            Divisor(pattern.entries), Divisor(pattern.rows), segment_of.data<std::int64_t>(),
            DenseBatch<T>(a), DenseBatch<T>(b), width, log2_of(lanes));

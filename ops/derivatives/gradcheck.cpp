@@ -6,6 +6,7 @@
 
 #include <spool/autograd/grad_mode.h>
 #include <spool/core/check.h>
+#include <spool/core/extent.h>
 #include <spool/core/raw.h>
 #include <spool/ops/derivatives/checker/checker.h>
 #include <spool/ops/derivatives/gradcheck.h>

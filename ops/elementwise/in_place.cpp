@@ -1,5 +1,6 @@
 // The in-place writes of arithmetic.h.
 #include <spool/core/check.h>
+#include <spool/core/extent.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/apply.h>
@@ -30,11 +31,7 @@ void check_write(const char* op, const Tensor& destination, const Tensor* operan
 
 /// One past the last byte of a tensor that is not empty.
 const std::byte* end_of(const Tensor& x) {
-  std::int64_t last = 0;
-  for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
-    last += (x.shape()[axis] - 1) * x.strides()[axis];
-  }
-  return body_of(x).data + (last + 1) * size_of(x.dtype());
+  return body_of(x).data + extent_of(x.shape(), x.strides()) * size_of(x.dtype());
 }
 
 /// Compares the ranges of addresses, so views that interleave count too, and so do two wraps of one

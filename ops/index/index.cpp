@@ -7,6 +7,7 @@
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/create.h>
+#include <spool/core/extent.h>
 #include <spool/core/kernels.h>
 #include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
@@ -54,8 +55,7 @@ FlatLookup flattened(const Tensor& table, const Tensor& indices, const Lookup& l
   const Tensor offsets = view(offsets_in(table, 0, axis), {lookup.outer, 1, 1}) +
                          view(indices, index_shape) * table.strides()[axis] +
                          offsets_in(table, axis + 1, table.rank());
-  std::int64_t span = 1;
-  for (std::int64_t i = 0; i < table.rank(); ++i) span += (table.size(i) - 1) * table.strides()[i];
+  const std::int64_t span = extent_of(table.shape(), table.strides());
   return {view(table, {span}), offsets, {1, span, offsets.numel(), 1, false}};
 }
 

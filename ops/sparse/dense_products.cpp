@@ -31,7 +31,7 @@ Tensor interleaved(const Tensor& x) {
 
 // The kernels are real. A complex product is two of theirs, on the interleaved parts.
 
-Tensor compute_times_dense(const CsrView& pattern, const Tensor& values, const Tensor& dense) {
+Tensor compute_spmm(const CsrView& pattern, const Tensor& values, const Tensor& dense) {
   const SparseKernels& kernels = sparse_kernels(dense.device());
   const Shape shape{dense.size(0), pattern.rows, dense.size(2)};
   if (shape.numel() == 0 || values.numel() == 0) {
@@ -77,9 +77,9 @@ Tensor spmm(const CsrPattern& pattern, const Tensor& values, bool is_transposed,
     const Transposition flipped = transposed(structure_of(pattern));
     CsrView rows = flipped.structure->view(copies_of(pattern));
     rows.order = flipped.order.data<std::int64_t>();
-    y = compute_times_dense(rows, values, dense);
+    y = compute_spmm(rows, values, dense);
   } else {
-    y = compute_times_dense(view_of(pattern), values, dense);
+    y = compute_spmm(view_of(pattern), values, dense);
   }
   if (is_recorded(values, dense)) {
     record("matmul", {values, dense}, y, [pattern, is_transposed](Backward& tape) {
