@@ -32,8 +32,6 @@
 #include <spool/ops/ctc/ctc.h>
 #include <spool/ops/ctc/decode.h>
 #include <spool/ops/ctc/labels.h>
-#include <spool/ops/derivatives/derivatives.h>
-#include <spool/ops/derivatives/gradcheck.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/math.h>
@@ -49,7 +47,6 @@
 #include <spool/ops/pool/pool.h>
 #include <spool/ops/recurrent/recurrent.h>
 #include <spool/ops/reduce/reduce.h>
-#include <spool/ops/scan/scan.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/sparse.h>
 #include <spool/train/checkpoint.h>
@@ -59,3 +56,6 @@
 #include <spool/train/optim/lbfgs.h>
 #include <spool/train/optim/optim.h>
 #include <spool/train/optim/plateau.h>
+#include <spool/transforms/derivatives.h>
+#include <spool/transforms/gradcheck.h>
+#include <spool/transforms/scan.h>

@@ -1,6 +1,6 @@
 # The shared library, which holds everything but the CUDA back end.
 
-set(SPOOL_FOLDERS core autograd ops io train debug)
+set(SPOOL_FOLDERS core autograd ops transforms io train debug)
 
 # One link for each folder lets the tree include its headers as installed programs do.
 set(SPOOL_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include)
@@ -64,7 +64,7 @@ if(NOT openblas_folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)
 endif()
 
 # The library and its CUDA module must agree on every header that they share.
-file(GLOB_RECURSE shared_headers CONFIGURE_DEPENDS core/*.h ops/*.h train/optim/*.h)
+file(GLOB_RECURSE shared_headers CONFIGURE_DEPENDS core/*.h ops/*.h)
 add_custom_command(
   OUTPUT ${SPOOL_INCLUDE_DIR}/spool/build_id.h
   COMMAND ${CMAKE_COMMAND} "-DHEADERS=${shared_headers}"

@@ -2,7 +2,7 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
-#include <spool/ops/sparse/entries.h>
+#include <spool/ops/sparse/detail/entries.h>
 
 namespace spool {
 namespace {

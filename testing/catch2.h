@@ -11,7 +11,7 @@
 
 #include <string>
 
-#include <spool/ops/derivatives/gradcheck.h>
+#include <spool/transforms/gradcheck.h>
 
 template <>
 struct Catch::StringMaker<spool::GradcheckResult> {

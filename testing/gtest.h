@@ -7,7 +7,7 @@
 
 #include <ostream>
 
-#include <spool/ops/derivatives/gradcheck.h>
+#include <spool/transforms/gradcheck.h>
 
 // The inner namespace keeps these apart from Catch2's.
 namespace spool::testing::inline gtest {

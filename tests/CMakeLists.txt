@@ -111,7 +111,7 @@ target_include_directories(test_half_training PRIVATE ${CMAKE_CURRENT_BINARY_DIR
 add_subdirectory(docs)
 add_subdirectory(fuzz)
 add_subdirectory(hardening)
-add_subdirectory(ops/gradcheck)
+add_subdirectory(transforms/gradcheck)
 
 if(SPOOL_HAS_CUDA)
   set_tests_properties(cuda_capacity.cuda PROPERTIES RUN_SERIAL ON)

@@ -1,6 +1,6 @@
 #include <spool/train/pattern_copier.h>
 
-#include <spool/ops/sparse/structure.h>
+#include <spool/ops/sparse/detail/structure.h>
 
 namespace spool::detail {
 

@@ -1,7 +1,7 @@
 // Include this first in a file of SIMD kernels: it settles the targets, which are few to keep
 // builds short. On x86 they are AVX-512, AVX2 and a portable fallback. The file then goes on:
 //
-//   #define HWY_TARGET_INCLUDE "spool/ops/pool/cpu.cpp"
+//   #define HWY_TARGET_INCLUDE "spool/ops/pool/cpu/kernels.cpp"
 //   #include <hwy/foreach_target.h>
 //   #include <hwy/highway.h>
 //   #include <spool/core/cpu/simd_math-inl.h>  // if it needs exp, log and the like

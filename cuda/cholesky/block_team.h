@@ -1,12 +1,12 @@
 #pragma once
 
-#include <spool/cuda/launch.h>
-#include <spool/ops/cholesky/block.h>
+#include <spool/cuda/common/launch.h>
+#include <spool/ops/cholesky/detail/block.h>
 
 namespace spool::detail::cuda {
 
-/// The Team of ops/cholesky/block.h that is one thread block. Every thread makes every call. The
-/// blocks are small enough to stay in the cache, and to be indexed in 32 bits.
+/// The Team of ops/cholesky/detail/block.h that is one thread block. Every thread makes every call.
+/// The blocks are small enough to stay in the cache, and to be indexed in 32 bits.
 struct BlockTeam {
   static constexpr int threads = 128;
 

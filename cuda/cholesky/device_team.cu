@@ -7,7 +7,7 @@
 
 #include <spool/core/raw.h>
 #include <spool/cuda/cholesky/device_team.h>
-#include <spool/cuda/cublas_handle.h>
+#include <spool/cuda/common/cublas_handle.h>
 
 namespace spool::detail::cuda {
 namespace {

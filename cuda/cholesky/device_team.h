@@ -1,7 +1,7 @@
 #pragma once
 
-#include <spool/cuda/launch.h>
-#include <spool/ops/cholesky/block.h>
+#include <spool/cuda/common/launch.h>
+#include <spool/ops/cholesky/detail/block.h>
 
 namespace spool::detail::cuda {
 
@@ -12,7 +12,7 @@ __global__ void each_element(std::int64_t rows, std::int64_t columns, bool lower
   }
 }
 
-/// The Team of ops/cholesky/block.h that is a whole GPU. It is led from the host, and queues
+/// The Team of ops/cholesky/detail/block.h that is a whole GPU. It is led from the host, and queues
 /// kernels and calls of cuBLAS and cuSOLVER on the current stream.
 template <class T>
 struct DeviceTeam {

@@ -8,8 +8,8 @@
 
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
-#include <spool/cuda/cudnn_handle.h>
-#include <spool/ops/conv/plan_cache.h>
+#include <spool/cuda/common/cudnn_handle.h>
+#include <spool/ops/conv/detail/plan_cache.h>
 
 namespace spool::detail::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <spool/ops/conv/kernels.h>
+#include <spool/ops/conv/detail/kernels.h>
 
 namespace spool::detail::cuda {
 

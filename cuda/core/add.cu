@@ -3,9 +3,9 @@
 
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
+#include <spool/cuda/common/sort.h>
 #include <spool/cuda/core/core.h>
 #include <spool/cuda/core/transfer.h>
-#include <spool/cuda/sort.h>
 
 namespace spool::detail::cuda {
 namespace {

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include <spool/cuda/collective.h>
+#include <spool/cuda/common/collective.h>
+#include <spool/cuda/common/launch.h>
 #include <spool/cuda/core/core.h>
-#include <spool/cuda/launch.h>
 
 namespace spool::detail::cuda {
 namespace {

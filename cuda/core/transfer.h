@@ -10,8 +10,8 @@
 
 #include <spool/core/function_ref.h>
 #include <spool/core/tensor.h>
-#include <spool/cuda/access.h>
-#include <spool/cuda/launch.h>
+#include <spool/cuda/common/access.h>
+#include <spool/cuda/common/launch.h>
 
 namespace spool::detail::cuda {
 

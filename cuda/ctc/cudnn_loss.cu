@@ -5,9 +5,9 @@
 
 #include <spool/core/create.h>
 #include <spool/core/raw.h>
-#include <spool/cuda/access.h>
+#include <spool/cuda/common/access.h>
+#include <spool/cuda/common/cudnn_handle.h>
 #include <spool/cuda/ctc/launchers.h>
-#include <spool/cuda/cudnn_handle.h>
 
 namespace spool::detail::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // The parts of CtcKernels that have files of their own.
 #pragma once
 
-#include <spool/ops/ctc/kernels.h>
+#include <spool/ops/ctc/detail/kernels.h>
 
 namespace spool::detail::cuda {
 

@@ -6,11 +6,11 @@
 
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
-#include <spool/cuda/access.h>
-#include <spool/cuda/collective.h>
+#include <spool/cuda/common/access.h>
+#include <spool/cuda/common/collective.h>
+#include <spool/cuda/common/launch.h>
 #include <spool/cuda/ctc/launchers.h>
 #include <spool/cuda/ctc/sweep.h>
-#include <spool/cuda/launch.h>
 
 namespace spool::detail::cuda {
 namespace {

@@ -3,9 +3,9 @@
 #include <limits>
 
 #include <spool/core/raw.h>
-#include <spool/cuda/collective.h>
+#include <spool/cuda/common/collective.h>
+#include <spool/cuda/common/launch.h>
 #include <spool/cuda/ctc/sweep.h>
-#include <spool/cuda/launch.h>
 
 namespace spool::detail::cuda {
 namespace {

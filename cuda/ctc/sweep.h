@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include <spool/cuda/ctc/scaled.h>
-#include <spool/ops/ctc/targets.h>
+#include <spool/ops/ctc/detail/targets.h>
 
 namespace spool::detail::cuda {
 

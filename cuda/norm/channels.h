@@ -6,9 +6,9 @@
 
 #include <spool/core/numbers.h>
 #include <spool/core/raw.h>
-#include <spool/cuda/access.h>
-#include <spool/cuda/collective.h>
-#include <spool/ops/norm/formulas.h>
+#include <spool/cuda/common/access.h>
+#include <spool/cuda/common/collective.h>
+#include <spool/ops/norm/detail/formulas.h>
 
 namespace spool::detail::cuda {
 

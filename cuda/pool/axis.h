@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include <spool/cuda/access.h>
-#include <spool/ops/pool/kernels.h>
+#include <spool/cuda/common/access.h>
+#include <spool/ops/pool/detail/kernels.h>
 
 namespace spool::detail::cuda {
 

@@ -1,7 +1,7 @@
 // The two directions of pooling, which PoolKernels describes.
 #pragma once
 
-#include <spool/ops/pool/kernels.h>
+#include <spool/ops/pool/detail/kernels.h>
 
 namespace spool::detail::cuda {
 

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include <spool/cuda/access.h>
-#include <spool/cuda/launch.h>
+#include <spool/cuda/common/access.h>
+#include <spool/cuda/common/launch.h>
 #include <spool/cuda/pool/axis.h>
 
 namespace spool::detail::cuda {

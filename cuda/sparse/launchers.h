@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include <spool/ops/sparse/kernels.h>
+#include <spool/ops/sparse/detail/kernels.h>
 
 namespace spool::detail::cuda::sparse {
 

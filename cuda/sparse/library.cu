@@ -8,8 +8,8 @@
 
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
-#include <spool/cuda/cublas_handle.h>
-#include <spool/cuda/library_handle.h>
+#include <spool/cuda/common/cublas_handle.h>
+#include <spool/cuda/common/library_handle.h>
 #include <spool/cuda/sparse/launchers.h>
 #include <spool/cuda/sparse/teams.h>
 

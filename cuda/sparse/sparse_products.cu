@@ -3,7 +3,7 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
-#include <spool/cuda/cumsum.h>
+#include <spool/cuda/common/scan.h>
 #include <spool/cuda/sparse/launchers.h>
 #include <spool/cuda/sparse/teams.h>
 

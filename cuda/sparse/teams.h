@@ -9,11 +9,11 @@
 #include <cmath>
 #include <cstdint>
 
-#include <spool/cuda/access.h>
-#include <spool/cuda/collective.h>
-#include <spool/cuda/launch.h>
-#include <spool/ops/reduce/reducers.h>
-#include <spool/ops/sparse/kernels.h>
+#include <spool/cuda/common/access.h>
+#include <spool/cuda/common/collective.h>
+#include <spool/cuda/common/launch.h>
+#include <spool/ops/reduce/detail/reducers.h>
+#include <spool/ops/sparse/detail/kernels.h>
 
 namespace spool::detail::cuda::sparse {
 

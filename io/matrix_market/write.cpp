@@ -9,7 +9,7 @@
 #include <spool/io/matrix_market/format.h>
 #include <spool/io/output/output_file.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/sparse/entries.h>
+#include <spool/ops/sparse/detail/entries.h>
 #include <spool/ops/sparse/sparse.h>
 
 namespace spool {

@@ -3,7 +3,7 @@
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/core/op_scope.h>
-#include <spool/ops/attention/attend.h>
+#include <spool/ops/attention/detail/attend.h>
 
 namespace spool {
 namespace {

@@ -9,13 +9,13 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
-#include <spool/ops/cholesky/shared.h>
-#include <spool/ops/cholesky/singularity.h>
+#include <spool/ops/cholesky/detail/shared.h>
+#include <spool/ops/cholesky/detail/singularity.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/sparse/entries.h>
+#include <spool/ops/sparse/detail/entries.h>
 
 namespace spool {
 namespace {

@@ -5,10 +5,10 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
-#include <spool/ops/cholesky/analysis/analysis.h>
-#include <spool/ops/cholesky/analysis/ordering.h>
-#include <spool/ops/cholesky/shared.h>
-#include <spool/ops/sparse/entries.h>
+#include <spool/ops/cholesky/detail/analysis/analysis.h>
+#include <spool/ops/cholesky/detail/analysis/ordering.h>
+#include <spool/ops/cholesky/detail/shared.h>
+#include <spool/ops/sparse/detail/entries.h>
 
 namespace spool {
 namespace {

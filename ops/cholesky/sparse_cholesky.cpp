@@ -12,14 +12,14 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
-#include <spool/ops/cholesky/analysis/analysis.h>
-#include <spool/ops/cholesky/analysis/factor_pattern.h>
-#include <spool/ops/cholesky/shared.h>
-#include <spool/ops/cholesky/singularity.h>
-#include <spool/ops/cholesky/symmetry.h>
+#include <spool/ops/cholesky/detail/analysis/analysis.h>
+#include <spool/ops/cholesky/detail/analysis/factor_pattern.h>
+#include <spool/ops/cholesky/detail/shared.h>
+#include <spool/ops/cholesky/detail/singularity.h>
+#include <spool/ops/cholesky/detail/symmetry.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/sparse/entries.h>
+#include <spool/ops/sparse/detail/entries.h>
 #include <spool/ops/sparse/sparse.h>
 
 namespace spool {

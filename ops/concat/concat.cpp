@@ -6,9 +6,9 @@
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/concat/kernels.h>
-#include <spool/ops/concat/row_sparse.h>
-#include <spool/ops/shape/selection.h>
+#include <spool/ops/concat/detail/kernels.h>
+#include <spool/ops/concat/detail/row_sparse.h>
+#include <spool/ops/shape/detail/selection.h>
 
 namespace spool {
 

@@ -8,7 +8,7 @@
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/conv/kernels.h>
+#include <spool/ops/conv/detail/kernels.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 

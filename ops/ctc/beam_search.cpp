@@ -13,10 +13,10 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/factory.h>
 #include <spool/core/op_scope.h>
-#include <spool/ops/ctc/arguments.h>
 #include <spool/ops/ctc/decode.h>
-#include <spool/ops/ctc/kernels.h>
-#include <spool/ops/ctc/prefix_buffer.h>
+#include <spool/ops/ctc/detail/arguments.h>
+#include <spool/ops/ctc/detail/kernels.h>
+#include <spool/ops/ctc/detail/prefix_buffer.h>
 
 namespace spool {
 namespace {

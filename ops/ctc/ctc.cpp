@@ -5,9 +5,9 @@
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/ctc/arguments.h>
 #include <spool/ops/ctc/ctc.h>
-#include <spool/ops/ctc/kernels.h>
+#include <spool/ops/ctc/detail/arguments.h>
+#include <spool/ops/ctc/detail/kernels.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/csr.h>

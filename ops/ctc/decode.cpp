@@ -5,12 +5,12 @@
 #include <spool/core/create.h>
 #include <spool/core/factory.h>
 #include <spool/core/op_scope.h>
-#include <spool/ops/ctc/arguments.h>
-#include <spool/ops/ctc/compact.h>
 #include <spool/ops/ctc/decode.h>
-#include <spool/ops/ctc/kernels.h>
+#include <spool/ops/ctc/detail/arguments.h>
+#include <spool/ops/ctc/detail/compact.h>
+#include <spool/ops/ctc/detail/kernels.h>
 #include <spool/ops/elementwise/arithmetic.h>
-#include <spool/ops/index/lookup.h>
+#include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 

@@ -8,9 +8,9 @@
 #include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/ctc/arguments.h>
-#include <spool/ops/ctc/compact.h>
-#include <spool/ops/ctc/kernels.h>
+#include <spool/ops/ctc/detail/arguments.h>
+#include <spool/ops/ctc/detail/compact.h>
+#include <spool/ops/ctc/detail/kernels.h>
 #include <spool/ops/ctc/labels.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/index/index.h>

@@ -5,7 +5,7 @@
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/elementwise/apply.h>
+#include <spool/ops/elementwise/detail/map.h>
 
 namespace spool {
 

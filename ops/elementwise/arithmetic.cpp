@@ -1,7 +1,7 @@
 #include <spool/ops/elementwise/arithmetic.h>
 
 #include <spool/core/create.h>
-#include <spool/ops/elementwise/apply.h>
+#include <spool/ops/elementwise/detail/map.h>
 
 namespace spool {
 

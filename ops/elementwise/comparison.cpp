@@ -1,7 +1,7 @@
 // The comparisons of arithmetic.h, and the ops that select by them.
 #include <spool/core/check.h>
-#include <spool/ops/elementwise/apply.h>
 #include <spool/ops/elementwise/arithmetic.h>
+#include <spool/ops/elementwise/detail/map.h>
 
 namespace spool {
 

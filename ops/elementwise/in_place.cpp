@@ -3,8 +3,8 @@
 #include <spool/core/extent.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/elementwise/apply.h>
 #include <spool/ops/elementwise/arithmetic.h>
+#include <spool/ops/elementwise/detail/map.h>
 
 namespace spool {
 

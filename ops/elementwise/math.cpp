@@ -6,7 +6,7 @@
 #include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/elementwise/apply.h>
+#include <spool/ops/elementwise/detail/map.h>
 
 namespace spool {
 

@@ -13,7 +13,7 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/arithmetic.h>
-#include <spool/ops/index/lookup.h>
+#include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/shape/shape.h>
 
 namespace spool {

@@ -7,11 +7,11 @@
 #include <spool/core/layout.h>
 #include <spool/core/numbers.h>
 #include <spool/core/op_scope.h>
-#include <spool/ops/elementwise/apply.h>
 #include <spool/ops/elementwise/arithmetic.h>
-#include <spool/ops/index/lookup.h>
+#include <spool/ops/elementwise/detail/map.h>
+#include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/sparse/structure.h>
+#include <spool/ops/sparse/detail/structure.h>
 
 namespace spool {
 namespace {

@@ -17,8 +17,8 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
-#include <spool/ops/index/lookup.h>
-#include <spool/ops/window/geometry.h>
+#include <spool/ops/common/detail/geometry.h>
+#include <spool/ops/index/detail/lookup.h>
 
 namespace spool {
 namespace {

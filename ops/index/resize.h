@@ -5,7 +5,7 @@
 
 #include <spool/core/options.h>
 #include <spool/core/tensor.h>
-#include <spool/ops/window/window.h>
+#include <spool/ops/common/window.h>
 
 namespace spool {
 

@@ -3,8 +3,8 @@
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/index/lookup.h>
-#include <spool/ops/index/sort_key.h>
+#include <spool/ops/index/detail/lookup.h>
+#include <spool/ops/index/detail/sort_key.h>
 #include <spool/ops/shape/shape.h>
 
 namespace spool {

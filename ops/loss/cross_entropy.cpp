@@ -8,8 +8,8 @@
 #include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/ops/elementwise/math.h>
-#include <spool/ops/index/lookup.h>
-#include <spool/ops/loss/shared.h>
+#include <spool/ops/index/detail/lookup.h>
+#include <spool/ops/loss/detail/shared.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 

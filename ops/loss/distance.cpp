@@ -6,7 +6,7 @@
 #include <spool/core/check_number.h>
 #include <spool/core/op_scope.h>
 #include <spool/ops/elementwise/math.h>
-#include <spool/ops/loss/shared.h>
+#include <spool/ops/loss/detail/shared.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 

@@ -6,8 +6,8 @@
 #include <spool/core/op_scope.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/math.h>
-#include <spool/ops/index/lookup.h>
-#include <spool/ops/loss/shared.h>
+#include <spool/ops/index/detail/lookup.h>
+#include <spool/ops/loss/detail/shared.h>
 #include <spool/ops/reduce/reduce.h>
 
 namespace spool {

@@ -5,7 +5,7 @@
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/ops/elementwise/math.h>
-#include <spool/ops/matmul/product.h>
+#include <spool/ops/matmul/detail/product.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 

@@ -10,8 +10,8 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/arithmetic.h>
-#include <spool/ops/norm/derivative.h>
-#include <spool/ops/norm/kernels.h>
+#include <spool/ops/norm/detail/derivative.h>
+#include <spool/ops/norm/detail/kernels.h>
 #include <spool/ops/shape/shape.h>
 
 namespace spool {

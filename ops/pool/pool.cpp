@@ -9,7 +9,7 @@
 #include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/pool/kernels.h>
+#include <spool/ops/pool/detail/kernels.h>
 
 namespace spool {
 

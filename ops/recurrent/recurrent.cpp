@@ -8,9 +8,9 @@
 #include <spool/core/check.h>
 #include <spool/core/create.h>
 #include <spool/core/op_scope.h>
-#include <spool/ops/ctc/arguments.h>
-#include <spool/ops/index/lookup.h>
-#include <spool/ops/recurrent/packed.h>
+#include <spool/ops/ctc/detail/arguments.h>
+#include <spool/ops/index/detail/lookup.h>
+#include <spool/ops/recurrent/detail/packed.h>
 #include <spool/ops/shape/shape.h>
 
 namespace spool {

@@ -13,7 +13,7 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
-#include <spool/ops/reduce/fold.h>
+#include <spool/ops/reduce/detail/fold.h>
 #include <spool/ops/shape/shape.h>
 
 namespace spool {

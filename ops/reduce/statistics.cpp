@@ -10,8 +10,8 @@
 #include <spool/core/check_number.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/elementwise/apply.h>
-#include <spool/ops/reduce/fold.h>
+#include <spool/ops/elementwise/detail/map.h>
+#include <spool/ops/reduce/detail/fold.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 

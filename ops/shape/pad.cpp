@@ -4,8 +4,8 @@
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
-#include <spool/ops/index/lookup.h>
-#include <spool/ops/shape/selection.h>
+#include <spool/ops/index/detail/lookup.h>
+#include <spool/ops/shape/detail/selection.h>
 #include <spool/ops/shape/shape.h>
 
 namespace spool {

@@ -1,5 +1,5 @@
 // The ops of shape.h that take some of a tensor's elements, or set them among others.
-#include <spool/ops/shape/selection.h>
+#include <spool/ops/shape/detail/selection.h>
 
 #include <algorithm>
 

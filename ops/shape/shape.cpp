@@ -10,7 +10,7 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/reduce/reduce.h>
-#include <spool/ops/shape/selection.h>
+#include <spool/ops/shape/detail/selection.h>
 
 namespace spool {
 

@@ -8,7 +8,7 @@
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/index/index.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/sparse/entries.h>
+#include <spool/ops/sparse/detail/entries.h>
 #include <spool/ops/sparse/sparse.h>
 
 namespace spool {

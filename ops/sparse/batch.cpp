@@ -7,7 +7,7 @@
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/csr.h>
-#include <spool/ops/sparse/entries.h>
+#include <spool/ops/sparse/detail/entries.h>
 
 namespace spool {
 namespace {

@@ -10,7 +10,7 @@
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/sparse/entries.h>
+#include <spool/ops/sparse/detail/entries.h>
 
 namespace spool {
 namespace {

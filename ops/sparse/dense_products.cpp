@@ -6,7 +6,7 @@
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/sparse/entries.h>
+#include <spool/ops/sparse/detail/entries.h>
 #include <spool/ops/sparse/sparse.h>
 
 namespace spool {

@@ -8,7 +8,7 @@
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/reduce/reduce.h>
-#include <spool/ops/sparse/entries.h>
+#include <spool/ops/sparse/detail/entries.h>
 
 namespace spool {
 namespace {

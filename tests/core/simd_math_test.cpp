@@ -52,7 +52,7 @@ HWY_AFTER_NAMESPACE();
 #include <fmt/format.h>
 
 #include <spool/core/layout.h>
-#include <spool/ops/elementwise/cpu_rows.h>
+#include <spool/ops/elementwise/cpu/rows.h>
 
 #include "support/testing.h"
 

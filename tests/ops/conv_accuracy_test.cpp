@@ -1,6 +1,6 @@
 // Convolutions of the sizes for which Winograd's method is chosen, on data that it would harm.
 #include <spool/ops/conv/conv.h>
-#include <spool/ops/conv/cpu_methods.h>
+#include <spool/ops/conv/cpu/methods.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>

@@ -6,7 +6,7 @@
 
 #include <spool/core/philox.h>
 #include <spool/ops/concat/concat.h>
-#include <spool/ops/conv/cpu_methods.h>
+#include <spool/ops/conv/cpu/methods.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/math.h>

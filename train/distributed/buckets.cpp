@@ -5,7 +5,7 @@
 #include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/elementwise/kernels.h>
+#include <spool/ops/elementwise/detail/kernels.h>
 
 namespace spool::detail {
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include <spool/autograd/convert.h>
-#include <spool/ops/attention/attend.h>
+#include <spool/ops/attention/detail/attend.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/matmul.h>

@@ -6,8 +6,8 @@
 #include <string>
 
 #include <spool/core/options.h>
+#include <spool/ops/common/window.h>
 #include <spool/ops/conv/conv.h>
-#include <spool/ops/window/window.h>
 #include <spool/train/nn/module.h>
 
 namespace spool::nn {

@@ -6,7 +6,7 @@
 #include <string>
 
 #include <spool/core/options.h>
-#include <spool/ops/window/window.h>
+#include <spool/ops/common/window.h>
 #include <spool/train/nn/module.h>
 
 namespace spool::nn {

@@ -1,8 +1,8 @@
 #include <spool/train/nn/pooling.h>
 
 #include <spool/core/check.h>
+#include <spool/ops/common/detail/geometry.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/window/geometry.h>
 #include <spool/train/nn/parameters.h>
 
 namespace spool::nn {

@@ -13,7 +13,7 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>
-#include <spool/train/optim/kernels.h>
+#include <spool/ops/optim/detail/kernels.h>
 #include <spool/train/optim/parameters.h>
 #include <spool/train/state_transfer.h>
 

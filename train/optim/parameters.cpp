@@ -8,7 +8,7 @@
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
-#include <spool/train/optim/kernels.h>
+#include <spool/ops/optim/detail/kernels.h>
 
 namespace spool::detail {
 

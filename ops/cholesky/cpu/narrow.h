@@ -2,7 +2,7 @@
 // arithmetic. They do what a Team's functions of the same names do, on the calling thread.
 #pragma once
 
-#include <spool/ops/cholesky/block.h>
+#include <spool/ops/cholesky/detail/block.h>
 
 namespace spool::detail::cpu {
 

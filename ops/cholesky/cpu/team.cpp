@@ -5,10 +5,10 @@
 #include <cmath>
 #include <functional>
 
+#include <spool/core/cpu/gemm/library_gemm.h>
 #include <spool/core/cpu/openblas.h>
 #include <spool/core/cpu/thread_team.h>
 #include <spool/core/layout.h>
-#include <spool/ops/matmul/library_gemm.h>
 
 namespace spool::detail::cpu {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <spool/core/cpu/parallel.h>
-#include <spool/ops/cholesky/block.h>
 #include <spool/ops/cholesky/cpu/narrow.h>
+#include <spool/ops/cholesky/detail/block.h>
 
 namespace spool::detail::cpu {
 

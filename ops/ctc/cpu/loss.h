@@ -1,7 +1,7 @@
 // The CPU's CTC loss, in the best SIMD that the machine has. See CtcKernels.
 #pragma once
 
-#include <spool/ops/ctc/kernels.h>
+#include <spool/ops/ctc/detail/kernels.h>
 
 namespace spool::detail::cpu {
 

@@ -6,7 +6,7 @@
 #include <span>
 
 #include <spool/core/small_vector.h>
-#include <spool/ops/pool/kernels.h>
+#include <spool/ops/pool/detail/kernels.h>
 
 namespace spool::detail::cpu {
 

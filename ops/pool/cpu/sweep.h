@@ -5,7 +5,7 @@
 // of planes and interleaves them, so that its speed does not depend on the window or the plane.
 #pragma once
 
-#include <spool/ops/pool/kernels.h>
+#include <spool/ops/pool/detail/kernels.h>
 
 namespace spool::detail::cpu {
 

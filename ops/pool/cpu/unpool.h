@@ -2,7 +2,7 @@
 // 0, and is written just once, in order, where the general kernel must clear it and then scatter.
 #pragma once
 
-#include <spool/ops/pool/kernels.h>
+#include <spool/ops/pool/detail/kernels.h>
 
 namespace spool::detail::cpu {
 

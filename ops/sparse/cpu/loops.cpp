@@ -8,7 +8,7 @@
 
 #include <spool/core/summation.h>
 #include <spool/ops/sparse/cpu/loops.h>
-#include <spool/ops/sparse/kernels.h>
+#include <spool/ops/sparse/detail/kernels.h>
 
 #define HWY_TARGET_INCLUDE "spool/ops/sparse/cpu/loops.cpp"
 #include <hwy/foreach_target.h>

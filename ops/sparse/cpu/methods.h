@@ -1,7 +1,7 @@
 // The larger of the CPU's SparseKernels, which are defined in this folder.
 #pragma once
 
-#include <spool/ops/sparse/kernels.h>
+#include <spool/ops/sparse/detail/kernels.h>
 
 namespace spool::detail::cpu::sparse {
 

@@ -11,7 +11,7 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
-#include <spool/ops/reduce/reducers.h>
+#include <spool/ops/reduce/detail/reducers.h>
 #include <spool/ops/sparse/cpu/methods.h>
 #include <spool/ops/sparse/cpu/split.h>
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include <spool/core/cpu/parallel.h>
-#include <spool/ops/sparse/kernels.h>
+#include <spool/ops/sparse/detail/kernels.h>
 
 namespace spool::detail::cpu {
 

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include <spool/core/tensor.h>
+#include <spool/ops/common/window.h>
 #include <spool/ops/sparse/csr.h>
-#include <spool/ops/window/window.h>
 
 namespace spool::conformance {
 

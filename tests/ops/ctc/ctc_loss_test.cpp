@@ -3,16 +3,16 @@
 #include <spool/core/factory.h>
 #include <spool/core/threads.h>
 #include <spool/ops/concat/concat.h>
-#include <spool/ops/ctc/arguments.h>
 #include <spool/ops/ctc/ctc.h>
-#include <spool/ops/ctc/kernels.h>
+#include <spool/ops/ctc/detail/arguments.h>
+#include <spool/ops/ctc/detail/kernels.h>
 #include <spool/ops/ctc/labels.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/index/index.h>
 #include <spool/ops/loss/loss.h>
 #include <spool/ops/reduce/reduce.h>
-#include <spool/ops/scan/scan.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/transforms/scan.h>
 
 #include "ctc_reference.h"
 

@@ -1,4 +1,4 @@
-#include <spool/ops/ctc/prefix_buffer.h>
+#include <spool/ops/ctc/detail/prefix_buffer.h>
 
 #include <algorithm>
 #include <random>

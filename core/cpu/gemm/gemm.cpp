@@ -1,0 +1,155 @@
+#include <spool/core/cpu/gemm/gemm.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include <spool/core/check.h>
+#include <spool/core/cpu/gemm/library_gemm.h>
+#include <spool/core/cpu/gemm/methods.h>
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/layout.h>
+#include <spool/core/numbers.h>
+#include <spool/core/raw.h>
+#include <spool/core/threads.h>
+
+namespace spool::detail::cpu {
+namespace {
+
+/// A thin result would leave a tile's vectors part empty, or not repay transposing b.
+template <class T>
+bool suits_dots(const Gemm<T>& g) {
+  if (g.a.column_stride() != 1 || g.b.row_stride() != 1) return false;
+  const std::int64_t thin_side = std::min(g.m, g.n);
+  return thin_side <= 32 && g.k >= 32 * thin_side;
+}
+
+/// A tile would have too little to do between its loads of b, or between its stores. The bound on k
+/// keeps the rounding error, as each sum is taken in order.
+template <class T>
+bool suits_rows(const Gemm<T>& g) {
+  return g.b.column_stride() == 1 && g.n >= 64 && g.k <= (g.m == 1 ? 4096 : 2);
+}
+
+/// Whether the result is one column, and lies in memory as a row would.
+template <class T>
+bool is_vector(const Gemm<T>& g) {
+  return g.n == 1 && g.out_pitch == 1 && (g.addend == nullptr || g.addend_pitch == 1);
+}
+
+/// For such a problem: b^T a^T, which has the same result.
+template <class T>
+Gemm<T> as_row(const Gemm<T>& g) {
+  const auto turned = [](const GemmInput<T>& x) {
+    const bool is_plain = x.transform == Transform::none;
+    return GemmInput<T>{x.data, x.pitch, is_plain ? Transform::transpose : Transform::none};
+  };
+  return {1, g.m, g.k, turned(g.b), turned(g.a), g.out, g.m, g.addend, g.m};
+}
+
+/// For matrices, such as a batch of rotations, that would not fill a vector.
+template <class T>
+void plain_gemm(const Gemm<T> g) {
+  for (std::int64_t row = 0; row < g.m; ++row) {
+    for (std::int64_t column = 0; column < g.n; ++column) {
+      const T* a = g.a.data + row * g.a.row_stride();
+      const T* b = g.b.data + column * g.b.column_stride();
+      T sum = 0;
+      for (std::int64_t i = 0; i < g.k; ++i)
+        sum += a[i * g.a.column_stride()] * b[i * g.b.row_stride()];
+      if (g.addend != nullptr) sum += g.addend[row * g.addend_pitch + column];
+      g.out[row * g.out_pitch + column] = sum;
+    }
+  }
+}
+
+/// The libraries copy their operands into a form of their own, which only a large product repays.
+/// It must be larger still if b is transposed, and have more columns than a vector holds.
+template <class T>
+bool suits_tiles(const Gemm<T>& g) {
+  if (g.m * g.n * g.k <= (std::int64_t{1} << 22)) return true;
+  if (g.a.transform != Transform::none) return false;
+  return g.n <= 16 || (g.b.transform != Transform::none && std::min(g.m, g.n) <= 256);
+}
+
+/// Shares out the rows or the columns, whichever are more, in multiples of any tile's size.
+template <class T>
+void run_in_parts(const Gemm<T>& g, void (*method)(const Gemm<T>&)) {
+  const bool by_rows = g.m >= g.n;
+  const std::int64_t unit = by_rows ? 24 : 64;
+  // With very few uses of each element, reading it is what takes the time.
+  const std::int64_t uses = std::max(std::min(g.m, g.n), products_per_operation / 4);
+  parallel_for(ceil_div(std::max(g.m, g.n), unit), unit * uses * g.k / products_per_operation,
+               [&](std::int64_t begin, std::int64_t end) {
+                 const std::int64_t count = (end - begin) * unit;
+                 method(by_rows ? g.rows(begin * unit, count) : g.columns(begin * unit, count));
+               });
+}
+
+/// With AVX2, where that was measured, blocks beat the libraries if enough rows repay the copy of
+/// b, and the sums are long enough to hide the writing of the result in strips.
+template <class T>
+bool suits_blocks(const Gemm<T>& g) {
+  return g.a.transform == Transform::none && g.m >= 48 && g.n >= 64 && g.k >= 256 &&
+         g.m * g.n >= 128 * 256 && tiles_use_avx2();
+}
+
+/// Threads take pieces of the result as they come free. That changes no bits, since the order of a
+/// sum depends only on k.
+template <class T>
+void run_in_blocks(const Gemm<T>& g) {
+  constexpr std::int64_t block_size = (256 << 10) / sizeof(T);
+  constexpr std::int64_t column_unit = 256 / sizeof(T);
+  constexpr std::int64_t row_unit = 48;
+  const std::int64_t depth = ceil_div(g.k, ceil_div(g.k, block_size / column_unit));
+  // Each cut through the rows copies b once more, so the columns are cut first unless a is tall.
+  const std::int64_t wanted = std::int64_t{4} * thread_count();
+  const std::int64_t cheap_cuts = ceil_div(g.m, 1024);
+  const std::int64_t units = ceil_div(g.n, column_unit) * cheap_cuts / wanted;
+  const std::int64_t width =
+      column_unit * std::clamp<std::int64_t>(units, 1, block_size / column_unit / depth);
+  const std::int64_t across = ceil_div(g.n, width);
+  const std::int64_t cuts =
+      std::clamp(g.m / 256, ceil_div(thread_count(), across), ceil_div(wanted, across));
+  const std::int64_t height = ceil_div(g.m, cuts * row_unit) * row_unit;
+  const std::int64_t pieces = across * ceil_div(g.m, height);
+
+  std::atomic<std::int64_t> next = 0;
+  parallel_for(pieces, work_per_thread, [&](std::int64_t /*begin*/, std::int64_t /*end*/) {
+    const Tensor scratch = allocate({depth, width}, dtype_of<T>, Device::cpu());
+    for (std::int64_t i = next++; i < pieces; i = next++) {
+      const Gemm<T> piece = g.rows(i / across * height, height).columns(i % across * width, width);
+      for (std::int64_t step = 0; step < g.k; step += depth) {
+        block_gemm(piece.terms(step, depth), scratch.data<T>());
+      }
+    }
+  });
+}
+
+}  // namespace
+
+template <class T>
+void gemm(const Gemm<T>& problem) {
+  if constexpr (std::floating_point<T>) {
+    if (std::max({problem.m, problem.n, problem.k}) <= 4) return plain_gemm(problem);
+    if (suits_dots(problem)) return run_in_parts(problem, dot_gemm);
+    if (suits_rows(problem)) return run_in_parts(problem, row_gemm);
+    if (is_vector(problem) && suits_rows(as_row(problem))) {
+      return run_in_parts(as_row(problem), row_gemm);
+    }
+    if (suits_blocks(problem)) return run_in_blocks(problem);
+    if (suits_tiles(problem) || !fits_library(problem)) return run_in_parts(problem, tiled_gemm);
+  } else if (!fits_library(problem)) {
+    fail(
+        "matmul: cannot multiply complex [{0}, {1}] by [{1}, {2}] on the CPU: sizes and strides "
+        "must be below 2^31",
+        problem.m, problem.k, problem.n);
+  }
+  library_gemm(problem);
+}
+
+template void gemm(const Gemm<float>&);
+template void gemm(const Gemm<double>&);
+template void gemm(const Gemm<Complex<float>>&);
+template void gemm(const Gemm<Complex<double>>&);
+
+}  // namespace spool::detail::cpu

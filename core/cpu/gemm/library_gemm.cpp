@@ -1,0 +1,141 @@
+#include <spool/core/cpu/gemm/library_gemm.h>
+
+#include <dnnl.h>
+
+#include <algorithm>
+
+#include <spool/core/check.h>
+#include <spool/core/cpu/onednn.h>
+#include <spool/core/cpu/openblas.h>
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/thread_team.h>
+#include <spool/core/layout.h>
+#include <spool/core/raw.h>
+
+namespace spool::detail::cpu {
+namespace {
+
+/// On other processors, oneDNN's sgemm is a reference loop.
+#ifdef __x86_64__
+constexpr bool onednn_has_fast_sgemm = true;
+#else
+constexpr bool onednn_has_fast_sgemm = false;
+#endif
+
+/// The libraries add only to what `out` holds.
+template <class T>
+void copy_addend(const Gemm<T>& g) {
+  if (g.addend == nullptr || g.addend == g.out) return;
+  for (std::int64_t row = 0; row < g.m; ++row) {
+    std::copy_n(g.addend + row * g.addend_pitch, g.n, g.out + row * g.out_pitch);
+  }
+}
+
+/// oneDNN reads the operands of a thin a^T b where they lie, down their columns, and runs at half
+/// speed if all the rows of one fall into the same cache sets. Such an x is moved to a padded copy,
+/// which is returned.
+Tensor pad_rows_that_collide(GemmInput<float>& x, std::int64_t rows, std::int64_t columns) {
+  constexpr std::int64_t line = 16;
+  if (x.pitch % 512 != 0) return {};
+  const std::int64_t pitch = (ceil_div(columns, line) | 1) * line;
+  Tensor padded = allocate({rows, pitch}, DType::float32, Device::cpu());
+  auto* const to = padded.data<float>();
+  parallel_for(rows, columns, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t row = begin; row < end; ++row) {
+      std::copy_n(x.data + row * x.pitch, columns, to + row * pitch);
+    }
+  });
+  x = {to, pitch, x.transform};
+  return padded;
+}
+
+void onednn_gemm(Gemm<float> g) {
+  const bool is_thin = g.a.transform != Transform::none && g.b.transform == Transform::none &&
+                       std::min(g.m, g.n) >= 64 && std::min(g.m, g.n) <= 256;
+  const Tensor own_a = is_thin ? pad_rows_that_collide(g.a, g.k, g.m) : Tensor();
+  const Tensor own_b = is_thin ? pad_rows_that_collide(g.b, g.k, g.n) : Tensor();
+  const auto flag = [](Transform transform) { return transform == Transform::none ? 'N' : 'T'; };
+  const OneDnnCall call;
+  const dnnl_status_t status =
+      dnnl_sgemm(flag(g.a.transform), flag(g.b.transform), g.m, g.n, g.k, 1, g.a.data, g.a.pitch,
+                 g.b.data, g.b.pitch, g.addend == nullptr ? 0 : 1, g.out, g.out_pitch);
+  if (status == dnnl_out_of_memory) {
+    fail<OutOfMemory>("matmul: oneDNN has no memory to multiply [{0}, {1}] by [{1}, {2}]", g.m, g.k,
+                      g.n);
+  }
+  if (status != dnnl_success) {
+    fail<Error>("matmul: oneDNN failed with status {}", static_cast<int>(status));
+  }
+}
+
+/// out = alpha a b + beta out, on the calling thread.
+template <int alpha, int beta, class T>
+void blas_gemm_tile(const Gemm<T>& g) {
+  const auto flag = [](Transform transform) {
+    if (transform == Transform::none) return CblasNoTrans;
+    return transform == Transform::transpose ? CblasTrans : CblasConjTrans;
+  };
+  BlasCall<T>()->gemm(CblasRowMajor, flag(g.a.transform), flag(g.b.transform), g.m, g.n, g.k,
+                      blas_factor<T, alpha>(), g.a.data, g.a.pitch, g.b.data, g.b.pitch,
+                      blas_factor<T, beta>(), g.out, g.out_pitch);
+}
+
+/// Gives each thread one tile of the result. A tile packs its own rows of a and columns of b, so
+/// the grid with the squarest tiles does the least copying.
+template <int alpha, int beta, class T>
+void blas_gemm(const Gemm<T>& g) {
+  const std::int64_t most_threads = cost_of_products<T>(g.m * g.n * g.k) / work_per_thread;
+  if (most_threads <= 1) return blas_gemm_tile<alpha, beta>(g);
+  const std::int64_t threads = std::min<std::int64_t>(most_threads, available_threads());
+  constexpr std::int64_t unit = 8;
+  std::int64_t height = g.m;
+  std::int64_t width = g.n;
+  // Packing an element takes about as long as this many multiplications.
+  constexpr std::int64_t packing = 16;
+  const auto time_of = [](std::int64_t rows, std::int64_t columns) {
+    return rows * columns + packing * (rows + columns);
+  };
+  for (std::int64_t down = threads; down >= 1; --down) {
+    const std::int64_t rows = std::min(g.m, ceil_div(g.m, down * unit) * unit);
+    const std::int64_t columns = std::min(g.n, ceil_div(g.n, threads / down * unit) * unit);
+    if (time_of(rows, columns) < time_of(height, width)) {
+      height = rows;
+      width = columns;
+    }
+  }
+  const std::int64_t across = ceil_div(g.n, width);
+  parallel_for(ceil_div(g.m, height) * across, work_per_thread, [&](auto begin, auto end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      blas_gemm_tile<alpha, beta>(
+          g.rows(i / across * height, height).columns(i % across * width, width));
+    }
+  });
+}
+
+}  // namespace
+
+template <class T>
+void library_gemm(const Gemm<T>& problem) {
+  copy_addend(problem);
+  if constexpr (std::same_as<T, float>) {
+    if (onednn_has_fast_sgemm) return onednn_gemm(problem);
+  }
+  if (problem.addend == nullptr) return blas_gemm<1, 0>(problem);
+  blas_gemm<1, 1>(problem);
+}
+
+template <class T>
+void library_subtract(const Gemm<T>& problem) {
+  blas_gemm<-1, 1>(problem);
+}
+
+template void library_gemm(const Gemm<float>&);
+template void library_gemm(const Gemm<double>&);
+template void library_gemm(const Gemm<Complex<float>>&);
+template void library_gemm(const Gemm<Complex<double>>&);
+template void library_subtract(const Gemm<float>&);
+template void library_subtract(const Gemm<double>&);
+template void library_subtract(const Gemm<Complex<float>>&);
+template void library_subtract(const Gemm<Complex<double>>&);
+
+}  // namespace spool::detail::cpu

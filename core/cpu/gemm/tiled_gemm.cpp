@@ -1,0 +1,226 @@
+// Matrix products in which a tile of the result stays in registers while it sums elements of a,
+// read in place, times the rows of a narrow panel of b.
+#include <spool/core/cpu/simd.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include <spool/core/cpu/gemm/methods.h>
+
+#define HWY_TARGET_INCLUDE "spool/core/cpu/gemm/tiled_gemm.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+#include <spool/core/cpu/simd_portion-inl.h>
+#include <spool/core/cpu/simd_transpose-inl.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace spool::detail::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using cpu::Gemm;
+
+template <class T>
+using Tag = hn::ScalableTag<T>;
+template <class T>
+constexpr std::int64_t lanes = hn::MaxLanes(Tag<T>());
+
+/// The width of a tile in vectors. With six rows, it fills three quarters of the registers.
+constexpr int widest_tile = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
+constexpr std::int64_t panel_bytes = 32 << 10;
+
+/// Computes `Rows` rows of `g`, whose b is row-major and readable for `Vectors` vectors across.
+template <int Rows, int Vectors, class T>
+HWY_INLINE void multiply_tile(const Gemm<T>& g, std::int64_t first_row) {
+  const Tag<T> d;
+  hn::Vec<Tag<T>> sums[Rows][Vectors];
+#pragma GCC unroll 32
+  for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = hn::Zero(d);
+
+  const std::int64_t row_stride = g.a.row_stride();
+  const std::int64_t column_stride = g.a.column_stride();
+  const T* a = g.a.data + first_row * row_stride;
+  const T* b = g.b.data;
+#pragma GCC unroll 2
+  for (std::int64_t step = 0; step < g.k; ++step, a += column_stride, b += g.b.pitch) {
+    hn::Vec<Tag<T>> b_row[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) b_row[v] = hn::LoadU(d, b + v * lanes<T>);
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) {
+      const auto factor = hn::Set(d, a[row * row_stride]);
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) sums[row][v] = hn::MulAdd(factor, b_row[v], sums[row][v]);
+    }
+  }
+
+  const auto finish = [&](auto at, int v) HWY_ATTR __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) {
+      auto sum = sums[row][v];
+      if (g.addend != nullptr) {
+        sum = hn::Add(sum, at.load(g.addend + (first_row + row) * g.addend_pitch));
+      }
+      at.store(sum, g.out + (first_row + row) * g.out_pitch);
+    }
+  };
+#pragma GCC unroll 4
+  for (int v = 0; v < Vectors; ++v) {
+    const std::int64_t column = v * lanes<T>;
+    if (v + 1 < Vectors || column + lanes<T> == g.n) {
+      finish(simd::WholePortion<Tag<T>>{column}, v);
+    } else if (Vectors == 1 && g.addend == nullptr && g.out_pitch == g.n &&
+               (g.m - first_row - Rows) * g.n >= lanes<T>) {
+      // A masked store is slow, and later rows will overwrite what a whole one spoils.
+      finish(simd::WholePortion<Tag<T>>{column}, v);
+    } else {
+      finish(simd::PartialPortion<Tag<T>>{column, g.n - column}, v);
+    }
+  }
+}
+
+/// `g` is a copy so that the compiler knows that no store changes it.
+template <int Rows, int Vectors, class T>
+HWY_NOINLINE void multiply_rows(const Gemm<T> g, std::int64_t row) {
+  for (; row + Rows <= g.m; row += Rows) multiply_tile<Rows, Vectors>(g, row);
+  if constexpr (Rows > 1) {
+    if (row < g.m) multiply_rows<(Rows > 4 ? 4 : Rows / 2), Vectors>(g, row);
+  }
+}
+
+/// to[j][i] = from[i][j], for a block of up to one vector's lanes each way. It writes whole
+/// vectors.
+template <class T>
+HWY_INLINE void transpose_block(const T* from, std::int64_t from_pitch, std::int64_t rows,
+                                std::int64_t columns, T* to, std::int64_t to_pitch) {
+  constexpr int size = lanes<T>;
+  const Tag<T> d;
+  HWY_ALIGN T padded[size * size];
+  if (rows < size || columns < size) {
+    const simd::PartialPortion<Tag<T>> at{0, columns};
+    for (int i = 0; i < size; ++i) {
+      hn::Store(i < rows ? at.load(from + i * from_pitch) : hn::Zero(d), d, padded + i * size);
+    }
+    from = padded;
+    from_pitch = size;
+  }
+  hn::Vec<Tag<T>> block[size];
+  simd::load_transposed(d, [=](int i) { return from + i * from_pitch; }, block);
+#pragma GCC unroll 16
+  for (int j = 0; j < size; ++j) {
+    if (j < columns) hn::StoreU(block[j], d, to + j * to_pitch);
+  }
+}
+
+/// Copies g's b to `panel` as row-major, with each row padded by zeros to `width`.
+template <class T>
+void pack_panel(const Gemm<T>& g, T* panel, std::int64_t width) {
+  const Tag<T> d;
+  if (g.b.transform == Transform::none) {
+    for (std::int64_t step = 0; step < g.k; ++step) {
+      simd::for_each_portion(d, g.n, [&](auto at) HWY_ATTR {
+        hn::StoreU(at.load(g.b.data + step * g.b.pitch), d, panel + step * width + at.offset);
+      });
+    }
+    return;
+  }
+  for (std::int64_t column = 0; column < g.n; column += lanes<T>) {
+    for (std::int64_t step = 0; step < g.k; step += lanes<T>) {
+      transpose_block(g.b.data + column * g.b.pitch + step, g.b.pitch,
+                      std::min(lanes<T>, g.n - column), std::min(lanes<T>, g.k - step),
+                      panel + step * width + column, width);
+    }
+  }
+}
+
+/// Computes a product that is `Vectors` vectors wide, of which the last may be partial.
+template <int Vectors, class T>
+void multiply_panel(Gemm<T> g) {
+  constexpr std::int64_t width = Vectors * lanes<T>;
+  constexpr int tile_rows = Vectors == 1 ? 8 : 6;
+  if constexpr (Vectors > 1) {
+    if (g.n <= width - lanes<T>) return multiply_panel<Vectors - 1>(g);
+  }
+  // Rows that are far apart compete for a few cache sets, which matters if they are read often.
+  const bool stays_cached = g.b.pitch * g.k * std::int64_t{sizeof(T)} <= panel_bytes;
+  const bool is_usable = g.b.transform == Transform::none && g.n == width;
+  HWY_ALIGN T panel[panel_bytes / sizeof(T)];
+  if (!is_usable || (!stays_cached && g.m > 4 * tile_rows)) {
+    pack_panel(g, panel, width);
+    g.b = {panel, width};
+  }
+  multiply_rows<tile_rows, Vectors>(g, 0);
+}
+
+/// One panel at a time, which stays in the first-level cache while all of a passes by.
+template <class T>
+void multiply(const Gemm<T>& g) {
+  constexpr std::int64_t width = widest_tile * lanes<T>;
+  constexpr std::int64_t depth = std::min<std::int64_t>(panel_bytes / (width * sizeof(T)), 256);
+  for (std::int64_t step = 0; step < g.k; step += depth) {
+    for (std::int64_t column = 0; column < g.n; column += width) {
+      multiply_panel<widest_tile>(g.columns(column, width).terms(step, depth));
+    }
+  }
+}
+
+/// Several deep panels at a time, which stay in the second-level cache while a passes by once.
+template <class T>
+void multiply_block(const Gemm<T>& g, T* panels) {
+  constexpr std::int64_t width = widest_tile * lanes<T>;
+  constexpr int tile_rows = 6;
+  const std::int64_t whole = g.n - g.n % width;
+  // This reads b in the order in which it lies.
+  const std::int64_t strip = g.b.transform == Transform::none ? 8 : g.k;
+  for (std::int64_t step = 0; step < g.k; step += strip) {
+    for (std::int64_t column = 0; column < whole; column += width) {
+      pack_panel(g.columns(column, width).terms(step, strip), panels + column * g.k + step * width,
+                 width);
+    }
+  }
+  for (std::int64_t row = 0; row < g.m; row += tile_rows) {
+    for (std::int64_t column = 0; column < whole; column += width) {
+      Gemm<T> tile = g.rows(row, tile_rows).columns(column, width);
+      tile.b = {panels + column * g.k, width};
+      multiply_rows<tile_rows, widest_tile>(tile, 0);
+    }
+  }
+  if (whole < g.n) multiply(g.columns(whole, width));
+}
+
+void multiply_float_block(const Gemm<float>& g, float* panels) { multiply_block(g, panels); }
+void multiply_double_block(const Gemm<double>& g, double* panels) { multiply_block(g, panels); }
+bool is_avx2() { return HWY_TARGET == HWY_AVX2; }
+void multiply_floats(const Gemm<float>& g) { multiply(g); }
+void multiply_doubles(const Gemm<double>& g) { multiply(g); }
+std::int64_t row_bytes() { return widest_tile * lanes<float> * sizeof(float); }
+
+}  // namespace
+}  // namespace spool::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace spool::detail {
+
+HWY_EXPORT(multiply_floats);
+HWY_EXPORT(multiply_doubles);
+HWY_EXPORT(multiply_float_block);
+HWY_EXPORT(multiply_double_block);
+HWY_EXPORT(is_avx2);
+HWY_EXPORT(row_bytes);
+
+void cpu::tiled_gemm(const Gemm<float>& problem) { HWY_DYNAMIC_DISPATCH(multiply_floats)(problem); }
+void cpu::tiled_gemm(const Gemm<double>& problem) {
+  HWY_DYNAMIC_DISPATCH(multiply_doubles)(problem);
+}
+void cpu::block_gemm(const Gemm<float>& problem, float* scratch) {
+  HWY_DYNAMIC_DISPATCH(multiply_float_block)(problem, scratch);
+}
+void cpu::block_gemm(const Gemm<double>& problem, double* scratch) {
+  HWY_DYNAMIC_DISPATCH(multiply_double_block)(problem, scratch);
+}
+bool cpu::tiles_use_avx2() { return HWY_DYNAMIC_DISPATCH(is_avx2)(); }
+std::int64_t cpu::tile_row_bytes() { return HWY_DYNAMIC_DISPATCH(row_bytes)(); }
+
+}  // namespace spool::detail
+#endif

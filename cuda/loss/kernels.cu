@@ -1,0 +1,349 @@
+// Softmax and the losses. A team of threads reads each slice once for its statistics, and again,
+// mostly from the cache, to write the results.
+#include <limits>
+
+#include <spool/core/dispatch.h>
+#include <spool/cuda/backend.h>
+#include <spool/cuda/common/teams.h>
+#include <spool/ops/elementwise/detail/functions.h>
+#include <spool/ops/loss/detail/kernels.h>
+
+namespace spool::detail::cuda {
+namespace {
+
+/// Slices are never cut, so a long one needs a large team.
+constexpr int largest_team = 1024;
+using SliceTeams = Teams<largest_team>;
+using SliceMember = Member<largest_team>;
+
+/// Stores `value(i)` in the i-th of N neighbours.
+template <int N, class T, class Value>
+__device__ void store_each(T* to, const Value& value) {
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.lane[i] = T(value(i));
+  store(to, pack);
+}
+
+/// The sum over a slice of what `term` makes of each element.
+template <class T, class Term>
+__device__ Compute<T> slice_sum(const SliceMember& member, const Term& term, const T* x) {
+  double total = 0;
+  member.for_each(x, [&]<int N>(std::int64_t /*position*/, const Pack<T, N>& pack) {
+    Compute<T> subtotal = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) subtotal += term(Compute<T>(pack.lane[i]));
+    total += subtotal;
+  });
+  return member.reduce(static_cast<Compute<T>>(total));
+}
+
+template <class Real>
+struct Normalizer {
+  Real peak;
+  Real excess;  ///< sum(exp(x - peak)) - 1
+};
+
+/// One pass, which rescales the total whenever the peak rises (Milakov and Gimelshein, 2018). The
+/// peak starts finite, so that -inf adds 0 and not NaN. The terms that are 1 are counted apart.
+template <class T>
+__device__ Normalizer<Compute<T>> normalizer_of(const SliceMember& member, const T* x) {
+  using Real = Compute<T>;
+  Real own_peak = std::numeric_limits<Real>::lowest();
+  double small = 0;
+  double ones = 0;
+  const auto rise_to = [&](Real peak) {
+    if (peak <= own_peak) return;
+    small = (small + ones) * exp(own_peak - peak);
+    ones = 0;
+    own_peak = peak;
+  };
+  member.for_each(x, [&]<int N>(std::int64_t /*position*/, const Pack<T, N>& pack) {
+    Real peak = own_peak;
+#pragma unroll
+    for (int i = 0; i < N; ++i) peak = fmax(peak, Real(pack.lane[i]));
+    rise_to(peak);
+    Real subtotal = 0;
+    int ties = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Real shifted = Real(pack.lane[i]) - peak;
+      subtotal += shifted == 0 ? 0 : exp(shifted);
+      ties += shifted == 0;
+    }
+    small += subtotal;
+    if (ties > 0) ones += ties;
+  });
+  rise_to(member.reduce(own_peak, [](Real a, Real b) { return fmax(a, b); }));
+  const Real extra_ones = member.reduce(static_cast<Real>(ones)) - 1;
+  return {own_peak, member.reduce(static_cast<Real>(small)) + extra_ones};
+}
+
+template <class T>
+__global__ void __launch_bounds__(largest_team)
+    softmax_kernel(const __grid_constant__ SliceTeams teams, Softmax kind, T* y, const T* x) {
+  using Real = Compute<T>;
+  teams.for_each_slice([&](const SliceMember& member) {
+    const Normalizer<Real> found = normalizer_of(member, x);
+    const Real correction = kind == Softmax::log ? log1p(found.excess) : 1 / (1 + found.excess);
+    member.for_each(x, [&]<int N>(std::int64_t position, const Pack<T, N>& pack) {
+      store_each<N>(y + member.offset_of(position), [&](int i) {
+        const Real shifted = Real(pack.lane[i]) - found.peak;
+        return kind == Softmax::log ? shifted - correction : exp(shifted) * correction;
+      });
+    });
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(largest_team)
+    softmax_backward_kernel(const __grid_constant__ SliceTeams teams, Softmax kind, T* dx,
+                            const T* dy, const T* y) {
+  const bool is_log = kind == Softmax::log;
+  const auto limit = static_cast<T>(dominance(kind));
+  teams.for_each_slice([&](const SliceMember& member) {
+    // Of dy, or for the plain kind of dy y: the dominant entry's, and the sum of the others'.
+    T own_major = 0;
+    double own_minor = 0;
+    double own_mass = 0;
+    member.for_each(
+        dy, y, [&]<int N>(std::int64_t /*position*/, const Pack<T, N>& dys, const Pack<T, N>& ys) {
+          T minor = 0;
+          T mass = 0;
+#pragma unroll
+          for (int i = 0; i < N; ++i) {
+            const T term = is_log ? dys.lane[i] : dys.lane[i] * ys.lane[i];
+            if (ys.lane[i] > limit) {
+              own_major = term;
+            } else {
+              minor += term;
+              mass += ys.lane[i];
+            }
+          }
+          own_minor += minor;
+          own_mass += mass;
+        });
+    const T minor_total = member.reduce(static_cast<T>(own_minor));
+    const T total = minor_total + member.reduce(own_major);
+    const T minor_mass = is_log ? 0 : member.reduce(static_cast<T>(own_mass));
+    member.for_each(
+        dy, y, [&]<int N>(std::int64_t position, const Pack<T, N>& dys, const Pack<T, N>& ys) {
+          store_each<N>(dx + member.offset_of(position), [&](int i) -> T {
+            const T incoming = dys.lane[i];
+            const T output = ys.lane[i];
+            if (output > limit) {
+              return is_log ? -minor_total - expm1(output) * total
+                            : output * (incoming * minor_mass - minor_total);
+            }
+            return is_log ? incoming - exp(output) * total : output * (incoming - total);
+          });
+        });
+  });
+}
+
+/// A LossGradient as a kernel reads it.
+template <class Real>
+class Incoming {
+ public:
+  explicit Incoming(const LossGradient& gradient)
+      : values_(gradient.values.data<Real>()),
+        scale_(static_cast<Real>(gradient.scale)),
+        is_shared_(gradient.values.numel() == 1) {}
+
+  __device__ Real operator[](std::int64_t loss) const {
+    return __ldg(values_ + (is_shared_ ? 0 : loss)) * scale_;
+  }
+
+ private:
+  const Real* values_;
+  Real scale_;
+  bool is_shared_;
+};
+
+template <class T>
+__global__ void __launch_bounds__(largest_team)
+    cross_entropy_kernel(const __grid_constant__ SliceTeams teams, Compute<T>* losses,
+                         const __grid_constant__ ClassificationArrays<T> problem) {
+  using Real = Compute<T>;
+  teams.for_each_slice([&](const SliceMember& member) {
+    const std::int64_t target = problem.targets[member.slice];
+    const Normalizer<Real> found = normalizer_of(member, problem.logits);
+    Real loss = log1p(found.excess);
+    if (problem.class_share != 0) {
+      loss += problem.class_share *
+              slice_sum(member, [&](Real logit) { return found.peak - logit; }, problem.logits);
+    }
+    if (!member.is_leader) return;
+    if (target == problem.ignore_index) {
+      loss = 0;
+    } else if (problem.target_share != 0) {
+      loss += problem.target_share * (found.peak - Real(problem.logits[member.offset_of(target)]));
+    }
+    problem.peaks[member.slice] = found.peak;
+    problem.excesses[member.slice] = found.excess;
+    losses[member.slice] = loss;
+  });
+}
+
+template <class T>
+__global__ void cross_entropy_backward_kernel(
+    const __grid_constant__ Teams<> teams, T* dx, Incoming<Compute<T>> incoming,
+    const __grid_constant__ ClassificationArrays<T> problem) {
+  using Real = Compute<T>;
+  teams.for_each_slice([&](const Member<block_size>& member) {
+    const std::int64_t target = problem.targets[member.slice];
+    const Real peak = problem.peaks[member.slice];
+    const Real excess = problem.excesses[member.slice];
+    const Real normalizer = 1 / (1 + excess);
+    const Real factor = incoming[member.slice];
+    member.for_each(problem.logits, [&]<int N>(std::int64_t position, const Pack<T, N>& pack) {
+      store_each<N>(dx + member.offset_of(position), [&](int i) {
+        const bool is_target = target - position == i;
+        const Real shifted = Real(pack.lane[i]) - peak;
+        const Real wanted = problem.class_share + (is_target ? problem.target_share : 0);
+        const Real error = is_target && shifted == 0 ? problem.slope_at_peak(excess)
+                                                     : exp(shifted) * normalizer - wanted;
+        return target == problem.ignore_index ? 0 : error * factor;
+      });
+    });
+  });
+}
+
+/// Unlike fmax, it keeps a NaN.
+template <class T>
+__device__ T at_least(T x, double least) {
+  return x < T(least) ? T(least) : x;
+}
+
+template <class T>
+__device__ T pointwise_loss(PointwiseLoss kind, T x, T target) {
+  if (kind == PointwiseLoss::squared_error) return (x - target) * (x - target);
+  if (kind == PointwiseLoss::surprise) {
+    return target == 0 && x == -std::numeric_limits<T>::infinity() ? 0 : 0 - target * x;
+  }
+  if (kind == PointwiseLoss::binary) {
+    return (target - 1) * at_least(log1p(-x), least_log_probability) -
+           target * at_least(log(x), least_log_probability);
+  }
+  const T wrong = x < 0 ? target : 1 - target;  // The share that the sign of x goes against.
+  return (wrong == 0 ? 0 : wrong * fabs(x)) + log1p(exp(-fabs(x)));
+}
+
+template <class T>
+__device__ T pointwise_slope(PointwiseLoss kind, T x, T target, const CertainVariance& certain) {
+  if (kind == PointwiseLoss::squared_error) return 2 * (x - target);
+  if (kind == PointwiseLoss::surprise) return -target;
+  if (kind == PointwiseLoss::binary_with_logits) {
+    const T tail = fn::Sigmoid::of(-fabs(x));
+    return x < 0 ? tail - target : (1 - target) - tail;
+  }
+  if (x == 0 || x == 1) return (x - target) / T(x == 0 ? certain.at_zero : certain.at_one);
+  return (x - target) / at_least(x * (1 - x), std::numeric_limits<T>::min());
+}
+
+/// out[i] = formula(i, x[i], targets[i]). The arrays are one slice, cut into many parts.
+template <class T, class Formula>
+__global__ void pointwise_kernel(const __grid_constant__ Teams<> teams, Formula formula, T* out,
+                                 const T* x, const T* targets) {
+  teams.for_each_slice([&](const Member<block_size>& member) {
+    member.for_each(
+        x, targets, [&]<int N>(std::int64_t position, const Pack<T, N>& xs, const Pack<T, N>& ts) {
+          store_each<N>(out + position,
+                        [&](int i) { return formula(position + i, xs.lane[i], ts.lane[i]); });
+        });
+  });
+}
+
+template <class T>
+struct PointwiseForward {
+  __device__ T operator()(std::int64_t /*position*/, T x, T target) const {
+    return pointwise_loss(kind, x, target);
+  }
+  PointwiseLoss kind;
+};
+
+template <class T>
+struct PointwiseBackward {
+  __device__ T operator()(std::int64_t position, T x, T target) const {
+    return pointwise_slope(kind, x, target, certain) * incoming[position];
+  }
+  PointwiseLoss kind;
+  Incoming<T> incoming;
+  CertainVariance certain;
+};
+
+/// As many blocks as a kernel that combines nothing can use.
+constexpr std::int64_t any_number = INT64_MAX;
+
+template <class T, class Formula>
+void run_pointwise(const Formula& formula, T* out, const Tensor& x, const Tensor& targets) {
+  Teams<> teams(slab_of({1, x.numel(), 1}), sizeof(T), {out, x.data<T>(), targets.data<T>()});
+  teams.cut(any_number, /*least_loads=*/4);
+  launch(x.device(), pointwise_kernel<T, Formula>, teams.grid(), teams.block(), teams, formula, out,
+         x.data<T>(), targets.data<T>());
+}
+
+struct CudaLoss final : LossKernels {
+  bool reads_half_precision() const override { return true; }
+
+  void softmax(Softmax kind, const Tensor& y, const Tensor& x,
+               const AxisSplit& split) const override {
+    const SliceTeams teams(slab_of(split), size_of(x.dtype()), {y.raw_data(), x.raw_data()});
+    dispatch<Floats>(x.dtype(), [&]<class T>() {
+      launch(x.device(), softmax_kernel<T>, teams.grid(), teams.block(), teams, kind, y.data<T>(),
+             x.data<T>());
+    });
+  }
+
+  void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y,
+                        const AxisSplit& split) const override {
+    const SliceTeams teams(slab_of(split), size_of(y.dtype()),
+                           {dx.raw_data(), dy.raw_data(), y.raw_data()});
+    dispatch<NativeFloats>(y.dtype(), [&]<class T>() {
+      launch(y.device(), softmax_backward_kernel<T>, teams.grid(), teams.block(), teams, kind,
+             dx.data<T>(), dy.data<T>(), y.data<T>());
+    });
+  }
+
+  void cross_entropy(const Tensor& losses, const Classification& problem) const override {
+    const Tensor& x = problem.logits;
+    const SliceTeams teams(slab_of(problem.split), size_of(x.dtype()), {x.raw_data()});
+    dispatch<Floats>(x.dtype(), [&]<class T>() {
+      launch(x.device(), cross_entropy_kernel<T>, teams.grid(), teams.block(), teams,
+             losses.data<Compute<T>>(), ClassificationArrays<T>(problem));
+    });
+  }
+
+  void cross_entropy_backward(const Tensor& dx, const LossGradient& gradient,
+                              const Classification& problem) const override {
+    Teams<> teams(slab_of(problem.split), size_of(dx.dtype()),
+                  {dx.raw_data(), problem.logits.raw_data()});
+    teams.cut(any_number, /*least_loads=*/8);
+    dispatch<Floats>(dx.dtype(), [&]<class T>() {
+      launch(dx.device(), cross_entropy_backward_kernel<T>, teams.grid(), teams.block(), teams,
+             dx.data<T>(), Incoming<Compute<T>>(gradient), ClassificationArrays<T>(problem));
+    });
+  }
+
+  void pointwise(PointwiseLoss kind, const Tensor& losses, const Tensor& x,
+                 const Tensor& targets) const override {
+    dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
+      run_pointwise(PointwiseForward<T>{kind}, losses.data<T>(), x, targets);
+    });
+  }
+
+  void pointwise_backward(PointwiseLoss kind, const Tensor& dx, const LossGradient& gradient,
+                          const Tensor& x, const Tensor& targets,
+                          const CertainVariance& certain) const override {
+    dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
+      run_pointwise(PointwiseBackward<T>{kind, Incoming<T>(gradient), certain}, dx.data<T>(), x,
+                    targets);
+    });
+  }
+};
+
+}  // namespace
+
+const LossKernels& loss_kernels() { return immortal<CudaLoss>(); }
+
+}  // namespace spool::detail::cuda

@@ -1,0 +1,192 @@
+// A step is one matrix product and one kernel for all the rest, in either direction.
+#include <cstdint>
+
+#include <spool/core/dispatch.h>
+#include <spool/core/kernels.h>
+#include <spool/core/raw.h>
+#include <spool/cuda/backend.h>
+#include <spool/cuda/common/access.h>
+#include <spool/cuda/common/launch.h>
+#include <spool/ops/elementwise/detail/functions.h>
+#include <spool/ops/matmul/detail/kernels.h>
+#include <spool/ops/recurrent/detail/arrays.h>
+
+namespace spool::detail::cuda {
+namespace {
+
+using std::int64_t;
+
+/// One unit of one sequence in one step.
+struct Place {
+  int64_t sequence;
+  int64_t in_batch;    ///< Its index in a [B, H] array,
+  int64_t in_state;    ///< in a state before the step or an [N, H] array,
+  int64_t next_state;  ///< and in a state after the step.
+  int64_t unit;
+  int64_t row;
+};
+
+template <class Visit>
+__device__ void for_each_place(const PackedStep& step, const Divisor& units, const Visit& visit) {
+  const int64_t h = units.value();
+  for (auto i = grid_index(); i < step.count * h; i += grid_size()) {
+    int64_t sequence = i;
+    const int64_t unit = units.take(sequence);
+    visit(Place{sequence, i, step.first * h + i, step.next_row(sequence) * h + unit, unit,
+                step.first + sequence});
+  }
+}
+
+// The kernels read everything before they write anything, so that the loads overlap.
+
+template <class T, Cell Kind>
+__global__ void forward_kernel(ForwardArrays<T> a, PackedStep step, Divisor units) {
+  constexpr int count = gate_count(Kind);
+  for_each_place(step, units, [&](const Place& at) {
+    T* const gates = a.gates + at.row * a.width + at.unit;
+    T gate[count];
+    T recalled[count];
+#pragma unroll
+    for (int g = 0; g < count; ++g) {
+      const int64_t column = g * a.units + at.unit;
+      gate[g] = gates[g * a.units];
+      recalled[g] = a.products[at.sequence * a.width + column] + a.bias[column];
+    }
+    const T before = (Kind == Cell::lstm ? a.memory : a.hidden)[at.in_state];
+    gate[0] = fn::Sigmoid::of(gate[0] + recalled[0]);
+    gate[1] = fn::Sigmoid::of(gate[1] + recalled[1]);
+    T hidden;
+    if constexpr (Kind == Cell::lstm) {
+      gate[2] = std::tanh(gate[2] + recalled[2]);
+      gate[3] = fn::Sigmoid::of(gate[3] + recalled[3]);
+      const T cell = gate[1] * before + gate[0] * gate[2];
+      hidden = gate[3] * std::tanh(cell);
+      a.memory[at.next_state] = cell;
+    } else {
+      gate[2] = std::tanh(gate[2] + gate[0] * recalled[2]);
+      hidden = gate[2] + gate[1] * (before - gate[2]);
+      a.memory[at.in_state] = recalled[2];
+    }
+#pragma unroll
+    for (int g = 0; g < count; ++g) gates[g * a.units] = gate[g];
+    a.hidden[at.next_state] = hidden;
+    a.output[at.in_state] = hidden;
+  });
+}
+
+/// `passed` is [B, H]: what the next step's gradients give through the weight.
+template <class T>
+__device__ T hidden_gradient(const BackwardArrays<T>& a, const PackedStep& step, const T* passed,
+                             const Place& at) {
+  const T own = a.hidden_grad[at.in_batch] + a.output_grad[at.in_state];
+  return at.sequence < step.continuing ? own + passed[at.in_batch] : own;
+}
+
+template <class T>
+__global__ void lstm_backward_kernel(BackwardArrays<T> a, PackedStep step, Divisor units,
+                                     const T* passed) {
+  for_each_place(step, units, [&](const Place& at) {
+    const int64_t h = a.units;
+    const T* const gates = a.gates + at.row * a.width + at.unit;
+    const T input = gates[0];
+    const T forget = gates[h];
+    const T candidate = gates[2 * h];
+    const T output = gates[3 * h];
+    const T before = a.memory[at.in_state];
+    const T shown = std::tanh(a.memory[at.next_state]);
+    const T dh = hidden_gradient(a, step, passed, at);
+    const T dc = a.cell_grad[at.in_batch] + dh * output * (1 - shown * shown);
+    T* const grads = a.from_input + at.row * a.pitch + at.unit;
+    grads[0] = dc * candidate * input * (1 - input);
+    grads[h] = dc * before * forget * (1 - forget);
+    grads[2 * h] = dc * input * (1 - candidate * candidate);
+    grads[3 * h] = dh * shown * output * (1 - output);
+    a.cell_grad[at.in_batch] = dc * forget;
+    a.hidden_grad[at.in_batch] = 0;
+  });
+}
+
+template <class T>
+__global__ void gru_backward_kernel(BackwardArrays<T> a, PackedStep step, Divisor units,
+                                    const T* passed) {
+  for_each_place(step, units, [&](const Place& at) {
+    const int64_t h = a.units;
+    const T* const gates = a.gates + at.row * a.width + at.unit;
+    const T reset = gates[0];
+    const T update = gates[h];
+    const T candidate = gates[2 * h];
+    const T dh = hidden_gradient(a, step, passed, at);
+    const T dn = dh * (1 - update) * (1 - candidate * candidate);
+    const T dr = dn * a.memory[at.in_state] * reset * (1 - reset);
+    const T dz = dh * (a.hidden[at.in_state] - candidate) * update * (1 - update);
+    const int64_t first = at.row * a.pitch + at.unit;
+    a.from_input[first] = dr;
+    a.from_input[first + h] = dz;
+    a.from_input[first + 2 * h] = dn;
+    a.from_hidden[first] = dr;
+    a.from_hidden[first + h] = dz;
+    a.from_hidden[first + 2 * h] = dn * reset;
+    a.hidden_grad[at.in_batch] = dh * update;
+  });
+}
+
+/// Writes the step's rows of `left` times the transformed weight to the first rows of `out`.
+template <class T>
+void multiply_step(const Tensor& out, const Tensor& left, const PackedStep& step,
+                   const Tensor& weight, Transform transform) {
+  const int64_t pitch = left.strides()[0];
+  matmul_kernels().multiply(narrow_view(out, 0, 0, step.count),
+                            {.batch = 1,
+                             .m = step.count,
+                             .n = out.size(1),
+                             .k = left.size(1),
+                             .a = {left.data<T>() + step.first * pitch, pitch, 0, Transform::none},
+                             .b = {weight.raw_data(), weight.size(1), 0, transform}},
+                            {});
+}
+
+/// A step has few elements, and small blocks spread them over more of the GPU.
+constexpr int step_block = 128;
+
+struct CudaRecurrent final : RecurrentKernels {
+  void forward(const Recurrence& layer, const Tensor& weight, const Tensor& bias,
+               const RecurrentTrace& trace, const Tensor& output) const override {
+    const Tensor products = allocate({layer.count(0), bias.numel()}, bias);
+    const Divisor units(layer.units);
+    dispatch<NativeFloats>(weight.dtype(), [&]<class T>() {
+      const ForwardArrays<T> arrays(layer, products, bias, trace, output);
+      const auto kernel =
+          layer.cell == Cell::lstm ? forward_kernel<T, Cell::lstm> : forward_kernel<T, Cell::gru>;
+      for (int64_t t = 0; t < layer.steps(); ++t) {
+        const PackedStep step = layer.step(t);
+        multiply_step<T>(products, trace.hidden, step, weight, Transform::transpose);
+        launch(weight.device(), kernel, blocks_for(step.count * layer.units, step_block),
+               step_block, arrays, step, units);
+      }
+    });
+  }
+
+  void backward(const Recurrence& layer, const Tensor& weight, const RecurrentTrace& trace,
+                const RecurrentGradients& gradients) const override {
+    const Tensor passed = allocate({layer.count(0), layer.units}, weight);
+    const Divisor units(layer.units);
+    dispatch<NativeFloats>(weight.dtype(), [&]<class T>() {
+      const BackwardArrays<T> arrays(layer, trace, gradients);
+      const auto kernel =
+          layer.cell == Cell::lstm ? lstm_backward_kernel<T> : gru_backward_kernel<T>;
+      for (int64_t t = layer.steps() - 1; t >= 0; --t) {
+        const PackedStep step = layer.step(t);
+        launch(weight.device(), kernel, blocks_for(step.count * layer.units, step_block),
+               step_block, arrays, step, units, passed.data<T>());
+        multiply_step<T>(passed, gradients.from_hidden, step, weight, Transform::none);
+      }
+    });
+    core_kernels().add(narrow_view(gradients.hidden, 0, 0, layer.count(0)), passed);
+  }
+};
+
+}  // namespace
+
+const RecurrentKernels& recurrent_kernels() { return immortal<CudaRecurrent>(); }
+
+}  // namespace spool::detail::cuda

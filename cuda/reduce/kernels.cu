@@ -1,0 +1,100 @@
+// Reductions. A team of threads folds each slice; where that would leave the GPU idle, slices are
+// cut into parts, and a second launch folds the parts' totals.
+#include <spool/core/raw.h>
+#include <spool/cuda/backend.h>
+#include <spool/cuda/common/scan.h>
+#include <spool/cuda/common/teams.h>
+#include <spool/ops/reduce/detail/reducers.h>
+
+namespace spool::detail::cuda {
+namespace {
+
+template <class Reducer>
+struct Pass {
+  using Total = typename Reducer::Total;
+
+  Reducer reducer;
+  const typename Reducer::Input* x;  ///< Null in a second pass, which reads `parts` instead.
+  const double* centers;
+  Total* parts;  ///< [slices, gridDim.y of the first pass]
+  Results results;
+};
+
+template <class Reducer>
+__global__ void fold_kernel(const __grid_constant__ Teams<> teams,
+                            const __grid_constant__ Pass<Reducer> pass) {
+  using T = typename Reducer::Input;
+  using Total = typename Reducer::Total;
+  const Reducer& reducer = pass.reducer;
+  teams.for_each_slice([&](const Member<block_size>& member) {
+    Total total = reducer.identity;
+    if (pass.x != nullptr) {
+      const double center = pass.centers != nullptr ? pass.centers[member.slice] : 0;
+      member.for_each(pass.x, [&]<int N>(std::int64_t position, const Pack<T, N>& pack) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          total = reducer.merge(total, reducer.lift(pack.lane[i], position + i, center));
+        }
+      });
+    } else {
+      for (auto part = member.begin + member.rank; part < member.end; part += member.team_size) {
+        total = reducer.merge(total, pass.parts[member.offset_of(part)]);
+      }
+    }
+    total = member.reduce(total, [&](Total a, Total b) { return reducer.merge(a, b); });
+    if (!member.is_leader) return;
+    if (gridDim.y > 1) {
+      pass.parts[member.slice * gridDim.y + blockIdx.y] = total;
+    } else {
+      pass.results.set(member.slice, reducer, total);
+    }
+  });
+}
+
+template <class Reducer>
+void reduce_slab(const Reducer& reducer, const FoldTask& task, const Tensor& out, const Tensor& x,
+                 const Slab& slab) {
+  using Total = typename Reducer::Total;
+  constexpr std::int64_t total_bytes = sizeof(Total);
+  const Device device = x.device();
+  Pass<Reducer> pass{.reducer = reducer,
+                     .x = static_cast<const typename Reducer::Input*>(x.raw_data()),
+                     .centers = task.centers.defined() ? task.centers.data<double>() : nullptr,
+                     .parts = nullptr,
+                     .results = Results(task.fold, out, x)};
+  Teams<> teams(slab, size_of(x.dtype()), {pass.x});
+  const std::int64_t parts =
+      teams.cut(std::int64_t{16} * multiprocessor_count(device), /*least_loads=*/16);
+  if (parts == 1) {
+    launch(device, fold_kernel<Reducer>, teams.grid(), teams.block(), teams, pass);
+    return;
+  }
+  const Tensor totals = allocate({out.numel(), parts, total_bytes}, DType::uint8, device);
+  pass.parts = static_cast<Total*>(totals.raw_data());
+  launch(device, fold_kernel<Reducer>, teams.grid(), teams.block(), teams, pass);
+  pass.x = nullptr;
+  // Totals are read singly, as elements of the widest kind would be.
+  const Teams<> mergers(slab_of({out.numel(), parts, 1}), 16, {pass.parts});
+  launch(device, fold_kernel<Reducer>, mergers.grid(), mergers.block(), mergers, pass);
+}
+
+struct CudaReduce final : ReduceKernels {
+  bool reads_half_precision() const override { return true; }
+
+  void reduce(const FoldTask& task, const Tensor& out, const Tensor& x,
+              const Slab& slab) const override {
+    dispatch_reducer<Floats>(
+        task, x.dtype(), [&](const auto& reducer) { reduce_slab(reducer, task, out, x, slab); });
+  }
+
+  void cumsum(const Tensor& out, const Tensor& x, const AxisSplit& split, bool exclusive,
+              bool reverse) const override {
+    running_sums(out, x, split, exclusive, reverse);
+  }
+};
+
+}  // namespace
+
+const ReduceKernels& reduce_kernels() { return immortal<CudaReduce>(); }
+
+}  // namespace spool::detail::cuda

@@ -1,0 +1,211 @@
+// The sparse kernels that build patterns and move values. The others are in sparse/.
+#include <spool/core/dispatch.h>
+#include <spool/core/raw.h>
+#include <spool/cuda/backend.h>
+#include <spool/cuda/common/scan.h>
+#include <spool/cuda/common/sort.h>
+#include <spool/cuda/sparse/launchers.h>
+#include <spool/cuda/sparse/teams.h>
+#include <spool/ops/reduce/detail/reducers.h>
+#include <spool/ops/sparse/algorithm.h>
+#include <spool/ops/sparse/detail/kernels.h>
+
+namespace spool::detail::cuda {
+namespace {
+
+using namespace sparse;
+
+__global__ void segment_of_entries_kernel(std::int64_t* out, Segments segments) {
+  for (auto e = grid_index(); e < segments.entries; e += grid_size()) {
+    out[e] = lower_bound(segments.offsets, std::int64_t{0}, segments.count, e + 1) - 1;
+  }
+}
+
+__global__ void offsets_kernel(std::int64_t* out, std::int64_t count, const std::int64_t* segments,
+                               std::int64_t entries) {
+  for (auto s = grid_index(); s < count; s += grid_size()) {
+    out[s] = lower_bound(segments, std::int64_t{0}, entries, s);
+  }
+}
+
+/// out[i] = major[at] * scale + minor[at], where `at` is order[i]. `order` and `minor` may be null.
+__global__ void key_kernel(std::int64_t* out, std::int64_t count, const std::int64_t* order,
+                           const std::int64_t* major, std::int64_t scale,
+                           const std::int64_t* minor) {
+  for (auto i = grid_index(); i < count; i += grid_size()) {
+    const std::int64_t at = order != nullptr ? order[i] : i;
+    out[i] = major[at] * scale + (minor != nullptr ? minor[at] : 0);
+  }
+}
+
+Tensor make_keys(const Tensor& order, const Tensor& major, std::int64_t scale = 1,
+                 const Tensor& minor = {}) {
+  const auto data = [](const Tensor& x) { return x.defined() ? x.data<std::int64_t>() : nullptr; };
+  Tensor keys = allocate(major.shape(), major);
+  launch(keys.device(), key_kernel, blocks_for(keys.numel()), block_size, data(keys), keys.numel(),
+         data(order), data(major), scale, data(minor));
+  return keys;
+}
+
+/// A thread counts the true flags in one stretch; given the counts before each, it lists them.
+constexpr int flags_per_thread = 16;
+
+__global__ void list_true_kernel(const bool* flags, std::int64_t count, std::int64_t* counts,
+                                 std::int64_t* positions) {
+  for (auto stretch = grid_index(); stretch * flags_per_thread < count; stretch += grid_size()) {
+    const std::int64_t end = std::min((stretch + 1) * flags_per_thread, count);
+    std::int64_t found = positions != nullptr && stretch > 0 ? counts[stretch - 1] : 0;
+    for (auto i = stretch * flags_per_thread; i < end; ++i) {
+      if (!flags[i]) continue;
+      if (positions != nullptr) positions[found] = i;
+      ++found;
+    }
+    if (positions == nullptr) counts[stretch] = found;
+  }
+}
+
+__global__ void locate_kernel(std::int64_t* out, std::int64_t count, CsrView pattern,
+                              const std::int64_t* segments, const std::int64_t* columns) {
+  for (auto i = grid_index(); i < count; i += grid_size()) {
+    const auto column = static_cast<std::int32_t>(columns[i]);
+    const std::int64_t end = pattern.offsets[segments[i] + 1];
+    const std::int64_t at = lower_bound(pattern.indices, pattern.offsets[segments[i]], end, column);
+    out[i] = at < end && pattern.indices[at] == column ? at : -1;
+  }
+}
+
+template <class T>
+__global__ void put_kernel(T* out, std::int64_t size, const T* values, std::int64_t total,
+                           const std::int64_t* positions, Divisor count) {
+  for (auto i = grid_index(); i < total; i += grid_size()) {
+    std::int64_t copy = i;
+    const std::int64_t position = positions[count.take(copy)];
+    out[copy * size + position] = values[i];
+  }
+}
+
+template <class T, class Result, class Combine>
+__global__ void fold_kernel(T* out, const T* values, Schedule schedule, Result identity) {
+  const Segments& all = schedule.segments;
+  for_each_segment(schedule, [&](auto team, const Segment& segment) {
+    const T* block = values + segment.copy * all.entries;
+    Result result = identity;
+    for (auto e = segment.begin + team.rank; e < segment.end; e += team.size) {
+      result = Combine()(result, convert<Result>(block[all.order != nullptr ? all.order[e] : e]));
+    }
+    result = team.reduce(result, Combine());
+    if (segment.is_real && team.rank == 0) {
+      out[segment.copy * all.count + segment.index] =
+          segment.begin == segment.end ? T(0) : convert<T>(result);
+    }
+  });
+}
+
+bool wants_library() { return sparse_algorithm() == SparseAlgorithm::cusparse; }
+
+struct CudaSparse final : SparseKernels {
+  void segment_of_entries(const Tensor& out, const Segments& segments) const override {
+    launch(out.device(), segment_of_entries_kernel, blocks_for(out.numel()), block_size,
+           out.data<std::int64_t>(), segments);
+  }
+
+  void offsets_of_segments(const Tensor& out, const Tensor& segments) const override {
+    launch(out.device(), offsets_kernel, blocks_for(out.numel()), block_size,
+           out.data<std::int64_t>(), out.numel(), segments.data<std::int64_t>(), segments.numel());
+  }
+
+  Tensor sort(const Tensor& major, std::int64_t major_limit, const Tensor& minor,
+              std::int64_t minor_limit) const override {
+    if (!minor.defined()) return sorted_order(major, major_limit);
+    if (major_limit <= INT64_MAX / minor_limit) {
+      return sorted_order(make_keys({}, major, minor_limit, minor), major_limit * minor_limit);
+    }
+    const Tensor by_minor = sorted_order(minor, minor_limit);
+    return make_keys(sorted_order(make_keys(by_minor, major), major_limit), by_minor);
+  }
+
+  Tensor find_true(const Tensor& mask) const override {
+    const Device device = mask.device();
+    const std::int64_t stretches = ceil_div(mask.numel(), flags_per_thread);
+    const auto list = [&](const Tensor& counts, std::int64_t* positions) {
+      launch(device, list_true_kernel, blocks_for(stretches), block_size, mask.data<bool>(),
+             mask.numel(), counts.data<std::int64_t>(), positions);
+    };
+    const Tensor counts = allocate({stretches}, DType::int64, device);
+    const Tensor totals = allocate({stretches}, counts);
+    list(counts, nullptr);
+    running_sums(totals, counts, {1, stretches, 1}, false, false);
+    Tensor positions = allocate({view(totals, {}, {}, stretches - 1).item<std::int64_t>()}, counts);
+    if (positions.numel() > 0) list(totals, positions.data<std::int64_t>());
+    return positions;
+  }
+
+  void locate(const Tensor& out, const CsrView& pattern, const Tensor& segments,
+              const Tensor& columns) const override {
+    launch(out.device(), locate_kernel, blocks_for(out.numel()), block_size,
+           out.data<std::int64_t>(), out.numel(), pattern, segments.data<std::int64_t>(),
+           columns.data<std::int64_t>());
+  }
+
+  void put(const Tensor& out, const Tensor& values, const Tensor& positions) const override {
+    dispatch_size(out.dtype(), [&]<class T>() {
+      launch(out.device(), put_kernel<T>, blocks_for(values.numel()), block_size,
+             static_cast<T*>(out.raw_data()), out.size(1), static_cast<const T*>(values.raw_data()),
+             values.numel(), positions.data<std::int64_t>(), Divisor(positions.numel()));
+    });
+  }
+
+  void fold(SegmentFold fold, const Tensor& out, const Tensor& values,
+            const Segments& segments) const override {
+    const int lanes = lanes_for(segments.entries / segments.count / 4);
+    const Schedule schedule(segments, lanes, std::int64_t{64} * lanes);
+    if (fold == SegmentFold::max) {
+      return dispatch<NativeFloats>(out.dtype(), [&]<class T>() {
+        launch(out.device(), fold_kernel<T, T, GreaterOrNan>, schedule.blocks(), block_size,
+               out.data<T>(), values.data<T>(), schedule, -std::numeric_limits<T>::infinity());
+      });
+    }
+    dispatch<Join<NativeFloats, Complexes, Types<std::int64_t>>>(out.dtype(), [&]<class T>() {
+      launch(out.device(), fold_kernel<T, Wide<T>, Plus>, schedule.blocks(), block_size,
+             out.data<T>(), values.data<T>(), schedule, Wide<T>(0));
+    });
+  }
+
+  void softmax(bool is_log, const Tensor& y, const Tensor& x,
+               const Segments& segments) const override {
+    sparse::softmax(is_log, y, x, segments);
+  }
+
+  void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Tensor& y,
+                        const Segments& segments) const override {
+    sparse::softmax_backward(is_log, dx, dy, y, segments);
+  }
+
+  void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values,
+            const Tensor& dense) const override {
+    if (wants_library() && library::spmm(out, pattern, values, dense)) return;
+    sparse::spmm(out, pattern, values, dense);
+  }
+
+  void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
+             const Tensor& b) const override {
+    if (wants_library() && library::sddmm(out, pattern, a, b)) return;
+    sparse::sddmm(out, pattern, segment_of, a, b);
+  }
+
+  CompressedRows product_pattern(Device device, const CsrView& a, const CsrView& b) const override {
+    const auto rows = wants_library() ? library::product_pattern(device, a, b) : std::nullopt;
+    return rows ? *rows : sparse::product_pattern(device, a, b);
+  }
+
+  void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
+                const CsrOperand& c) const override {
+    sparse::contract(unknown, a, b, c);
+  }
+};
+
+}  // namespace
+
+const SparseKernels& sparse_kernels() { return immortal<CudaSparse>(); }
+
+}  // namespace spool::detail::cuda

@@ -1,0 +1,108 @@
+#include <spool/ops/attention/detail/attend.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include <spool/autograd/widen.h>
+#include <spool/core/create.h>
+#include <spool/core/factory.h>
+#include <spool/ops/elementwise/activation.h>
+#include <spool/ops/elementwise/math.h>
+#include <spool/ops/loss/loss.h>
+#include <spool/ops/matmul/matmul.h>
+#include <spool/ops/reduce/reduce.h>
+#include <spool/ops/shape/shape.h>
+
+namespace spool::detail {
+namespace {
+
+constexpr double hidden = -std::numeric_limits<double>::infinity();
+
+ReduceOptions each_row() { return {.axes = -1, .keepdims = true}; }
+
+/// All the masks as one term for the scores, with two axes at least, and otherwise no larger than
+/// they are. Unset if there are none.
+Tensor joint_bias(const Tensor& query, const Tensor& key, const AttentionOptions& options) {
+  Tensor bias = options.bias.defined() ? astype(options.bias, query.dtype()) : Tensor();
+  const auto allow = [&](const Tensor& allowed) {
+    bias = where(allowed, bias.defined() ? bias : zeros({1}, like(query, {})), hidden);
+  };
+  if (options.allowed.defined()) allow(options.allowed);
+  if (options.causal) {
+    const TensorOptions on_device{.device = query.device()};
+    allow(arange(key.size(-2), on_device) <= unsqueeze(arange(query.size(-2), on_device), 1));
+  }
+  while (bias.defined() && bias.rank() < 2) bias = unsqueeze(bias, 0);
+  return bias;
+}
+
+/// Whether x is known to be finite, and so small that no product with it overflows. Asking a GPU
+/// would make the host wait.
+bool is_moderate(const Tensor& x) {
+  return !x.defined() || (x.device().is_cpu() && norm(detach(x)).item<double>() < 1e15);
+}
+
+Tensor finite_part(const Tensor& x) { return where(isfinite(x), x, 0); }
+Tensor is_not_finite(const Tensor& x) { return logical_not(isfinite(x)); }
+
+/// For each query and each column of `flags`, [..., S, N], whether a visible key has that flag.
+Tensor sees_any(const Tensor& is_visible, const Tensor& flags) {
+  return matmul(astype(is_visible, DType::float32), astype(flags, DType::float32)) > 0;
+}
+
+/// x with NaN where `is_spoiled` holds. A sum, unlike `where`, lets a NaN gradient come back.
+Tensor spoiled(const Tensor& x, const Tensor& is_spoiled) {
+  return x + where(is_spoiled, std::numeric_limits<double>::quiet_NaN(), 0.0);
+}
+
+}  // namespace
+
+Attend::Attend(const Tensor& query, const Tensor& key, const Tensor& value,
+               const AttentionOptions& options)
+    : dtype_(query.dtype()), value_(widened(value)) {
+  const double scale =
+      options.scale.value_or(1 / std::sqrt(std::max<std::int64_t>(query.size(-1), 1)));
+  const Tensor scaled = widened(query) * scale;
+  Tensor bias = joint_bias(scaled, key, options);
+  if (bias.defined() && !(is_moderate(scaled) && is_moderate(key) && is_moderate(value))) {
+    Shape shape = bias.shape();
+    shape[shape.rank() - 1] = key.size(-2);
+    is_visible_ = broadcast_to(bias != hidden, shape);
+  }
+  if (options.allowed.defined() || options.bias.defined()) {
+    is_fully_masked_ = all(bias == hidden, each_row());
+    bias = where(is_fully_masked_, 0, bias);
+  }
+  weights_ = dropout(probabilities(scaled, widened(key), bias), options.dropout,
+                     {.training = options.dropout > 0});
+}
+
+Tensor Attend::probabilities(const Tensor& query, const Tensor& key, const Tensor& bias) {
+  const MatmulOptions by_rows{.b = Transform::transpose};
+  if (!is_visible_.defined()) {
+    const Tensor scores = matmul(query, key, by_rows);
+    return softmax(bias.defined() ? scores + bias : scores);
+  }
+  is_spoiled_ = logical_or(any(is_not_finite(query), each_row()),
+                           sees_any(is_visible_, any(is_not_finite(key), each_row())));
+  // A finite key or value may still be so large that its score or its weight's gradient is not.
+  const Tensor scores = matmul(finite_part(query), finite_part(key), by_rows);
+  return where(is_visible_, softmax(where(is_visible_, scores, 0) + bias), 0);
+}
+
+Tensor Attend::weights() const {
+  return finished(is_visible_.defined() ? spoiled(weights_, is_spoiled_) : weights_);
+}
+
+Tensor Attend::output() const {
+  if (!is_visible_.defined()) return finished(matmul(weights_, value_));
+  return finished(spoiled(matmul(weights_, finite_part(value_)),
+                          logical_or(is_spoiled_, sees_any(is_visible_, is_not_finite(value_)))));
+}
+
+Tensor Attend::finished(const Tensor& rows) const {
+  return astype(is_fully_masked_.defined() ? where(is_fully_masked_, 0, rows) : rows, dtype_);
+}
+
+}  // namespace spool::detail

@@ -1,0 +1,53 @@
+// What a back end provides for Cholesky factorisations. steps.h has the algorithms.
+#pragma once
+
+#include <spool/core/backend.h>
+#include <spool/core/dispatch.h>
+#include <spool/core/tensor.h>
+#include <spool/ops/cholesky/detail/schedule.h>
+#include <spool/ops/sparse/detail/kernels.h>
+
+namespace spool::detail {
+
+using CholeskyTypes = Join<NativeFloats, Complexes>;
+
+struct SparseInput {
+  CsrOperand matrix;
+  /// Whether an entry that fails the SymmetryCheck is read as NaN, which fails a pivot.
+  bool checks_symmetry;
+};
+
+/// Matrices are column-major. Tensors are contiguous unless stated, not empty, and of one of the
+/// CholeskyTypes. `pivots` and `ratios` are real: the diagonal of L, and the square of each over
+/// the diagonal entry of A that it came from. Both are NaN for a pivot that is not acceptable.
+struct CholeskyKernels {
+  virtual ~CholeskyKernels() = default;
+
+  /// Replaces each matrix of [B, N, N] by its factor. `ratios` is [B, N].
+  virtual void factor_dense(const Tensor& a, const Tensor& ratios) const = 0;
+  /// Replaces x of [B, K, N] by inverse(L) x, or inverse(adjoint(L)) x. `l` is [B, N, N], and may
+  /// be broadcast along its first axis. Only its lower triangle is read.
+  virtual void solve_dense(const Tensor& l, const Tensor& x, bool adjoint) const = 0;
+
+  /// For a sparse factorisation of this much work in all.
+  virtual Granularity granularity(double work) const = 0;
+  /// How many elements `factor` and `reverse` borrow while they run.
+  virtual std::int64_t workspace_size(const Schedule& schedule) const = 0;
+
+  // These tensors hold one block for each of the schedule's copies.
+
+  virtual void factor(const Schedule& schedule, const SparseInput& a, const Tensor& panels,
+                      const Tensor& pivots, const Tensor& ratios) const = 0;
+  /// As solve_dense, for x of [copies, K, columns]. Its first stride is free, and K is at most
+  /// most_right_hand_sides.
+  virtual void solve(const Schedule& schedule, const Tensor& panels, const Tensor& x,
+                     bool adjoint) const = 0;
+  /// Takes `seed`, a gradient for the panels, back to the Hermitian gradient at the stored entries
+  /// of A. An unset seed stands for that of log det A, and so gives entries of the inverse.
+  virtual void reverse(const Schedule& schedule, const Tensor& panels, const Tensor& seed,
+                       const Tensor& result) const = 0;
+};
+
+inline constexpr std::int64_t most_right_hand_sides = 64;
+
+}  // namespace spool::detail

@@ -1,0 +1,34 @@
+// What the dense and the sparse ops have in common.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include <spool/core/function_ref.h>
+#include <spool/core/tensor.h>
+#include <spool/ops/cholesky/detail/kernels.h>
+
+namespace spool::detail {
+
+inline const CholeskyKernels& cholesky_kernels(Device device) { return backend(device).cholesky; }
+
+/// Throws unless the shape is [..., N, N].
+void check_square(std::string_view op, const Shape& shape);
+inline Shape batch_of(const Shape& matrices) { return matrices.sub(0, matrices.rank() - 2); }
+
+/// cholesky raises, for which it must wait for the device; try_cholesky reports, and must not.
+enum class OnFailure : std::uint8_t { raise, report };
+
+/// CholeskyAttempt::failed_pivot, from the kernels' ratios as [..., N]. `rows`, unless it is unset,
+/// broadcasts to those and has the row of each among all the members' rows.
+Tensor failed_pivots(const Tensor& ratios, const Tensor& rows = {});
+/// Throws NotPositiveDefinite for the first of those. Waits for the device.
+void check_pivots(std::string_view op, const Tensor& ratios, const Tensor& rows = {});
+
+/// Checks b's shape against that of the matrices, and returns `solve(b)` in the shape that the
+/// caller expects. `solve` is given [N, K] for a single matrix, or else [..., N, K] with batch axes
+/// to which those of the matrices broadcast.
+Tensor solve_for_sides(std::string_view op, const Shape& matrices, const Tensor& b,
+                       FunctionRef<Tensor(const Tensor&)> solve);
+
+}  // namespace spool::detail

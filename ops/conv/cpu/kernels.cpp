@@ -1,0 +1,116 @@
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include <spool/core/cpu/backend.h>
+#include <spool/core/create.h>
+#include <spool/core/kernels.h>
+#include <spool/core/raw.h>
+#include <spool/core/threads.h>
+#include <spool/ops/conv/cpu/methods.h>
+
+namespace spool::detail::cpu {
+namespace {
+
+bool fits_onednn(const Convolution& conv, const ConvTensors& tensors) {
+  if (tensors.x.dtype() != DType::float32) return false;
+  const std::int64_t largest_image =
+      std::max(tensors.x.numel(), tensors.y.numel()) / conv.window.batch;
+  // Its kernels use 32-bit offsets, on channels that may be padded to 16.
+  if (std::max(largest_image, tensors.weight.numel()) >= std::int64_t{1} << 28) return false;
+  // It has only its slow reference code for windows that lie wholly in the padding.
+  return std::ranges::all_of(conv.window.axes, [](const WindowAxis& axis) {
+    return std::max(axis.before, axis.after) < axis.extent();
+  });
+}
+
+bool suits_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+  const std::int64_t patch = tensors.weight.numel() / conv.filters;
+  if (tensors.y.numel() * patch < (1 << 18)) return true;
+  if (conv.groups > 1) return false;
+  if (is_pointwise(conv.window)) return true;
+  // With few channels a patch costs little to unfold. That wins where oneDNN's vectors, which lie
+  // along the channels of the result, are mostly empty, or where reordering y is most of its work.
+  if (conv.window.channels >= 4) return false;
+  return pass == ConvPass::input_gradient || conv.filters < 8 ||
+         (conv.window.layout == Layout::channels_first && patch < 16);
+}
+
+/// oneDNN's AVX2 kernels leave much of the processor idle.
+bool suits_direct(ConvPass pass, const Convolution& conv) {
+  return fits_direct(pass, conv) && onednn_uses_avx2();
+}
+
+/// The transforms must be repaid: those of the images by many channels, and the weight's by many
+/// cells. Squares that overhang a narrow image waste too much.
+bool suits_winograd(const Convolution& conv, const ConvTensors& tensors) {
+  if (tensors.x.dtype() != DType::float32 || !fits_winograd(conv)) return false;
+  const auto& [depth, height, width] = conv.window.axes;
+  return std::min(conv.window.channels, conv.filters) >= 16 &&
+         std::min(height.output, width.output) >= 4 && tensors.y.numel() / conv.filters >= 192;
+}
+
+/// oneDNN adds the terms of a weight's gradient to one running sum, so its error grows with the
+/// number of cells. It is given a few images at a time, and the results are totalled in float64.
+void find_weight_with_onednn(const Convolution& conv, const ConvTensors& tensors) {
+  constexpr ConvPass pass = ConvPass::weight_gradient;
+  const std::int64_t batch = conv.window.batch;
+  const std::int64_t cells = tensors.y.numel() / conv.filters / batch;
+  if (cells > (1 << 18)) return convolve_by_im2col(pass, conv, tensors);
+  const std::int64_t images = std::max<std::int64_t>((1 << 15) / cells, 1) * thread_count();
+  if (batch <= images) return convolve_with_onednn(pass, conv, tensors);
+
+  const Tensor total = zeros_like(tensors.weight, {.dtype = DType::float64});
+  for (std::int64_t first = 0; first < batch; first += images) {
+    Convolution part = conv;
+    part.window.batch = std::min(images, batch - first);
+    convolve_with_onednn(pass, part,
+                         {narrow_view(tensors.x, 0, first, part.window.batch),
+                          tensors.weight,
+                          narrow_view(tensors.y, 0, first, part.window.batch),
+                          {}});
+    core_kernels().add(total, copy_of(tensors.weight, DType::float64, total.device()));
+  }
+  copy(tensors.weight, total);
+}
+
+void convolve_natively(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+  if (suits_winograd(conv, tensors) && convolve_by_winograd(pass, conv, tensors)) return;
+  if (!fits_onednn(conv, tensors) || suits_im2col(pass, conv, tensors)) {
+    convolve_by_im2col(pass, conv, tensors);
+  } else if (suits_direct(pass, conv)) {
+    convolve_directly(pass, conv, tensors);
+  } else if (pass == ConvPass::weight_gradient) {
+    find_weight_with_onednn(conv, tensors);
+  } else {
+    convolve_with_onednn(pass, conv, tensors);
+  }
+}
+
+struct CpuConv final : ConvKernels {
+  void convolve(ConvPass pass, const Convolution& conv, ConvTensors tensors) const override {
+    const Tensor result = tensors.result(pass);
+    const DType dtype = compute_dtype(result.dtype());
+    if (dtype != result.dtype()) {
+      for (Tensor* x : {&tensors.x, &tensors.weight, &tensors.y, &tensors.bias}) {
+        if (!x->defined()) continue;
+        *x = x->is(result) ? allocate(x->shape(), dtype, x->device()) : packed(*x, dtype);
+      }
+    }
+    // The methods add a bias only in the forward pass.
+    const Tensor bias =
+        pass == ConvPass::forward ? Tensor() : std::exchange(tensors.bias, Tensor());
+    convolve_natively(pass, conv, tensors);
+    if (bias.defined()) {
+      core_kernels().add(tensors.x,
+                         broadcast_view(view(bias, conv.bias_shape(pass)), conv.x_shape()));
+    }
+    if (dtype != result.dtype()) copy(result, tensors.result(pass));
+  }
+};
+
+}  // namespace
+
+const ConvKernels& conv_kernels() { return immortal<CpuConv>(); }
+
+}  // namespace spool::detail::cpu

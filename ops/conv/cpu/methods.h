@@ -1,0 +1,37 @@
+// The CPU's ways to convolve.
+#pragma once
+
+#include <spool/ops/conv/detail/kernels.h>
+
+namespace spool::detail::cpu {
+
+/// im2col: unfolds the input into a matrix of patches and multiplies that. For any float32 or
+/// float64 pass.
+void convolve_by_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
+
+/// For float32, and images and weights of under 2^31 bytes.
+void convolve_with_onednn(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
+
+/// Whether oneDNN runs its AVX2 kernels here.
+bool onednn_uses_avx2();
+
+/// Multiplies the patches without unfolding them. For the float32 passes that fit it.
+void convolve_directly(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
+bool fits_direct(ConvPass pass, const Convolution& conv);
+
+/// Winograd's method, which takes 16 multiplications for a square of four cells in place of 36. For
+/// the float32 problems that fit it. It returns false, leaving the result undefined, where it would
+/// be less accurate than direct sums (see winograd_accuracy.h), or if a value of the result is not
+/// finite: it subtracts neighbouring cells, and so cannot tell an infinity from a NaN.
+bool convolve_by_winograd(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
+bool fits_winograd(const Convolution& conv);
+
+/// Whether each output cell reads just the input cell at its own position.
+inline bool is_pointwise(const WindowGeometry& window) {
+  for (const WindowAxis& axis : window.axes) {
+    if (axis.kernel != 1 || axis.stride != 1 || axis.input != axis.output) return false;
+  }
+  return true;
+}
+
+}  // namespace spool::detail::cpu

@@ -1,0 +1,53 @@
+#include <spool/ops/conv/cpu/volumes.h>
+
+#include <cstdint>
+#include <utility>
+
+#include <spool/core/raw.h>
+
+namespace spool::detail::cpu {
+namespace {
+
+using std::int64_t;
+
+/// x or y as [batch, depth, height, width, channels].
+Tensor as_volumes(const Tensor& images, const WindowGeometry& window, int64_t WindowAxis::* size) {
+  const auto& [depth, height, width] = window.axes;
+  const int64_t channels =
+      images.numel() / (window.batch * depth.*size * height.*size * width.*size);
+  if (window.layout == Layout::channels_last) {
+    return view(images, {window.batch, depth.*size, height.*size, width.*size, channels});
+  }
+  return permuted_view(
+      view(images, {window.batch, channels, depth.*size, height.*size, width.*size}),
+      {0, 2, 3, 4, 1});
+}
+
+/// The window under which y, with the taps reversed, gives x.
+WindowGeometry reversed(WindowGeometry window) {
+  for (WindowAxis& axis : window.axes) {
+    std::swap(axis.input, axis.output);
+    axis.before = axis.extent() - 1 - axis.before;
+    axis.after = axis.output - 1 + axis.extent() - axis.input - axis.before;
+  }
+  return window;
+}
+
+}  // namespace
+
+Correlation as_correlation(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+  const WindowGeometry& window = conv.window;
+  const int64_t channels = window.channels;
+  const int64_t taps = tensors.weight.numel() / (conv.filters * channels);
+  const Tensor x = as_volumes(tensors.x, window, &WindowAxis::input);
+  const Tensor y = as_volumes(tensors.y, window, &WindowAxis::output);
+  if (pass == ConvPass::input_gradient) {
+    const Strides backward{-1, channels * taps, taps};
+    return {reversed(window), y,
+            view(tensors.weight, {taps, conv.filters, channels}, backward, taps - 1), x};
+  }
+  const Strides forward{1, taps, channels * taps};
+  return {window, x, view(tensors.weight, {taps, channels, conv.filters}, forward), y};
+}
+
+}  // namespace spool::detail::cpu

@@ -1,0 +1,253 @@
+// Convolution by Winograd's method. The output is cut into squares of 2 x 2. Once a block of them
+// is transformed, each of the 16 planes is one matrix product that sums over the channels.
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include <spool/core/cpu/gemm/methods.h>
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/layout.h>
+#include <spool/core/raw.h>
+#include <spool/core/threads.h>
+#include <spool/ops/conv/cpu/methods.h>
+#include <spool/ops/conv/cpu/volumes.h>
+#include <spool/ops/conv/cpu/winograd_accuracy.h>
+#include <spool/ops/conv/cpu/winograd_transforms.h>
+
+namespace spool::detail::cpu {
+namespace {
+
+using std::int64_t;
+using winograd::Cells;
+
+constexpr int planes = 16;
+
+/// A matrix for each plane.
+class Stack {
+ public:
+  /// The gap keeps the planes of a row out of each other's cache sets.
+  Stack(int64_t rows, int64_t columns)
+      : columns_(columns),
+        pitch_((ceil_div(rows * columns, 16) | 1) * 16),
+        storage_(allocate({planes, pitch_}, DType::float32, Device::cpu())),
+        data_(storage_.data<float>()) {}
+
+  float* plane(int index) const { return data_ + index * pitch_; }
+  winograd::Planes row(int64_t index) const { return {data_ + index * columns_, pitch_}; }
+
+ private:
+  int64_t columns_;
+  int64_t pitch_;
+  Tensor storage_;
+  float* data_;
+};
+
+/// Finds the squares in contiguous images, [batch, 1, height, width, channels]. All cells beyond
+/// their edges are one spare cell, which starts as zeros.
+class Squares {
+ public:
+  /// The first square starts `top` rows and `left` columns outside the image.
+  Squares(const Tensor& images, const WindowGeometry& window, int64_t top = 0, int64_t left = 0)
+      : data_(images.data<float>()),
+        height_(images.shape()[2]),
+        width_(images.shape()[3]),
+        down_(ceil_div(window.axes[1].output, 2)),
+        across_(ceil_div(window.axes[2].output, 2)),
+        top_(top),
+        left_(left),
+        spare_(images.shape()[4]) {}
+
+  /// Calls `body(i, cells)` for `count` squares, with i counting from 0 at the square `first`.
+  template <int Side, class Body>
+  void for_each(int64_t first, int64_t count, const Body& body) {
+    int64_t column = first % across_;
+    int64_t row = first / across_ % down_;
+    int64_t image = first / across_ / down_;
+    for (int64_t i = 0; i < count; ++i) {
+      body(i, cells_at<Side>(image, 2 * row - top_, 2 * column - left_));
+      if (++column < across_) continue;
+      column = 0;
+      if (++row < down_) continue;
+      row = 0;
+      ++image;
+    }
+  }
+
+ private:
+  template <int Side>
+  Cells<Side> cells_at(int64_t image, int64_t top, int64_t left) {
+    const int64_t channels = std::ssize(spare_);
+    Cells<Side> cells;
+    auto cell = cells.begin();
+    for (int64_t y = top; y < top + Side; ++y) {
+      for (int64_t x = left; x < left + Side; ++x) {
+        const bool is_inside = y >= 0 && y < height_ && x >= 0 && x < width_;
+        *cell++ =
+            is_inside ? data_ + ((image * height_ + y) * width_ + x) * channels : spare_.data();
+      }
+    }
+    return cells;
+  }
+
+  float* data_;
+  int64_t height_;
+  int64_t width_;
+  int64_t down_;
+  int64_t across_;
+  int64_t top_;
+  int64_t left_;
+  std::vector<float> spare_;
+};
+
+/// Its passes return whether the result is finite.
+class Winograd {
+ public:
+  /// The tensors must be contiguous.
+  explicit Winograd(Correlation job)
+      : job_(std::move(job)),
+        channels_(job_.weight.shape()[1]),
+        filters_(job_.weight.shape()[2]),
+        squares_(job_.window.batch * ceil_div(job_.window.axes[1].output, 2) *
+                 ceil_div(job_.window.axes[2].output, 2)) {}
+
+  bool find_output(const float* bias) const {
+    const Stack weights(channels_, filters_);
+    parallel_for(channels_, planes * filters_, [&](int64_t begin, int64_t end) {
+      for (int64_t c = begin; c < end; ++c)
+        transforms_.from_taps(weights.row(c), taps(c), filters_);
+    });
+    std::atomic<bool> is_finite = true;
+    parallel_for(squares_, cost_of_square(), [&](int64_t begin, int64_t end) {
+      const Stack products(block, filters_);
+      Squares output(job_.output, job_.window);
+      for_each_block(begin, end, [&](int64_t first, int64_t count, const Stack& inputs) {
+        for (int i = 0; i < planes; ++i) {
+          tiled_gemm(Gemm<float>{count,
+                                 filters_,
+                                 channels_,
+                                 {inputs.plane(i), channels_},
+                                 {weights.plane(i), filters_},
+                                 products.plane(i),
+                                 filters_});
+        }
+        output.for_each<2>(first, count, [&](int64_t i, const Cells<2>& cells) {
+          if (!transforms_.to_results(cells, products.row(i), bias, filters_)) is_finite = false;
+        });
+      });
+    });
+    return is_finite;
+  }
+
+  bool find_weight() const {
+    const int64_t parts = std::min<int64_t>(ceil_div(squares_, block), thread_count());
+    std::vector<Stack> sums;
+    while (std::ssize(sums) < parts) sums.emplace_back(channels_, filters_);
+    parallel_for(parts, squares_ / parts * cost_of_square(), [&](int64_t begin, int64_t end) {
+      for (int64_t part = begin; part < end; ++part) {
+        sum_squares(sums[part], squares_ * part / parts, squares_ * (part + 1) / parts);
+      }
+    });
+    std::atomic<bool> is_finite = true;
+    parallel_for(channels_, parts * planes * filters_, [&](int64_t begin, int64_t end) {
+      for (int64_t part = 1; part < parts; ++part) {
+        for (int i = 0; i < planes; ++i) {
+          float* const total = sums[0].plane(i);
+          const float* const term = sums[part].plane(i);
+          for (int64_t j = begin * filters_; j < end * filters_; ++j) total[j] += term[j];
+        }
+      }
+      for (int64_t c = begin; c < end; ++c) {
+        if (!transforms_.to_taps(taps(c), sums[0].row(c), filters_)) is_finite = false;
+      }
+    });
+    return is_finite;
+  }
+
+ private:
+  /// This many squares at a time stay in the second-level cache, and repay reading the weights.
+  static constexpr int64_t block = 96;
+
+  int64_t cost_of_square() const { return planes * channels_ * filters_ / products_per_operation; }
+
+  Cells<3> taps(int64_t channel) const {
+    Cells<3> cells;
+    for (int64_t tap = 0; tap < std::ssize(cells); ++tap) {
+      cells[tap] = job_.weight.data<float>() + (tap * channels_ + channel) * filters_;
+    }
+    return cells;
+  }
+
+  /// Calls `body(first, count, transformed inputs)` on blocks that cover the squares [begin, end).
+  void for_each_block(int64_t begin, int64_t end,
+                      FunctionRef<void(int64_t, int64_t, const Stack&)> body) const {
+    const Stack inputs(block, channels_);
+    Squares input(job_.input, job_.window, job_.window.axes[1].before, job_.window.axes[2].before);
+    for (int64_t first = begin; first < end; first += block) {
+      const int64_t count = std::min(block, end - first);
+      input.for_each<4>(first, count, [&](int64_t i, const Cells<4>& cells) {
+        transforms_.from_inputs(inputs.row(i), cells, channels_);
+      });
+      body(first, count, inputs);
+    }
+  }
+
+  /// The transformed weight's gradient from the squares [begin, end).
+  void sum_squares(const Stack& sums, int64_t begin, int64_t end) const {
+    const Stack results(block, filters_);
+    Squares output(job_.output, job_.window);
+    for_each_block(begin, end, [&](int64_t first, int64_t count, const Stack& inputs) {
+      output.for_each<2>(first, count, [&](int64_t i, const Cells<2>& cells) {
+        transforms_.from_results(results.row(i), cells, filters_);
+      });
+      for (int i = 0; i < planes; ++i) {
+        tiled_gemm(Gemm<float>{channels_,
+                               filters_,
+                               count,
+                               {inputs.plane(i), channels_, Transform::transpose},
+                               {results.plane(i), filters_},
+                               sums.plane(i),
+                               filters_,
+                               first == begin ? nullptr : sums.plane(i),
+                               filters_});
+      }
+    });
+  }
+
+  Correlation job_;
+  winograd::Transforms transforms_ = winograd::transforms();
+  int64_t channels_;
+  int64_t filters_;
+  int64_t squares_;
+};
+
+}  // namespace
+
+bool fits_winograd(const Convolution& conv) {
+  const auto fits = [](const WindowAxis& axis) {
+    return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1;
+  };
+  return conv.groups == 1 && conv.window.rank == 2 && fits(conv.window.axes[1]) &&
+         fits(conv.window.axes[2]) && conv.window.channels % winograd::channel_unit == 0 &&
+         conv.filters % winograd::channel_unit == 0;
+}
+
+bool convolve_by_winograd(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+  Correlation job = as_correlation(pass, conv, tensors);
+  const bool finds_weight = pass == ConvPass::weight_gradient;
+  Tensor& result = finds_weight ? job.weight : job.output;
+  const Tensor target = result;
+  if (!result.is_contiguous()) result = allocate(result.shape(), result);
+  job.weight = packed(job.weight);
+  if (!finds_weight && !winograd::is_harmless(job.weight)) return false;
+  job.input = packed(job.input);
+  job.output = packed(job.output);
+  const Winograd method(job);
+  const float* const bias = tensors.bias.defined() ? tensors.bias.data<float>() : nullptr;
+  if (!(finds_weight ? method.find_weight() : method.find_output(bias))) return false;
+  if (finds_weight && !winograd::repair_small_taps(job)) return false;
+  if (!result.is(target)) copy(target, result);
+  return true;
+}
+
+}  // namespace spool::detail::cpu

@@ -1,0 +1,45 @@
+// Checking the arguments that the ops of this family share, and reading them to the host.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <spool/core/tensor.h>
+#include <spool/ops/ctc/detail/targets.h>
+
+namespace spool::detail {
+
+/// `x` is an integer tensor on the CPU or on the device of `data`.
+void check_host_readable(const char* op, const char* name, const Tensor& x, const char* data_name,
+                         const Tensor& data);
+
+/// One length in [0, limit] for each of `batch` samples, that describe `data`.
+std::vector<std::int64_t> read_lengths(const char* op, const char* name, const Tensor& lengths,
+                                       const char* data_name, const Tensor& data,
+                                       std::int64_t batch, std::int64_t limit);
+
+/// An unrecorded view of a [T, B, C] or [B, T, C] tensor as the first.
+Tensor time_first(const Tensor& x, bool time_major);
+/// x, or a copy of it if its last axis has gaps.
+Tensor with_adjacent_classes(const Tensor& x);
+
+struct CheckedFrames {
+  Tensor scores;  ///< The time_first view of the logits.
+  std::vector<std::int64_t> lengths;
+  std::int64_t blank;  ///< Counted from the front.
+};
+
+CheckedFrames check_frames(const char* op, const Tensor& logits, const Tensor& logit_lengths,
+                           std::int64_t blank, bool time_major);
+
+/// Unrecorded, in the compute dtype and with adjacent classes.
+Tensor log_probabilities(const CheckedFrames& frames, bool from_logits);
+
+/// Boolean [T, B] on the device of the scores: whether each frame is within its sample's length.
+Tensor used_frames(const CheckedFrames& frames);
+
+/// The result is on the CPU.
+CtcTargets check_targets(const char* op, const CheckedFrames& frames, const Tensor& labels,
+                         const Tensor& label_lengths);
+
+}  // namespace spool::detail

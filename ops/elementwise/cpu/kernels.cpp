@@ -1,0 +1,315 @@
+// Feeds the row kernels. An operand that is not already a run of the compute type is gathered, a
+// block at a time, into a buffer that stays in the first-level cache.
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <numeric>
+
+#include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/layout.h>
+#include <spool/core/raw.h>
+#include <spool/core/small_vector.h>
+#include <spool/ops/elementwise/cpu/rows.h>
+
+namespace spool::detail::cpu {
+namespace {
+
+constexpr std::int64_t block_bytes = 4096;
+/// Shorter rows are gathered together, which costs less than calling a kernel for each.
+constexpr std::int64_t long_row = 512;
+
+/// Whether a row kernel can read x just as it lies.
+bool is_direct(const Tensor* x, DType compute, const Tensor& out) {
+  return x != nullptr && x->is_contiguous() && x->dtype() == compute && x->numel() == out.numel();
+}
+
+/// Whether x is a large transposed view. A copy moves that in squares, whereas a Reader would take
+/// one element from each cache line.
+bool is_transposed(const Tensor* x) {
+  if (x == nullptr || x->is_contiguous() || x->numel() < block_bytes) return false;
+  if (x->shape().back() < 16 || x->strides().back() < 16) return false;
+  return std::ranges::count(x->strides(), 1) > 0 && std::ranges::count(x->strides(), 0) == 0;
+}
+
+/// Whether every tensor has that shape and those strides.
+bool have_layout(const Operands& in, const Shape& shape, const Strides& strides) {
+  for (int i = 0; i < in.size(); ++i) {
+    const Tensor* x = in[i].tensor();
+    if (x != nullptr && (x->shape() != shape || x->strides() != strides)) return false;
+  }
+  return true;
+}
+
+/// From the axis with the longest stride to that with the shortest, and then those of size 1.
+Shape axes_by_stride(const Tensor& x) {
+  Shape axes = Shape::filled(x.rank(), 0);
+  std::iota(axes.begin(), axes.end(), 0);
+  std::ranges::sort(axes, std::greater(), [&](std::int64_t axis) {
+    return x.shape()[axis] == 1 ? 0 : std::abs(x.strides()[axis]);
+  });
+  return axes;
+}
+
+/// Hands out an operand's elements in the order of the output's, from `begin` to `end`.
+class Reader {
+ public:
+  Reader(const RowTable& table, const Operand& operand, DType dtype, const Tensor& out,
+         std::int64_t begin, std::int64_t end)
+      : capacity_(block_bytes / size_of(compute_dtype(dtype))) {
+    const Tensor* x = operand.tensor();
+    if (x == nullptr) {
+      hold(table, operand.scalar(), compute_dtype(dtype), std::min(end - begin, capacity_));
+      return;
+    }
+    gather_ = table.gather(x->dtype(), dtype);
+    widen_ = table.widen[static_cast<int>(x->dtype())];
+    element_bytes_ = size_of(x->dtype());
+    value_bytes_ = size_of(compute_dtype(dtype));
+    row_ = static_cast<const std::byte*>(x->raw_data());
+    if (x->is_contiguous() && x->numel() == out.numel()) {
+      columns_ = out.numel();
+      column_ = begin;
+    } else {
+      seek(*x, out.shape(), begin);
+    }
+    const bool is_long = columns_ >= long_row || outer_.empty();
+    if (is_long && stride_ == 0) {
+      access_ = Access::repeated;
+    } else if (is_long && stride_ == 1 && x->dtype() == compute_dtype(dtype)) {
+      access_ = Access::in_place;
+    } else {
+      access_ = Access::gathered;
+    }
+  }
+
+  /// The most that the next read may ask for.
+  std::int64_t available() const {
+    switch (access_) {
+      case Access::in_place: return columns_ - column_;
+      case Access::repeated: return std::min(columns_ - column_, capacity_);
+      default: return capacity_;
+    }
+  }
+
+  /// The next `count` values, which last until the next read.
+  const void* read(std::int64_t count) {
+    switch (access_) {
+      case Access::number: break;
+      case Access::in_place: {
+        const void* values = position();
+        advance(1, count);
+        return values;
+      }
+      case Access::repeated:
+        if (row_ != repeated_ || count > repeats_) {
+          gather_(buffer_, row_, 1, 0, count, 0);
+          repeated_ = row_;
+          repeats_ = count;
+        }
+        advance(1, count);
+        break;
+      case Access::gathered: gather(count); break;
+    }
+    return buffer_;
+  }
+
+ private:
+  enum class Access : std::uint8_t { number, in_place, repeated, gathered };
+
+  void hold(const RowTable& table, const Scalar& number, DType compute, std::int64_t count) {
+    dispatch<AllTypes>(compute, [&]<class T>() {
+      const T value = scalar_as<T>(number);
+      table.gather(compute, compute)(buffer_, &value, 1, 0, count, 0);
+    });
+  }
+
+  void seek(const Tensor& x, const Shape& shape, std::int64_t element) {
+    outer_ = shape;
+    outer_strides_ = broadcast_strides(x.shape(), x.strides(), shape);
+    coalesce(outer_, {&outer_strides_, 1});
+    columns_ = outer_.back();
+    stride_ = outer_strides_.back();
+    outer_.erase(outer_.rank() - 1);
+    index_ = Shape::filled(outer_.rank(), 0);
+    if (element == 0) return;
+    column_ = element % columns_;
+    element /= columns_;
+    for (std::int64_t axis = outer_.rank() - 1; axis >= 0; --axis) {
+      index_[axis] = element % outer_[axis];
+      element /= outer_[axis];
+      row_ += index_[axis] * outer_strides_[axis] * element_bytes_;
+    }
+  }
+
+  const std::byte* position() const { return row_ + column_ * stride_ * element_bytes_; }
+
+  /// Passes part of one row, or several whole rows that are neighbours along the innermost of the
+  /// outer axes.
+  void advance(std::int64_t rows, std::int64_t columns) {
+    column_ += columns;
+    if (column_ < columns_) return;
+    column_ = 0;
+    for (std::int64_t axis = outer_.rank() - 1; axis >= 0; --axis, rows = 1) {
+      const bool wraps = index_[axis] + rows == outer_[axis];
+      const std::int64_t steps = wraps ? -index_[axis] : rows;
+      index_[axis] += steps;
+      row_ += steps * outer_strides_[axis] * element_bytes_;
+      if (!wraps) return;
+    }
+  }
+
+  void gather(std::int64_t count) {
+    for (std::byte* to = buffer_; count > 0;) {
+      const std::int64_t columns = std::min(count, columns_ - column_);
+      std::int64_t rows = 1;
+      std::int64_t row_stride = 0;
+      if (columns == columns_ && !outer_.empty()) {
+        rows = std::min(count / columns, outer_.back() - index_.back());
+        row_stride = outer_strides_[outer_.rank() - 1];
+      }
+      gather_rows(to, rows, row_stride, columns);
+      advance(rows, columns);
+      to += rows * columns * value_bytes_;
+      count -= rows * columns;
+    }
+  }
+
+  void gather_rows(std::byte* to, std::int64_t rows, std::int64_t row_stride,
+                   std::int64_t columns) const {
+    const std::int64_t row_bytes = columns * value_bytes_;
+    if (rows > 1 && row_stride == 0) {  // Such as a bias: one row, and then copies that double.
+      gather_rows(to, 1, 0, columns);
+      for (std::int64_t done = 1; done < rows; done *= 2) {
+        std::memcpy(to + done * row_bytes, to, std::min(done, rows - done) * row_bytes);
+      }
+    } else if (rows == 1 && stride_ == 1 && widen_ != nullptr) {
+      widen_(to, position(), nullptr, nullptr, columns);
+    } else {
+      gather_(to, position(), rows, row_stride, columns, stride_);
+    }
+  }
+
+  alignas(64) std::byte buffer_[block_bytes];
+  std::int64_t capacity_;
+  Access access_ = Access::number;
+  GatherKernel gather_ = nullptr;
+  RowKernel widen_ = nullptr;
+  std::int64_t element_bytes_ = 0;
+  std::int64_t value_bytes_ = 0;
+
+  // The operand as rows along its last axis, once axes are merged, and the place reached in it.
+  Shape outer_;
+  Strides outer_strides_;
+  Shape index_;
+  const std::byte* row_ = nullptr;
+  std::int64_t columns_ = 0;
+  std::int64_t stride_ = 1;
+  std::int64_t column_ = 0;
+
+  // The element of which the buffer holds copies, and how many.
+  const std::byte* repeated_ = nullptr;
+  std::int64_t repeats_ = 0;
+};
+
+class Kernels final : public ElementwiseKernels {
+ public:
+  Kernels() {
+    add_portable_rows(table_);
+    add_simd_rows(table_);
+  }
+
+  void map(Function function, DType dtype, const Tensor& out, const Operands& in) const override {
+    const Row& row = table_.at(function, dtype);
+    const void* direct[Operands::most] = {};
+    bool is_simple = out.numel() * row.cost <= work_per_thread && dtype == compute_dtype(dtype);
+    for (int i = 0; i < in.size() && is_simple; ++i) {
+      is_simple = is_direct(in[i].tensor(), dtype, out);
+      if (is_simple) direct[i] = in[i].tensor()->raw_data();
+    }
+    if (is_simple) return row.kernel(out.raw_data(), direct[0], direct[1], direct[2], out.numel());
+
+    for (int i = 0; i < in.size(); ++i) {
+      const Tensor* x = in[i].tensor();
+      if (!is_transposed(x)) continue;
+      if (have_layout(in, out.shape(), x->strides())) {
+        return map_in_order_of(*x, function, dtype, out, in);
+      }
+      return map_with_copy_of(i, function, dtype, out, in);
+    }
+
+    // Threads meet at multiples of 64 elements, so that no two write one cache line.
+    constexpr std::int64_t group = 64;
+    parallel_for(ceil_div(out.numel(), group), group * row.cost, [&](auto begin, auto end) {
+      map_range(row.kernel, dtype, out, in, begin * group, std::min(end * group, out.numel()));
+    });
+  }
+
+ private:
+  /// Maps the operands `at(i)` in place of `in[i]`.
+  void map_others(Function function, DType dtype, const Tensor& out, const Operands& in,
+                  FunctionRef<Operand(int)> at) const {
+    if (in.size() == 1) return map(function, dtype, out, {at(0)});
+    if (in.size() == 2) return map(function, dtype, out, {at(0), at(1)});
+    map(function, dtype, out, {at(0), at(1), at(2)});
+  }
+
+  [[gnu::noinline]] void map_with_copy_of(int index, Function function, DType dtype,
+                                          const Tensor& out, const Operands& in) const {
+    const Tensor copy = copy_of(*in[index].tensor());
+    map_others(function, dtype, out, in, [&](int i) { return i == index ? Operand(copy) : in[i]; });
+  }
+
+  /// Computes slabs in the order in which `lead` lies, and transposes each while it is in the
+  /// cache.
+  [[gnu::noinline]] void map_in_order_of(const Tensor& lead, Function function, DType dtype,
+                                         const Tensor& out, const Operands& in) const {
+    const Shape axes = axes_by_stride(lead);
+    const Tensor turned = permuted_view(out, axes);
+    const std::int64_t height = turned.shape()[0];
+    const std::int64_t layer = out.numel() / height;
+    const std::int64_t slab = 16 * ceil_div(1024, layer);
+    parallel_for(height, layer * table_.at(function, dtype).cost, [&](auto begin, auto end) {
+      for (std::int64_t first = begin; first < end; first += slab) {
+        const std::int64_t count = std::min(slab, end - first);
+        const Tensor target = narrow_view(turned, 0, first, count);
+        const Tensor results = allocate(target.shape(), out);
+        Tensor parts[Operands::most];
+        map_others(function, dtype, results, in, [&](int i) {
+          if (in[i].tensor() == nullptr) return in[i];
+          parts[i] = narrow_view(permuted_view(*in[i].tensor(), axes), 0, first, count);
+          return Operand(parts[i]);
+        });
+        copy(target, results);
+      }
+    });
+  }
+
+  [[gnu::noinline]] void map_range(RowKernel kernel, DType dtype, const Tensor& out,
+                                   const Operands& in, std::int64_t begin, std::int64_t end) const {
+    SmallVector<Reader, Operands::most> readers;
+    for (int i = 0; i < in.size(); ++i) readers.emplace_back(table_, in[i], dtype, out, begin, end);
+    const RowKernel narrow = table_.narrow[static_cast<int>(out.dtype())];
+    alignas(64) std::byte wide[block_bytes];  // The 16-bit readers keep each step within this.
+    while (begin < end) {
+      std::int64_t count = end - begin;
+      for (const Reader& reader : readers) count = std::min(count, reader.available());
+      const void* values[Operands::most] = {};
+      for (int i = 0; i < in.size(); ++i) values[i] = readers[i].read(count);
+      void* to = static_cast<std::byte*>(out.raw_data()) + begin * size_of(out.dtype());
+      kernel(narrow != nullptr ? wide : to, values[0], values[1], values[2], count);
+      if (narrow != nullptr) narrow(to, wide, nullptr, nullptr, count);
+      begin += count;
+    }
+  }
+
+  RowTable table_;
+};
+
+}  // namespace
+
+const ElementwiseKernels& elementwise_kernels() { return immortal<Kernels>(); }
+
+}  // namespace spool::detail::cpu

@@ -1,0 +1,191 @@
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <mutex>
+
+#include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/crowded_rows.h>
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/dispatch.h>
+#include <spool/ops/index/cpu/order.h>
+#include <spool/ops/index/detail/kernels.h>
+
+namespace spool::detail::cpu {
+namespace {
+
+IndexSurvey survey_range(const std::int64_t* indices, std::int64_t begin, std::int64_t end,
+                         const IndexRule rule) {
+  if (!rule.can_ignore) {
+    // This has no branch and vectorises. The top bit is set by any index outside [0, limit).
+    std::uint64_t signs = 0;
+    for (std::int64_t i = begin; i < end; ++i) {
+      const auto index = static_cast<std::uint64_t>(indices[i]);
+      signs |= index | (static_cast<std::uint64_t>(rule.limit) - 1 - index);
+    }
+    if (signs >> 63 == 0) return {IndexSurvey::none, 0};
+  }
+  std::int64_t ignored = 0;
+  for (std::int64_t i = begin; i < end; ++i) {
+    if (rule.ignores(indices[i])) {
+      ++ignored;
+    } else if (!rule.contains(indices[i])) {
+      return {i, ignored};
+    }
+  }
+  return {IndexSurvey::none, ignored};
+}
+
+/// Calls `body(row, table's first row, position among count)` for each row of the values.
+template <class Body>
+void for_each_row(const Lookup& lookup, std::int64_t row_cost, const Body& shared_body) {
+  const std::int64_t count = lookup.count;
+  parallel_for(lookup.outer * count, row_cost, [&](std::int64_t begin, std::int64_t end) {
+    const Body body = shared_body;  // A copy, which the compiler knows that no store changes.
+    for (std::int64_t outer = begin / count; outer * count < end; ++outer) {
+      const std::int64_t first = outer * count;
+      const std::int64_t stop = std::min(count, end - first);
+      const std::int64_t table_row = outer * lookup.size;
+      for (std::int64_t k = std::max<std::int64_t>(begin - first, 0); k < stop; ++k) {
+        body(first + k, table_row, k);
+      }
+    }
+  });
+}
+
+template <class T>
+void take_as(T* values, const T* table, const std::int64_t* indices, const Lookup& lookup) {
+  const std::int64_t inner = lookup.inner;
+  if (inner == 1) {
+    const bool per_element = lookup.per_element;
+    for_each_row(lookup, 2, [=](std::int64_t row, std::int64_t first, std::int64_t k) {
+      values[row] = table[first + indices[per_element ? row : k]];
+    });
+  } else if (lookup.per_element) {
+    for_each_row(lookup, 2 * inner, [=](std::int64_t row, std::int64_t first, std::int64_t /*k*/) {
+      for (std::int64_t i = 0; i < inner; ++i) {
+        values[row * inner + i] = table[(first + indices[row * inner + i]) * inner + i];
+      }
+    });
+  } else {
+    for_each_row(lookup, inner + 8, [=](std::int64_t row, std::int64_t first, std::int64_t k) {
+      std::memcpy(values + row * inner, table + (first + indices[k]) * inner, inner * sizeof(T));
+    });
+  }
+}
+
+/// Adds to one matrix of a single-precision table, if any of its sums is long.
+template <class T>
+bool try_add_long_sums(T* matrix, const T* values, const std::int64_t* indices,
+                       const Lookup& lookup) {
+  if (!is_single_precision(dtype_of<T>) || lookup.count <= longest_serial_sum) return false;
+  const std::int64_t parts = ComplexNumber<T> ? 2 : 1;
+  auto* const out = reinterpret_cast<float*>(matrix);
+  const auto* const terms = reinterpret_cast<const float*>(values);
+  const std::int64_t inner = lookup.inner;
+  if (!lookup.per_element || inner == 1) {
+    return try_add_crowded_rows(out, lookup.size, inner * parts, terms, lookup.count,
+                                [=](std::int64_t k) { return indices[k]; });
+  }
+  return try_add_crowded_rows(out, lookup.size * inner, parts, terms, lookup.count * inner,
+                              [=](std::int64_t k) { return indices[k] * inner + k % inner; });
+}
+
+/// Threads take whole matrices of the table, so that they never add to the same element.
+template <class T>
+void add_as(T* table, const T* values, const std::int64_t* indices, const Lookup& lookup) {
+  parallel_for(
+      lookup.outer, lookup.count * lookup.inner, [=](std::int64_t begin, std::int64_t end) {
+        const auto [outers, size, count, inner, per_element] = lookup;
+        for (std::int64_t outer = begin; outer < end; ++outer) {
+          T* matrix = table + outer * size * inner;
+          const std::int64_t* own = indices + (per_element ? outer * count * inner : 0);
+          if (try_add_long_sums(matrix, values + outer * count * inner, own, lookup)) continue;
+          if (inner == 1) {
+            for (std::int64_t k = 0; k < count; ++k) matrix[own[k]] += values[outer * count + k];
+            continue;
+          }
+          for (std::int64_t k = 0; k < count; ++k) {
+            const std::int64_t start = (outer * count + k) * inner;
+            for (std::int64_t i = 0; i < inner; ++i) {
+              matrix[indices[per_element ? start + i : k] * inner + i] += values[start + i];
+            }
+          }
+        }
+      });
+}
+
+template <class T>
+void blend_as(T* values, const T* table, const Blend& map, const Lookup& lookup) {
+  const auto* const starts = map.starts.data<std::int64_t>();
+  const auto* const sources = map.sources.data<std::int64_t>();
+  const T* const weights = map.weights.data<T>();
+  const std::int64_t inner = lookup.inner;
+  const std::int64_t terms = map.sources.numel() / lookup.count + 1;
+  if (inner == 1) {
+    for_each_row(lookup, 2 * terms, [=](std::int64_t row, std::int64_t first, std::int64_t k) {
+      T sum = 0;
+      for (auto j = starts[k]; j < starts[k + 1]; ++j)
+        sum += weights[j] * table[first + sources[j]];
+      values[row] = sum;
+    });
+    return;
+  }
+  for_each_row(lookup, inner * terms, [=](std::int64_t row, std::int64_t first, std::int64_t k) {
+    T* const sums = values + row * inner;
+    std::fill_n(sums, inner, 0);
+    for (auto j = starts[k]; j < starts[k + 1]; ++j) {
+      const T weight = weights[j];
+      const T* const source = table + (first + sources[j]) * inner;
+#pragma omp simd
+      for (std::int64_t i = 0; i < inner; ++i) sums[i] += weight * source[i];
+    }
+  });
+}
+
+struct CpuIndex final : IndexKernels {
+  IndexSurvey survey(const Tensor& indices, const IndexRule& rule) const override {
+    IndexSurvey found{IndexSurvey::none, 0};
+    std::mutex mutex;
+    parallel_for(indices.numel(), 1, [&](std::int64_t begin, std::int64_t end) {
+      const IndexSurvey part = survey_range(indices.data<std::int64_t>(), begin, end, rule);
+      const std::lock_guard lock(mutex);
+      found = merged(found, part);
+    });
+    return found;
+  }
+
+  void take(const Tensor& values, const Tensor& table, const Tensor& indices,
+            const Lookup& lookup) const override {
+    dispatch_size(table.dtype(), [&]<class T>() {
+      take_as(static_cast<T*>(values.raw_data()), static_cast<const T*>(table.raw_data()),
+              indices.data<std::int64_t>(), lookup);
+    });
+  }
+
+  void add(const Tensor& table, const Tensor& values, const Tensor& indices,
+           const Lookup& lookup) const override {
+    // Unsigned sums have the same bits, and may wrap.
+    const DType dtype = table.dtype() == DType::int64 ? DType::uint64 : table.dtype();
+    dispatch<Join<NativeFloats, Complexes, Types<std::uint64_t>>>(dtype, [&]<class T>() {
+      add_as(static_cast<T*>(table.raw_data()), static_cast<const T*>(values.raw_data()),
+             indices.data<std::int64_t>(), lookup);
+    });
+  }
+
+  void blend(const Tensor& values, const Tensor& table, const Blend& map,
+             const Lookup& lookup) const override {
+    dispatch<NativeFloats>(table.dtype(), [&]<class T>() {
+      blend_as(values.data<T>(), table.data<T>(), map, lookup);
+    });
+  }
+
+  void order(const Tensor& positions, const Tensor& x, bool descending) const override {
+    order_rows(positions, x, descending);
+  }
+};
+
+}  // namespace
+
+const IndexKernels& index_kernels() { return immortal<CpuIndex>(); }
+
+}  // namespace spool::detail::cpu

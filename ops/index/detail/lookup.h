@@ -1,0 +1,34 @@
+// Checking indices, and using them once checked. Derivatives and the losses come in here, so that
+// no index is checked twice.
+#pragma once
+
+#include <cstdint>
+
+#include <spool/core/tensor.h>
+#include <spool/ops/index/detail/kernels.h>
+
+namespace spool::detail {
+
+struct CheckedIndices {
+  Tensor indices;        ///< Contiguous int64.
+  std::int64_t ignored;  ///< How many equal the rule's ignore_index.
+};
+
+/// Throws for the first of the integer `indices` that breaks the rule, calling it a `noun`.
+CheckedIndices check_indices(const char* op, const char* noun, const Tensor& indices,
+                             const IndexRule& rule);
+
+/// The position of the element that comes `flat`-th in row-major order.
+Shape position_of(std::int64_t flat, const Shape& shape);
+
+/// gather for checked `indices`.
+Tensor gather_checked(const char* op, const Tensor& table, const Tensor& indices,
+                      std::int64_t axis = 0);
+/// Its adjoint on axis 0, for `indices` of one axis: `rows` rows of zeros, with `values` added.
+Tensor spread_checked(const char* op, const Tensor& values, const Tensor& indices,
+                      std::int64_t rows);
+
+/// take_along_axis for checked `indices` that have x's sizes off the axis.
+Tensor take_checked(const char* op, const Tensor& x, const Tensor& indices, std::int64_t axis);
+
+}  // namespace spool::detail

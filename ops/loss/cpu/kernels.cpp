@@ -1,0 +1,327 @@
+#include <spool/core/cpu/simd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/dispatch.h>
+#include <spool/ops/loss/detail/kernels.h>
+
+#define HWY_TARGET_INCLUDE "spool/ops/loss/cpu/kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include <spool/core/cpu/simd_math-inl.h>
+#include <spool/core/cpu/simd_slices-inl.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace spool::detail::HWY_NAMESPACE {
+namespace {
+
+using namespace lanes;
+using std::int64_t;
+
+constexpr int64_t logarithm_cost = 8;
+
+template <class T>
+struct Loops {
+  using D = hn::ScalableTag<T>;
+  using V = hn::Vec<D>;
+  using Problem = ClassificationArrays<T>;
+
+  static HWY_INLINE V load(const T* from, int64_t count) { return load_first(D(), from, count); }
+  static HWY_INLINE void store(V values, T* to, int64_t count) {
+    store_first(values, D(), to, count);
+  }
+  static HWY_INLINE V all(double value) { return hn::Set(D(), static_cast<T>(value)); }
+
+  /// sum(exp(x - peak)) - 1 for each slice of the group. The terms that are 1 are summed apart.
+  template <class Group>
+  static HWY_INLINE V excess_of(const Group& group, const T* x, V peak) {
+    const auto [small, ones] =
+        group
+            .sums([&](int64_t at, int64_t count) HWY_ATTR {
+              const V shifted = hn::Sub(load(x + at, count), peak);
+              const auto is_peak = hn::Eq(shifted, all(0));
+              return Sums<T, 2>{hn::IfThenZeroElse(is_peak, simd::exp(D(), shifted)),
+                                hn::IfThenElseZero(is_peak, all(1))};
+            })
+            .each;
+    return hn::Add(small, hn::Sub(ones, all(1)));
+  }
+
+  static void softmax(T* y, const T* x, const AxisSplit& split) {
+    for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
+      const V peak = group.max(x + start);
+      const V total = sum<T>(group, [&](int64_t at, int64_t count) HWY_ATTR {
+        const V term = simd::exp(D(), hn::Sub(load(x + start + at, count), peak));
+        store(term, y + start + at, count);
+        return term;
+      });
+      const V scale = hn::Div(all(1), total);
+      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
+        store(hn::Mul(load(y + start + at, count), scale), y + start + at, count);
+      });
+    });
+  }
+
+  static void log_softmax(T* y, const T* x, const AxisSplit& split) {
+    for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
+      const V peak = group.max(x + start);
+      const V logarithm = simd::log1p(D(), excess_of(group, x + start, peak));
+      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
+        store(hn::Sub(hn::Sub(load(x + start + at, count), peak), logarithm), y + start + at,
+              count);
+      });
+    });
+  }
+
+  static void softmax_backward(T* dx, const T* dy, const T* y, const AxisSplit& split) {
+    for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
+      const V limit = all(dominance(Softmax::plain));
+      const auto sums = group.sums([&](int64_t at, int64_t count) HWY_ATTR {
+        const V incoming = load(dy + start + at, count);
+        const V output = load(y + start + at, count);
+        const V minor = hn::IfThenZeroElse(hn::Gt(output, limit), output);
+        return Sums<T, 3>{hn::Mul(incoming, output), hn::Mul(incoming, minor), minor};
+      });
+      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
+        const auto& [total, minor_total, minor_mass] = sums.each;
+        const V incoming = load(dy + start + at, count);
+        const V output = load(y + start + at, count);
+        const V centered =
+            hn::IfThenElse(hn::Gt(output, limit), hn::MulSub(incoming, minor_mass, minor_total),
+                           hn::Sub(incoming, total));
+        store(hn::Mul(output, centered), dx + start + at, count);
+      });
+    });
+  }
+
+  static void log_softmax_backward(T* dx, const T* dy, const T* y, const AxisSplit& split) {
+    for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
+      const V limit = all(dominance(Softmax::log));
+      const auto sums = group.sums([&](int64_t at, int64_t count) HWY_ATTR {
+        const V incoming = load(dy + start + at, count);
+        return Sums<T, 2>{incoming,
+                          hn::IfThenZeroElse(hn::Gt(load(y + start + at, count), limit), incoming)};
+      });
+      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
+        const auto& [total, minor_total] = sums.each;
+        const V output = load(y + start + at, count);
+        const auto is_dominant = hn::Gt(output, limit);
+        // So near 0, the fraction of the exponential is expm1.
+        const V probability = hn::IfThenElse(is_dominant, simd::exp_parts(D(), output).fraction,
+                                             simd::exp(D(), output));
+        const V incoming =
+            hn::IfThenElse(is_dominant, hn::Neg(minor_total), load(dy + start + at, count));
+        store(hn::NegMulAdd(probability, total, incoming), dx + start + at, count);
+      });
+    });
+  }
+
+  static void cross_entropy(T* losses, const Problem& p, const AxisSplit& split) {
+    for_each_group<T>(split, [=](auto group, int64_t start, int64_t slice) HWY_ATTR {
+      const T* x = p.logits + start;
+      const V peak = group.max(x);
+      group.store_each(peak, p.peaks + slice);
+      group.store_each(excess_of(group, x, peak), p.excesses + slice);
+      V loss = all(0);
+      if (p.class_share != 0) {
+        const V gaps = sum<T>(group, [&](int64_t at, int64_t count)
+                                         HWY_ATTR { return hn::Sub(peak, load(x + at, count)); });
+        loss = hn::Mul(gaps, all(p.class_share));
+      }
+      group.store_each(loss, losses + slice);
+      for (int64_t i = 0; i < group.slices; ++i) {
+        const int64_t target = p.targets[slice + i];
+        if (target == p.ignore_index) {
+          losses[slice + i] = p.excesses[slice + i] = 0;
+        } else if (p.target_share != 0) {
+          losses[slice + i] += p.target_share * (p.peaks[slice + i] - x[target * group.stride + i]);
+        }
+      }
+    });
+    // Apart, so that short slices share a vector for their logarithms.
+    const int64_t slices = split.outer * split.inner;
+    for_each_vector(slices, logarithm_cost, [=](int64_t at, int64_t count) HWY_ATTR {
+      const V logarithm = simd::log1p(D(), load(p.excesses + at, count));
+      store(hn::Add(load(losses + at, count), logarithm), losses + at, count);
+    });
+  }
+
+  static void cross_entropy_backward(T* dx, const LossGradient& gradient, const Problem& p,
+                                     const AxisSplit& split) {
+    const T* incoming = gradient.values.data<T>();
+    const bool is_shared = gradient.values.numel() == 1;
+    const auto scale = static_cast<T>(gradient.scale);
+    for_each_group<T>(split, [=](auto group, int64_t start, int64_t slice) HWY_ATTR {
+      const V peak = group.load_each(p.peaks + slice);
+      const V normalizer = hn::Div(all(1), hn::Add(all(1), group.load_each(p.excesses + slice)));
+      const V factor =
+          hn::Mul(is_shared ? all(*incoming) : group.load_each(incoming + slice), all(scale));
+      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
+        const V shifted = hn::Sub(load(p.logits + start + at, count), peak);
+        const V error = hn::MulSub(simd::exp(D(), shifted), normalizer, all(p.class_share));
+        store(hn::Mul(error, factor), dx + start + at, count);
+      });
+      for (int64_t i = 0; i < group.slices; ++i) {
+        T* out = dx + start + i;
+        const int64_t target = p.targets[slice + i];
+        const T own_factor = incoming[is_shared ? 0 : slice + i] * scale;
+        if (target == p.ignore_index) {
+          for (int64_t row = 0; row < group.size; ++row) out[row * group.stride] = 0;
+        } else if (p.logits[start + i + target * group.stride] == p.peaks[slice + i]) {
+          out[target * group.stride] = p.slope_at_peak(p.excesses[slice + i]) * own_factor;
+        } else {
+          out[target * group.stride] -= p.target_share * own_factor;
+        }
+      }
+    });
+  }
+
+  /// Selects, unlike Max, keep a NaN on every target.
+  static HWY_INLINE V at_least(V x, double least) {
+    return hn::IfThenElse(hn::Lt(x, all(least)), all(least), x);
+  }
+
+  static HWY_INLINE V pointwise_loss(PointwiseLoss kind, V x, V target) {
+    if (kind == PointwiseLoss::squared_error) {
+      return hn::Mul(hn::Sub(x, target), hn::Sub(x, target));
+    }
+    if (kind == PointwiseLoss::surprise) {
+      const auto is_impossible = hn::Eq(x, all(-std::numeric_limits<double>::infinity()));
+      return hn::IfThenZeroElse(hn::And(is_impossible, hn::Eq(target, all(0))),
+                                hn::NegMulAdd(target, x, all(0)));
+    }
+    if (kind == PointwiseLoss::binary) {
+      const V yes = at_least(simd::log(D(), x), least_log_probability);
+      const V no = at_least(simd::log1p(D(), hn::Neg(x)), least_log_probability);
+      return hn::NegMulAdd(target, yes, hn::Mul(hn::Sub(target, all(1)), no));
+    }
+    // `wrong` is the share of the target that the sign of x goes against.
+    const V wrong = hn::IfThenElse(hn::Lt(x, all(0)), target, hn::Sub(all(1), target));
+    const V size = hn::Abs(x);
+    return hn::Add(hn::IfThenZeroElse(hn::Eq(wrong, all(0)), hn::Mul(wrong, size)),
+                   simd::log1p(D(), simd::exp(D(), hn::Neg(size))));
+  }
+
+  static HWY_INLINE V pointwise_slope(PointwiseLoss kind, V x, V target,
+                                      const CertainVariance& certain) {
+    if (kind == PointwiseLoss::squared_error) return hn::Mul(all(2), hn::Sub(x, target));
+    if (kind == PointwiseLoss::surprise) return hn::Neg(target);
+    if (kind == PointwiseLoss::binary_with_logits) {
+      const V tail = simd::sigmoid(D(), hn::Neg(hn::Abs(x)));
+      return hn::IfThenElse(hn::Lt(x, all(0)), hn::Sub(tail, target),
+                            hn::Sub(hn::Sub(all(1), target), tail));
+    }
+    V variance = at_least(hn::Mul(x, hn::Sub(all(1), x)), std::numeric_limits<T>::min());
+    variance = hn::IfThenElse(hn::Eq(x, all(0)), all(certain.at_zero), variance);
+    variance = hn::IfThenElse(hn::Eq(x, all(1)), all(certain.at_one), variance);
+    return hn::Div(hn::Sub(x, target), variance);
+  }
+
+  static int64_t cost_of(PointwiseLoss kind) {
+    const bool is_cheap = kind == PointwiseLoss::squared_error || kind == PointwiseLoss::surprise;
+    return is_cheap ? 1 : logarithm_cost;
+  }
+
+  /// Calls `body(offset, count)` for each vector of `size` elements, in parallel.
+  template <class Body>
+  static void for_each_vector(int64_t size, int64_t cost, const Body& body) {
+    constexpr int64_t width = count_of<D>;
+    parallel_for(ceil_div(size, width), width * cost,
+                 [&](int64_t begin, int64_t end) HWY_ATTR HWY_FLATTEN {
+                   Row<T>{size}.for_each(Body(body), begin * width, std::min(end * width, size));
+                 });
+  }
+
+  static void pointwise(PointwiseLoss kind, T* losses, const T* x, const T* targets, int64_t size) {
+    for_each_vector(size, cost_of(kind), [=](int64_t at, int64_t count) HWY_ATTR {
+      store(pointwise_loss(kind, load(x + at, count), load(targets + at, count)), losses + at,
+            count);
+    });
+  }
+
+  static void pointwise_backward(PointwiseLoss kind, T* dx, const LossGradient& gradient,
+                                 const T* x, const T* targets, int64_t size,
+                                 CertainVariance certain) {
+    const T* incoming = gradient.values.data<T>();
+    const bool is_shared = gradient.values.numel() == 1;
+    const auto scale = static_cast<T>(gradient.scale);
+    for_each_vector(size, cost_of(kind), [=](int64_t at, int64_t count) HWY_ATTR {
+      const V factor = hn::Mul(is_shared ? all(*incoming) : load(incoming + at, count), all(scale));
+      const V slope =
+          pointwise_slope(kind, load(x + at, count), load(targets + at, count), certain);
+      store(hn::Mul(slope, factor), dx + at, count);
+    });
+  }
+};
+
+struct CpuLoss final : LossKernels {
+  bool reads_half_precision() const override { return false; }
+
+  void softmax(Softmax kind, const Tensor& y, const Tensor& x,
+               const AxisSplit& split) const override {
+    dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
+      const auto loop = kind == Softmax::log ? Loops<T>::log_softmax : Loops<T>::softmax;
+      loop(y.data<T>(), x.data<T>(), split);
+    });
+  }
+
+  void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y,
+                        const AxisSplit& split) const override {
+    dispatch<NativeFloats>(y.dtype(), [&]<class T>() {
+      const auto loop =
+          kind == Softmax::log ? Loops<T>::log_softmax_backward : Loops<T>::softmax_backward;
+      loop(dx.data<T>(), dy.data<T>(), y.data<T>(), split);
+    });
+  }
+
+  void cross_entropy(const Tensor& losses, const Classification& problem) const override {
+    dispatch<NativeFloats>(losses.dtype(), [&]<class T>() {
+      Loops<T>::cross_entropy(losses.data<T>(), ClassificationArrays<T>(problem), problem.split);
+    });
+  }
+
+  void cross_entropy_backward(const Tensor& dx, const LossGradient& gradient,
+                              const Classification& problem) const override {
+    dispatch<NativeFloats>(dx.dtype(), [&]<class T>() {
+      Loops<T>::cross_entropy_backward(dx.data<T>(), gradient, ClassificationArrays<T>(problem),
+                                       problem.split);
+    });
+  }
+
+  void pointwise(PointwiseLoss kind, const Tensor& losses, const Tensor& x,
+                 const Tensor& targets) const override {
+    dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
+      Loops<T>::pointwise(kind, losses.data<T>(), x.data<T>(), targets.data<T>(), x.numel());
+    });
+  }
+
+  void pointwise_backward(PointwiseLoss kind, const Tensor& dx, const LossGradient& gradient,
+                          const Tensor& x, const Tensor& targets,
+                          const CertainVariance& certain) const override {
+    dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
+      Loops<T>::pointwise_backward(kind, dx.data<T>(), gradient, x.data<T>(), targets.data<T>(),
+                                   x.numel(), certain);
+    });
+  }
+};
+
+const LossKernels* best_loss_kernels() { return &immortal<CpuLoss>(); }
+
+}  // namespace
+}  // namespace spool::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace spool::detail {
+
+HWY_EXPORT(best_loss_kernels);
+
+const LossKernels& cpu::loss_kernels() { return *HWY_DYNAMIC_DISPATCH(best_loss_kernels)(); }
+
+}  // namespace spool::detail
+#endif

@@ -1,0 +1,80 @@
+#include <algorithm>
+#include <utility>
+
+#include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/copy_loops.h>
+#include <spool/core/cpu/gemm/gemm.h>
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/dispatch.h>
+#include <spool/core/raw.h>
+#include <spool/core/threads.h>
+#include <spool/ops/matmul/detail/kernels.h>
+#include <spool/ops/recurrent/detail/kernels.h>
+
+namespace spool::detail::cpu {
+namespace {
+
+template <class T>
+void multiply_batch(T* out, const BatchedProduct& p, const T* bias) {
+  const auto multiply_members = [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t member = begin; member < end; ++member) {
+      const auto input = [&](const Factor& x) {
+        return GemmInput<T>{static_cast<const T*>(x.data) + member * x.batch_stride, x.pitch,
+                            x.transform};
+      };
+      gemm<T>({p.m, p.n, p.k, input(p.a), input(p.b), out + member * p.m * p.n, p.n, bias, 0});
+    }
+  };
+  // Whole members are the cheapest unit to share out, unless too few to keep the threads level.
+  constexpr std::int64_t call_cost = 64;
+  const std::int64_t cost = call_cost + p.m * p.n * p.k / products_per_operation;
+  const bool is_large = p.batch > 1 && cost > 16 * work_per_thread;
+  const std::int64_t shared = is_large ? p.batch - p.batch % thread_count() : p.batch;
+  parallel_for(shared, cost, multiply_members);
+  multiply_members(shared, p.batch);
+}
+
+/// Converts the 16-bit matrices of `x`, which are [rows, columns] once transformed, to float32,
+/// and points `x` at the returned copy.
+Tensor widen(Factor& x, DType dtype, std::int64_t batch, std::int64_t rows, std::int64_t columns) {
+  if (x.transform != Transform::none) std::swap(rows, columns);
+  if (x.batch_stride == 0) batch = 1;
+  Tensor wide = allocate({batch, rows, columns}, DType::float32, Device::cpu());
+  dispatch<Types<Float16, BFloat16>>(dtype, [&]<class T>() {
+    parallel_for(batch * rows, columns, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i) {
+        const T* row =
+            static_cast<const T*>(x.data) + i / rows * x.batch_stride + i % rows * x.pitch;
+        convert_run(wide.data<float>() + i * columns, row, columns);
+      }
+    });
+  });
+  x = {wide.raw_data(), columns, batch == 1 ? 0 : rows * columns, x.transform};
+  return wide;
+}
+
+struct CpuMatmul final : MatmulKernels {
+  void multiply(const Tensor& out, const BatchedProduct& product,
+                const Tensor& bias) const override {
+    if (compute_dtype(out.dtype()) != out.dtype()) return multiply_widened(out, product, bias);
+    dispatch<Join<NativeFloats, Complexes>>(out.dtype(), [&]<class T>() {
+      multiply_batch(out.data<T>(), product, bias.defined() ? bias.data<T>() : nullptr);
+    });
+  }
+
+  const RecurrentKernels& recurrent() const override { return recurrent_kernels(); }
+
+  void multiply_widened(const Tensor& out, BatchedProduct p, const Tensor& bias) const {
+    const Tensor a = widen(p.a, out.dtype(), p.batch, p.m, p.k);
+    const Tensor b = widen(p.b, out.dtype(), p.batch, p.k, p.n);
+    const Tensor sums = allocate(out.shape(), a);
+    multiply(sums, p, bias.defined() ? packed(bias, DType::float32) : bias);
+    copy(out, sums);
+  }
+};
+
+}  // namespace
+
+const MatmulKernels& matmul_kernels() { return immortal<CpuMatmul>(); }
+
+}  // namespace spool::detail::cpu

@@ -1,0 +1,217 @@
+#include <algorithm>
+#include <cstdint>
+#include <numeric>
+
+#include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/dispatch.h>
+#include <spool/core/raw.h>
+#include <spool/core/threads.h>
+#include <spool/ops/norm/cpu/loops.h>
+
+namespace spool::detail::cpu {
+namespace {
+
+template <class T>
+Tensor scratch(std::int64_t count) {
+  return allocate({count}, dtype_of<T>, Device::cpu());
+}
+
+/// Shares out the rows, and gives each thread `count` zeroed sums to add to. Returns their totals.
+template <class T>
+Tensor sum_in_parts(const Rows<T>& in, std::int64_t count,
+                    FunctionRef<void(std::int64_t, std::int64_t, double*)> add_rows) {
+  const std::int64_t most = std::min<std::int64_t>(in.rows, thread_count());
+  const std::int64_t parts =
+      std::clamp<std::int64_t>(in.rows * in.width / work_per_thread, 1, most);
+  // The gap keeps the threads, and their prefetchers, off each other's cache lines.
+  const std::int64_t pitch = ceil_div(count, 8) * 8 + (parts > 1 ? 512 : 0);
+  Tensor all = scratch<double>(parts * pitch);
+  auto* const total = all.data<double>();
+  parallel_for(parts, work_per_thread, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t part = begin; part < end; ++part) {
+      std::fill_n(total + part * pitch, count, 0);
+      add_rows(in.rows * part / parts, in.rows * (part + 1) / parts, total + part * pitch);
+    }
+  });
+  for (std::int64_t part = 1; part < parts; ++part) {
+    for (std::int64_t i = 0; i < count; ++i) total[i] += total[part * pitch + i];
+  }
+  return all;
+}
+
+/// The two passes of batch_norm over a tensor seen as a matrix. Where a channel's elements come in
+/// long runs, each run is a row. Otherwise a row holds all the channels, and each column belongs
+/// to one. Those rows or columns of a channel that have sums of their own are its slots.
+template <class T>
+class Channels {
+ public:
+  explicit Channels(const AxisSplit& split)
+      : count_(split.size), by_rows_(split.inner >= 32), run_(by_rows_ ? 1 : split.inner) {
+    width_ = by_rows_ ? split.inner : split.size * split.inner;
+    // Several short rows make one that is a whole number of vectors.
+    if (!by_rows_ && width_ < 128) width_ *= std::gcd(split.outer, 16 / std::gcd(width_, 16));
+    rows_ = split.outer * split.size * split.inner / width_;
+    slots_ = by_rows_ ? count_ : width_;
+    maps_ = scratch<T>(4 * slots_);
+  }
+
+  /// Sums each channel about `pivot(channel)`, and maps it by `settle(channel, sums)`.
+  template <class Pivot, class Settle>
+  void measure(const T* x, const T* grad, const Pivot& pivot, const Settle& settle) {
+    const Tensor pivot_storage = scratch<double>(slots_);
+    auto* const pivots = pivot_storage.data<double>();
+    for (std::int64_t channel = 0; channel < count_; ++channel) {
+      for_each_slot(channel, [&](std::int64_t slot) { pivots[slot] = pivot(channel); });
+    }
+    const Rows<T> in{x, grad, rows_, width_};
+    const Tensor totals =
+        sum_in_parts(in, 2 * slots_, [&](std::int64_t begin, std::int64_t end, double* sums) {
+          if (by_rows_) return loops_.sum_rows(in.part(begin, end), begin, count_, pivots, sums);
+          loops_.sum_columns(in.part(begin, end), pivots, sums);
+        });
+    const auto* const total = totals.data<double>();
+    set_maps([&](std::int64_t channel) {
+      Sums sums{0, 0};
+      for_each_slot(channel, [&](std::int64_t slot) {
+        sums = sums + Sums{total[slot], total[slots_ + slot]};
+      });
+      return settle(channel, sums);
+    });
+  }
+
+  template <class MapOf>
+  void set_maps(const MapOf& map_of) {
+    T* const maps = maps_.data<T>();
+    for (std::int64_t channel = 0; channel < count_; ++channel) {
+      const Affine<T> map = map_of(channel);
+      if (by_rows_) {
+        data_or_null<Affine<T>>(maps_)[channel] = map;
+        continue;
+      }
+      for_each_slot(channel, [&](std::int64_t slot) {
+        maps[slot] = map.center;
+        maps[slots_ + slot] = map.scale;
+        maps[2 * slots_ + slot] = map.shift;
+        maps[3 * slots_ + slot] = map.grad_scale;
+      });
+    }
+  }
+
+  void map(const T* x, const T* grad, T* out) const {
+    parallel_for(rows_, width_, [&](std::int64_t begin, std::int64_t end) {
+      const Rows<T> in = Rows<T>{x, grad, rows_, width_}.part(begin, end);
+      if (!by_rows_) return loops_.map_columns(in, maps_.data<T>(), out + begin * width_);
+      loops_.map_rows(in, begin, count_, data_or_null<Affine<T>>(maps_), out + begin * width_);
+    });
+  }
+
+ private:
+  template <class Visit>
+  void for_each_slot(std::int64_t channel, const Visit& visit) const {
+    for (std::int64_t first = channel * run_; first < slots_; first += count_ * run_) {
+      for (std::int64_t slot = first; slot < first + run_; ++slot) visit(slot);
+    }
+  }
+
+  NormLoops<T> loops_ = norm_loops<T>();
+  std::int64_t count_;
+  bool by_rows_;
+  std::int64_t run_;  ///< How many neighbouring slots belong to one channel.
+  std::int64_t width_;
+  std::int64_t rows_;
+  std::int64_t slots_;
+  Tensor maps_;
+};
+
+/// Calls `kernel<T>(x, grad, out)` with the elements of the three, of which the last two may be
+/// unset. The 16-bit floats go through copies in float32.
+template <class Kernel>
+void run_natively(const Tensor& x, const Tensor& grad, const Tensor& out, const Kernel& kernel) {
+  const DType dtype = compute_dtype(x.dtype());
+  const Tensor wide_x = packed(x, dtype);
+  const Tensor wide_grad = grad.defined() ? packed(grad, dtype) : grad;
+  const bool converts_out = out.defined() && out.dtype() != dtype;
+  const Tensor wide_out = converts_out ? allocate(out.shape(), wide_x) : out;
+  dispatch<NativeFloats>(dtype, [&]<class T>() {
+    kernel(data_or_null<const T>(wide_x), data_or_null<const T>(wide_grad),
+           data_or_null<T>(wide_out));
+  });
+  if (converts_out) copy(out, wide_out);
+}
+
+struct CpuNorm final : NormKernels {
+  void batch_norm(const AxisSplit& split, bool from_batch, const NormForward& pass,
+                  const RunningStatistics& running) const override {
+    run_natively(pass.x, {}, pass.y, [&]<class T>(const T* x, const T* no_grad, T* y) {
+      const ChannelForward<T> forward(split, pass, running);
+      Channels<T> channels(split);
+      if (from_batch) {
+        const auto pivot = [&](std::int64_t channel) { return x[channel * split.inner]; };
+        channels.measure(x, no_grad, pivot, [&](std::int64_t channel, Sums sums) {
+          return forward.from_batch(channel, sums, pivot(channel));
+        });
+      } else {
+        channels.set_maps([&](std::int64_t channel) { return forward.from_running(channel); });
+      }
+      channels.map(x, no_grad, y);
+    });
+  }
+
+  void batch_norm_backward(const AxisSplit& split, bool from_batch,
+                           const NormBackward& pass) const override {
+    run_natively(
+        pass.x, pass.y_grad, pass.x_grad, [&]<class T>(const T* x, const T* grad, T* x_grad) {
+          const ChannelBackward<T> backward(split, from_batch, pass);
+          Channels<T> channels(split);
+          if (backward.needs_sums()) {
+            channels.measure(
+                x, grad, [&](std::int64_t channel) { return backward.pivot(channel); }, backward);
+          } else {
+            channels.set_maps([&](std::int64_t channel) { return backward(channel, {0, 0}); });
+          }
+          if (x_grad != nullptr)
+            channels.map(from_batch ? x : grad, from_batch ? grad : nullptr, x_grad);
+        });
+  }
+
+  void layer_norm(std::int64_t size, bool centers, const NormForward& pass) const override {
+    run_natively(pass.x, {}, pass.y, [&]<class T>(const T* x, const T* no_grad, T* y) {
+      const Rows<T> in{x, no_grad, pass.x.numel() / size, size};
+      parallel_for(in.rows, size + row_cost, [&](std::int64_t begin, std::int64_t end) {
+        norm_loops<T>().layer_norm(
+            in.part(begin, end), centers, data_or_null<T>(pass.weight), data_or_null<T>(pass.bias),
+            pass.eps, data_or_null<Statistics>(pass.statistics) + begin, y + begin * size);
+      });
+    });
+  }
+
+  void layer_norm_backward(std::int64_t size, bool centers,
+                           const NormBackward& pass) const override {
+    run_natively(
+        pass.x, pass.y_grad, pass.x_grad, [&]<class T>(const T* x, const T* grad, T* x_grad) {
+          const Rows<T> in{x, grad, pass.x.numel() / size, size};
+          const bool has_sums = pass.weight_grad.defined() || pass.bias_grad.defined();
+          const auto add_rows = [&](std::int64_t begin, std::int64_t end, double* sums) {
+            norm_loops<T>().layer_norm_backward(
+                in.part(begin, end), centers, data_or_null<T>(pass.weight),
+                data_or_null<Statistics>(pass.statistics) + begin, has_sums ? sums : nullptr,
+                x_grad == nullptr ? x_grad : x_grad + begin * size);
+          };
+          const Tensor totals = sum_in_parts(in, has_sums ? 2 * size : 0, add_rows);
+          const auto* const total = totals.data<double>();
+          if (pass.bias_grad.defined()) std::copy_n(total, size, pass.bias_grad.data<T>());
+          if (pass.weight_grad.defined())
+            std::copy_n(total + size, size, pass.weight_grad.data<T>());
+        });
+  }
+
+  /// Of a row's square root and divisions, in simple operations.
+  static constexpr std::int64_t row_cost = 32;
+};
+
+}  // namespace
+
+const NormKernels& norm_kernels() { return immortal<CpuNorm>(); }
+
+}  // namespace spool::detail::cpu

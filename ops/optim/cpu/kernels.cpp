@@ -1,0 +1,197 @@
+#include <spool/core/cpu/simd.h>
+
+#include <algorithm>
+#include <limits>
+#include <memory_resource>
+#include <unordered_map>
+
+#include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/dispatch.h>
+#include <spool/core/kernels.h>
+#include <spool/ops/optim/detail/kernels.h>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "spool/ops/optim/cpu/kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace spool::detail::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <class Real>
+struct Arrays {
+  Real* values;
+  const Real* gradient;
+  Real* first;
+  Real* second;
+};
+
+/// The average of a dead unit's gradient decays to a subnormal number and sticks there, which
+/// makes every later step many times slower on some processors.
+template <class D, class V>
+HWY_INLINE V flush_subnormal(D d, V x) {
+  const V least = hn::Set(d, std::numeric_limits<hn::TFromD<D>>::min());
+  return hn::IfThenZeroElse(hn::Lt(hn::Abs(x), least), x);
+}
+
+template <class D, class Real>
+HWY_INLINE void update_lanes(D d, const SgdStep<Real>& step, const Arrays<Real>& arrays,
+                             std::int64_t i) {
+  const auto w = hn::LoadU(d, arrays.values + i);
+  auto g = hn::LoadU(d, arrays.gradient + i);
+  if (step.decay != 0) g = hn::MulAdd(hn::Set(d, step.decay), w, g);
+  if (arrays.first != nullptr) {
+    const auto momentum = hn::Set(d, step.momentum);
+    const auto b = hn::MulAdd(momentum, hn::LoadU(d, arrays.first + i), g);
+    hn::StoreU(flush_subnormal(d, b), d, arrays.first + i);
+    g = step.nesterov ? hn::MulAdd(momentum, b, g) : b;
+  }
+  hn::StoreU(hn::NegMulAdd(hn::Set(d, step.rate), g, w), d, arrays.values + i);
+}
+
+template <class D, class Real>
+HWY_INLINE void update_lanes(D d, const AdamStep<Real>& step, const Arrays<Real>& arrays,
+                             std::int64_t i) {
+  const auto w = hn::LoadU(d, arrays.values + i);
+  auto g = hn::LoadU(d, arrays.gradient + i);
+  auto m = hn::LoadU(d, arrays.first + i);
+  auto v = hn::LoadU(d, arrays.second + i);
+  if (step.decay != 0) g = hn::MulAdd(hn::Set(d, step.decay), w, g);
+  m = flush_subnormal(d, hn::MulAdd(hn::Set(d, step.gain1), hn::Sub(g, m), m));
+  v = hn::MulAdd(hn::Mul(hn::Set(d, step.gain2), g), g, hn::Mul(hn::Set(d, step.beta2), v));
+  const auto size = hn::MulAdd(hn::Set(d, step.root_scale), hn::Sqrt(v), hn::Set(d, step.eps));
+  const auto shrunk = hn::Mul(hn::Set(d, step.shrink), w);
+  hn::StoreU(m, d, arrays.first + i);
+  hn::StoreU(v, d, arrays.second + i);
+  hn::StoreU(hn::NegMulAdd(hn::Set(d, step.rate), hn::Div(m, size), shrunk), d, arrays.values + i);
+}
+
+/// The arguments come by value so that the stores cannot be taken to change them.
+template <class Step, class Real>
+void update_run(const Step step, const Arrays<Real> arrays, std::int64_t count) {
+  const hn::ScalableTag<Real> d;
+  const std::int64_t lanes = hn::Lanes(d);
+  std::int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) update_lanes(d, step, arrays, i);
+  for (; i < count; ++i) update_lanes(hn::CappedTag<Real, 1>(), step, arrays, i);
+}
+
+/// Updates the elements [begin, end) of one parameter. Their gradient starts `shift` further on.
+template <class T, class Step>
+void update_range(const Step& step, const ParameterUpdate& update, std::int64_t begin,
+                  std::int64_t end, std::int64_t shift = 0) {
+  using Real = Compute<T>;
+  T* const values = static_cast<T*>(update.values);
+  const T* const gradient = static_cast<const T*>(update.gradient);
+  const auto average = [&](int which, std::int64_t offset) {
+    Real* const start = static_cast<Real*>(update.averages[which]);
+    return start != nullptr ? start + offset : nullptr;
+  };
+  if constexpr (!HalfPrecision<T>) {
+    update_run(
+        step,
+        Arrays<T>{values + begin, gradient + (begin + shift), average(0, begin), average(1, begin)},
+        end - begin);
+  } else {
+    constexpr std::int64_t tile = 512;
+    float wide_gradient[tile];
+    for (std::int64_t at = begin; at < end; at += tile) {
+      const std::int64_t count = std::min(tile, end - at);
+      float* const master = update.master + at;
+      for (std::int64_t i = 0; i < count; ++i) master[i] = refreshed(master[i], values[at + i]);
+      std::copy_n(gradient + (at + shift), count, wide_gradient);
+      update_run(step, Arrays<float>{master, wide_gradient, average(0, at), average(1, at)}, count);
+      for (std::int64_t i = 0; i < count; ++i) values[at + i] = T(master[i]);
+    }
+  }
+}
+
+/// Updates the elements [begin, end) of all the parameters laid end to end.
+template <class Rule>
+void update_share(const Updates& updates, const Rule& rule, std::int64_t begin, std::int64_t end) {
+  dispatch<Floats>(updates.dtype, [&]<class T>() {
+    StepCache<Compute<T>, Rule> steps(rule);
+    std::int64_t start = 0;
+    for (const ParameterUpdate& update : updates.parameters) {
+      const std::int64_t first = std::max<std::int64_t>(begin - start, 0);
+      const std::int64_t last = std::min(end - start, update.count);
+      if (first < last) update_range<T>(steps.at(update.step), update, first, last);
+      start += update.count;
+    }
+  });
+}
+
+/// Applies the entries [begin, end) of a row-sparse gradient.
+template <class Rule>
+void update_rows(DType dtype, const RowUpdate& update, const Rule& rule, std::int64_t begin,
+                 std::int64_t end) {
+  dispatch<Floats>(dtype, [&]<class T>() {
+    const auto step = rule.template at<Compute<T>>(update.arrays.step);
+    for (std::int64_t i = begin; i < end; ++i) {
+      if (update.firsts[i] != i) continue;
+      const std::int64_t start = update.rows[i] * update.width;
+      update_range<T>(step, update.arrays, start, start + update.width, i * update.width - start);
+    }
+  });
+}
+
+/// An element takes about `cost` simple operations.
+template <class Rule>
+void update_all(const Updates& updates, const Rule& rule, std::int64_t cost) {
+  std::int64_t count = 0;
+  for (const ParameterUpdate& update : updates.parameters) count += update.count;
+  parallel_for(count, cost, [&](std::int64_t begin, std::int64_t end) {
+    update_share(updates, rule, begin, end);
+  });
+  for (const RowUpdate& update : updates.by_rows) {
+    parallel_for(update.arrays.count / update.width, cost * update.width,
+                 [&](std::int64_t begin, std::int64_t end) {
+                   update_rows(updates.dtype, update, rule, begin, end);
+                 });
+  }
+}
+
+void step_sgd(const Updates& updates, const SgdRule& rule) { update_all(updates, rule, 1); }
+
+void step_adam(const Updates& updates, const AdamRule& rule) { update_all(updates, rule, 2); }
+
+}  // namespace
+}  // namespace spool::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace spool::detail {
+namespace {
+
+HWY_EXPORT(step_sgd);
+HWY_EXPORT(step_adam);
+
+struct CpuOptim final : OptimKernels {
+  void sgd(const Updates& updates, const SgdRule& rule) const override {
+    HWY_DYNAMIC_DISPATCH(step_sgd)(updates, rule);
+  }
+  void adam(const Updates& updates, const AdamRule& rule) const override {
+    HWY_DYNAMIC_DISPATCH(step_adam)(updates, rule);
+  }
+  void find_firsts(const Tensor& firsts, const Tensor& rows,
+                   std::int64_t /*row_count*/) const override {
+    std::int64_t* const out = firsts.data<std::int64_t>();
+    const std::int64_t* const row = rows.data<std::int64_t>();
+    std::pmr::monotonic_buffer_resource arena;
+    std::pmr::unordered_map<std::int64_t, std::int64_t> first_of(rows.numel(), &arena);
+    for (std::int64_t i = 0; i < rows.numel(); ++i) {
+      out[i] = first_of.try_emplace(row[i], i).first->second;
+    }
+  }
+};
+
+}  // namespace
+
+const OptimKernels& cpu::optim_kernels() { return immortal<CpuOptim>(); }
+
+}  // namespace spool::detail
+#endif

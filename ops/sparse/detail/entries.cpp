@@ -1,0 +1,198 @@
+#include <spool/ops/sparse/detail/entries.h>
+
+#include <spool/autograd/record.h>
+#include <spool/core/check.h>
+#include <spool/core/raw.h>
+#include <spool/ops/concat/concat.h>
+#include <spool/ops/elementwise/arithmetic.h>
+#include <spool/ops/index/detail/kernels.h>
+#include <spool/ops/reduce/reduce.h>
+#include <spool/ops/shape/shape.h>
+
+namespace spool::detail {
+namespace {
+
+std::int64_t block_size(const Tensor& values, std::int64_t copies) {
+  return copies == 0 ? 0 : values.numel() / copies;
+}
+
+Tensor take(const Tensor& values, const Tensor& positions, std::int64_t copies) {
+  Tensor y = allocate({copies * positions.numel()}, values);
+  if (y.numel() > 0) {
+    const Lookup lookup{copies, block_size(values, copies), positions.numel(), 1, false};
+    backend(y.device()).index.take(y, packed(values), positions, lookup);
+  }
+  return y;
+}
+
+Tensor for_all_members(const Tensor& x, const CsrPattern& pattern) {
+  const Shape shape{pattern.members(), x.size(-1)};
+  return reshape(x.numel() == shape.numel() ? x : broadcast_to(x, shape), {shape.numel()});
+}
+
+}  // namespace
+
+Tensor pick(const Tensor& values, const Tensor& positions, std::int64_t copies) {
+  Tensor y = take(values, positions, copies);
+  if (is_recorded(values)) {
+    record("pick", {values}, y,
+           [positions, copies, size = block_size(values, copies)](Backward& tape) {
+             tape.set(0, place(tape.grad(), positions, size, copies));
+           });
+  }
+  return y;
+}
+
+Tensor place(const Tensor& values, const Tensor& positions, std::int64_t size,
+             std::int64_t copies) {
+  Tensor y = allocate({copies * size}, values);
+  if (positions.numel() < size) fill(y, 0);
+  if (values.numel() > 0) {
+    sparse_kernels(y.device())
+        .put(view(y, {copies, size}), view(packed(values), {copies, positions.numel()}), positions);
+  }
+  if (is_recorded(values)) {
+    record("place", {values}, y, [positions, copies](Backward& tape) {
+      tape.set(0, pick(tape.grad(), positions, copies));
+    });
+  }
+  return y;
+}
+
+Segments Grouping::segments(std::int64_t copies) const {
+  return {copies, groups(), group_of.numel(), offsets.data<std::int64_t>(),
+          order.defined() ? order.data<std::int64_t>() : nullptr};
+}
+
+Grouping by_row(const Structure& structure) {
+  return {structure.offsets, Tensor(), stacked_rows(structure)};
+}
+
+Grouping by_column(const Structure& structure) {
+  const Transposition flipped = transposed(structure);
+  return {flipped.structure->offsets, flipped.order, stacked_columns(structure)};
+}
+
+Grouping by_member(const Structure& structure) {
+  return remembered({&structure}, 0, [&] {
+    const auto [members, rows, columns] = structure.extent;
+    return Grouping{copy_of(view(structure.offsets, {members + 1}, {rows})), Tensor(),
+                    floor_divide(stacked_rows(structure), rows)};
+  });
+}
+
+Tensor sum_groups(const Tensor& values, const Grouping& grouping, std::int64_t copies) {
+  const DType dtype =
+      is_differentiable(values.dtype()) ? compute_dtype(values.dtype()) : DType::int64;
+  const Tensor sums = allocate({copies * grouping.groups()}, dtype, values.device());
+  if (sums.numel() > 0) {
+    sparse_kernels(sums.device())
+        .fold(SegmentFold::sum, sums, packed(values, dtype), grouping.segments(copies));
+  }
+  Tensor y = packed(sums, values.dtype());
+  if (is_recorded(values)) {
+    record("sum_groups", {values}, y, [grouping, copies](Backward& tape) {
+      tape.set(0, spread(tape.grad(), grouping, copies));
+    });
+  }
+  return y;
+}
+
+Tensor spread(const Tensor& of_groups, const Grouping& grouping, std::int64_t copies) {
+  Tensor y = take(of_groups, grouping.group_of, copies);
+  if (is_recorded(of_groups)) {
+    record("spread", {of_groups}, y, [grouping, copies](Backward& tape) {
+      tape.set(0, sum_groups(tape.grad(), grouping, copies));
+    });
+  }
+  return y;
+}
+
+Tensor spread_along_rows(const Tensor& x, const CsrPattern& pattern) {
+  return spread(for_all_members(x, pattern), by_row(structure_of(pattern)), copies_of(pattern));
+}
+
+Tensor spread_along_columns(const Tensor& x, const CsrPattern& pattern) {
+  const Structure& structure = structure_of(pattern);
+  // Only the derivative needs the transpose.
+  const Grouping grouping =
+      is_recorded(x) ? by_column(structure) : Grouping{{}, {}, stacked_columns(structure)};
+  return spread(for_all_members(x, pattern), grouping, copies_of(pattern));
+}
+
+Assembly assemble(const Extent& extent, const Tensor& rows, const Tensor& columns, int generation) {
+  const std::int64_t count = rows.numel();
+  const Tensor order = sorted_order(rows, extent.stacked_rows(), columns, extent.columns);
+  const Tensor sorted_rows = pick(rows, order);
+  const Tensor sorted_columns = pick(columns, order);
+
+  // A group starts at the first entry, and at each that differs from the one before. The last
+  // group ends where another would start.
+  const Tensor is_start =
+      full({count + 1}, true, {.dtype = DType::boolean, .device = rows.device()});
+  if (count > 1) {
+    const auto changes = [&](const Tensor& x) {
+      return narrow_view(x, 0, 1, count - 1) != narrow_view(x, 0, 0, count - 1);
+    };
+    copy(narrow_view(is_start, 0, 1, count - 1),
+         logical_or(changes(sorted_rows), changes(sorted_columns)));
+  }
+  const Tensor offsets = find_true(is_start);
+  const Tensor firsts = narrow_view(offsets, 0, 0, offsets.numel() - 1);
+  const Tensor group_of = place(cumsum(narrow_view(is_start, 0, 0, count), 0) - 1, order, count);
+  return {compress(extent, pick(sorted_rows, firsts), pick(sorted_columns, firsts), generation),
+          {offsets, order, group_of}};
+}
+
+void check_defined(std::string_view op, std::string_view name, const CsrPattern& pattern) {
+  if (!pattern.defined()) fail("{}: {} is an unset pattern", op, name);
+}
+
+void check_defined(std::string_view op, std::string_view name, const CsrMatrix& s) {
+  if (!s.defined()) fail("{}: {} is an unset sparse matrix", op, name);
+}
+
+void check_computable(std::string_view op, std::string_view name, const CsrMatrix& s) {
+  check_defined(op, name, s);
+  check_computable(op, name, s.values());
+}
+
+void check_computable(std::string_view op, std::string_view name, const Tensor& x) {
+  check_defined(op, name, x);
+  if (x.dtype() < DType::float32) {
+    fail("{}: {} is {}, but must be float32, float64, complex64 or complex128; use astype", op,
+         name, x.dtype());
+  }
+}
+
+void check_same_device(std::string_view op, const CsrPattern& a, const CsrPattern& b) {
+  check_defined(op, "an operand", a);
+  check_defined(op, "an operand", b);
+  if (a.device() != b.device()) {
+    fail("{}: the operands are on {} and {}; move one with `to`", op, a.device(), b.device());
+  }
+}
+
+void join_batch(std::string_view op, Shape& batch, const Shape& operand, std::int64_t rank) {
+  if (operand.rank() <= rank) return;
+  if (!batch.empty() && batch[0] != operand[0]) {
+    fail("{}: the operands have batch sizes {} and {}, which must be equal", op, batch[0],
+         operand[0]);
+  }
+  batch = {operand[0]};
+}
+
+CsrPattern over_batch(const CsrPattern& pattern, const Shape& batch) {
+  return batch.empty() || pattern.rank() == 3 ? pattern : repeat(pattern, batch[0]);
+}
+
+void check_same_device_as_pattern(std::string_view op, std::string_view name, const Tensor& x,
+                                  const CsrPattern& pattern) {
+  check_defined(op, name, x);
+  if (x.device() != pattern.device()) {
+    fail("{}: {} is on {}, but the sparse pattern is on {}; move one with `to`", op, name,
+         x.device(), pattern.device());
+  }
+}
+
+}  // namespace spool::detail

@@ -1,0 +1,205 @@
+#include <spool/ops/sparse/detail/structure.h>
+
+#include <spool/autograd/convert.h>
+#include <spool/core/check.h>
+#include <spool/core/create.h>
+#include <spool/core/raw.h>
+#include <spool/ops/concat/concat.h>
+#include <spool/ops/elementwise/arithmetic.h>
+#include <spool/ops/sparse/detail/entries.h>
+
+namespace spool::detail {
+namespace {
+
+std::vector<std::int64_t> read_starts(const Extent& extent, const CompressedRows& rows) {
+  if (extent.members == 1) return {0, rows.indices.numel()};
+  return view(rows.offsets, {extent.members + 1}, {extent.rows}).to_vector<std::int64_t>();
+}
+
+Tensor offsets_of(const Tensor& segments, std::int64_t count) {
+  Tensor offsets = allocate({count + 1}, segments);
+  sparse_kernels(segments.device()).offsets_of_segments(offsets, segments);
+  return offsets;
+}
+
+Tensor transposing_order(const Structure& structure) {
+  return sorted_order(stacked_columns(structure), structure.extent.stacked_columns());
+}
+
+}  // namespace
+
+Extent checked_extent(std::string_view op, const Shape& shape) {
+  if (shape.rank() != 2 && shape.rank() != 3) {
+    fail("{}: the shape is {}, but a sparse matrix is [M, N] or [B, M, N]", op, shape);
+  }
+  for (const std::int64_t size : shape) {
+    if (size < 0 || size > INT32_MAX) {
+      fail("{}: the shape is {}, but the sizes of a sparse matrix must be in [0, 2^31)", op, shape);
+    }
+  }
+  return {shape.rank() == 3 ? shape[0] : 1, shape[shape.rank() - 2], shape.back()};
+}
+
+Structure::Structure(const Extent& sizes, CompressedRows rows,
+                     std::vector<std::int64_t> member_starts)
+    : extent(sizes),
+      offsets(std::move(rows.offsets)),
+      indices(std::move(rows.indices)),
+      starts(member_starts.empty() ? read_starts(sizes, {offsets, indices})
+                                   : std::move(member_starts)),
+      sharing(offsets.device()) {}
+
+CsrView Structure::view(std::int64_t copies) const {
+  return {{copies, extent.stacked_rows(), nnz(), offsets.data<std::int64_t>()},
+          extent.members,
+          extent.rows,
+          extent.columns,
+          indices.data<std::int32_t>()};
+}
+
+int next_generation(const Structures& sources) {
+  int generation = 0;
+  for (const Structure* source : sources) generation = std::max(generation, source->generation);
+  return generation < INT32_MAX ? generation + 1 : generation;
+}
+
+StructurePtr make_structure(const Extent& extent, CompressedRows rows, int generation,
+                            std::vector<std::int64_t> starts) {
+  auto structure = std::make_shared<Structure>(extent, std::move(rows), std::move(starts));
+  structure->generation = generation;
+  return structure;
+}
+
+StructurePtr compress(const Extent& extent, const Tensor& rows, const Tensor& columns,
+                      int generation) {
+  return make_structure(
+      extent, {offsets_of(rows, extent.stacked_rows()), packed(columns, DType::int32)}, generation);
+}
+
+StructurePtr substructure(const Structure& whole, const Tensor& entries, int generation) {
+  return compress(whole.extent, pick(stacked_rows(whole), entries), pick(whole.indices, entries),
+                  generation);
+}
+
+StructurePtr empty_structure(const Extent& extent, Device device) {
+  return make_structure(
+      extent,
+      {zeros({extent.stacked_rows() + 1}, {.dtype = DType::int64, .device = device}),
+       allocate({0}, DType::int32, device)},
+      0, std::vector<std::int64_t>(extent.members + 1));
+}
+
+StructurePtr diagonal_structure(const Extent& extent, Device device) {
+  const std::int64_t length = std::min(extent.rows, extent.columns);
+  const Tensor rows = index_range(length, device);
+  const Tensor tops = view(index_range(extent.members, device) * extent.rows, {extent.members, 1});
+  const Shape all{extent.members * length};
+  std::vector<std::int64_t> starts;
+  for (std::int64_t b = 0; b <= extent.members; ++b) starts.push_back(b * length);
+  const Tensor columns = broadcast_view(rows, {extent.members, length});
+  return make_structure(extent,
+                        {offsets_of(view(tops + rows, all), extent.stacked_rows()),
+                         view(packed(columns, DType::int32), all)},
+                        0, std::move(starts));
+}
+
+Tensor stacked_rows(const Structure& structure) {
+  return remembered({&structure}, 0, [&] {
+    Tensor rows = allocate({structure.nnz()}, structure.offsets);
+    if (rows.numel() > 0) sparse_kernels(rows.device()).segment_of_entries(rows, structure.view());
+    return rows;
+  });
+}
+
+Tensor stacked_columns(const Structure& structure) {
+  return remembered({&structure}, 0, [&] {
+    const auto [members, rows, columns] = structure.extent;
+    if (members == 1) return columns_of(structure);
+    return floor_divide(stacked_rows(structure), rows) * columns + structure.indices;
+  });
+}
+
+Tensor rows_of(const Structure& structure) {
+  const Tensor rows = stacked_rows(structure);
+  return structure.extent.members == 1 ? rows : remainder(rows, structure.extent.rows);
+}
+
+Tensor columns_of(const Structure& structure) { return astype(structure.indices, DType::int64); }
+
+Transposition transposed(const Structure& structure) {
+  if (StructurePtr source = structure.transpose_of.lock()) {
+    source->sharing.admit_current_stream();
+    return {source, remembered({&structure}, 0, [&] { return transposing_order(structure); })};
+  }
+  Transposition result = remembered({&structure}, 0, [&] {
+    const auto [members, rows, columns] = structure.extent;
+    const Tensor order = transposing_order(structure);
+    auto flipped = std::make_shared<Structure>(
+        Extent{members, columns, rows},
+        CompressedRows{offsets_of(pick(stacked_columns(structure), order), members * columns),
+                       astype(pick(rows_of(structure), order), DType::int32)},
+        structure.starts);
+    flipped->transpose_of = structure.weak_from_this();
+    flipped->generation = structure.generation;
+    return Transposition{std::move(flipped), order};
+  });
+  result.structure->sharing.admit_current_stream();
+  return result;
+}
+
+Overlap overlap(const Structure& a, const Structure& b) {
+  return remembered({&a, &b}, 0, [&] {
+    const Tensor partners = allocate({a.nnz()}, a.offsets);
+    if (a.nnz() > 0) {
+      sparse_kernels(a.device()).locate(partners, b.view(), stacked_rows(a), columns_of(a));
+    }
+    const Tensor in_a = find_true(partners >= 0);
+    return Overlap{in_a, pick(partners, in_a)};
+  });
+}
+
+CsrPattern unrolled(const CsrPattern& pattern) {
+  if (!pattern.is_repeated()) return pattern;
+  const Structure& one = structure_of(pattern);
+  const std::int64_t copies = copies_of(pattern);
+  const auto make = [&](int generation) {
+    const Tensor bases = view(index_range(copies, one.device()) * one.nnz(), {copies, 1});
+    const Tensor ends = bases + narrow_view(one.offsets, 0, 1, one.extent.rows);
+    const Tensor indices = copy_of(broadcast_view(one.indices, {copies, one.nnz()}));
+    std::vector<std::int64_t> starts;
+    for (std::int64_t b = 0; b <= copies; ++b) starts.push_back(b * one.nnz());
+    return make_structure({copies, one.extent.rows, one.extent.columns},
+                          {concat({narrow_view(one.offsets, 0, 0, 1), view(ends, {ends.numel()})}),
+                           view(indices, {indices.numel()})},
+                          generation, std::move(starts));
+  };
+  return {derived({&one}, copies, make), pattern.shape()};
+}
+
+std::vector<CsrPattern> stored_alike(std::vector<CsrPattern> patterns) {
+  if (!std::ranges::all_of(patterns, &CsrPattern::is_repeated)) {
+    for (CsrPattern& pattern : patterns) pattern = unrolled(pattern);
+  }
+  return patterns;
+}
+
+Structures structures_of(const std::vector<CsrPattern>& patterns) {
+  Structures structures;
+  for (const CsrPattern& pattern : patterns) structures.push_back(&structure_of(pattern));
+  return structures;
+}
+
+Tensor index_range(std::int64_t count, Device device) { return arange(count, {.device = device}); }
+
+Tensor find_true(const Tensor& mask) {
+  if (mask.numel() == 0) return allocate({0}, DType::int64, mask.device());
+  return sparse_kernels(mask.device()).find_true(packed(mask));
+}
+
+Tensor sorted_order(const Tensor& major, std::int64_t major_limit, const Tensor& minor,
+                    std::int64_t minor_limit) {
+  if (major.numel() == 0) return allocate({0}, major);
+  return sparse_kernels(major.device()).sort(major, major_limit, minor, minor_limit);
+}
+
+}  // namespace spool::detail
