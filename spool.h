@@ -48,6 +48,7 @@
 #include <spool/ops/recurrent/recurrent.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/ops/softmax/softmax.h>
 #include <spool/ops/sparse/sparse.h>
 #include <spool/train/checkpoint.h>
 #include <spool/train/data/data.h>

@@ -1,4 +1,4 @@
-// The CUDA implementation of each family, defined in the file of that name.
+// The CUDA implementation of each family, defined in the folder of that name.
 #pragma once
 
 #include <spool/core/backend.h>
@@ -13,7 +13,9 @@ const IndexKernels& index_kernels();
 const MatmulKernels& matmul_kernels();
 const ConvKernels& conv_kernels();
 const NormKernels& norm_kernels();
+const SoftmaxKernels& softmax_kernels();
 const LossKernels& loss_kernels();
+const RecurrentKernels& recurrent_kernels();
 const ConcatKernels& concat_kernels();
 const PoolKernels& pool_kernels();
 const CtcKernels& ctc_kernels();

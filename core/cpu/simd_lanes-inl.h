@@ -1,9 +1,9 @@
 // What SIMD loops over rows need: partial vectors, and double lanes in which to keep totals.
-#if defined(SPOOL_REDUCE_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef SPOOL_REDUCE_LANES_INL_H
-#undef SPOOL_REDUCE_LANES_INL_H
+#if defined(SPOOL_SIMD_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SPOOL_SIMD_LANES_INL_H
+#undef SPOOL_SIMD_LANES_INL_H
 #else
-#define SPOOL_REDUCE_LANES_INL_H
+#define SPOOL_SIMD_LANES_INL_H
 #endif
 
 #include <hwy/highway.h>

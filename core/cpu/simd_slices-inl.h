@@ -4,11 +4,11 @@
 // A group is one or more slices that are walked together. `for_each(f)` calls `f(offset, count)`
 // for each of its vectors; `max` and `sums` reduce over each slice, leaving the results in all
 // of that slice's lanes; `load_each` and `store_each` move one value for each slice.
-#if defined(SPOOL_LOSS_SLICES_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef SPOOL_LOSS_SLICES_INL_H
-#undef SPOOL_LOSS_SLICES_INL_H
+#if defined(SPOOL_SIMD_SLICES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SPOOL_SIMD_SLICES_INL_H
+#undef SPOOL_SIMD_SLICES_INL_H
 #else
-#define SPOOL_LOSS_SLICES_INL_H
+#define SPOOL_SIMD_SLICES_INL_H
 #endif
 
 #include <algorithm>
@@ -18,6 +18,7 @@
 
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/cpu/simd_lanes-inl.h>
+#include <spool/core/cpu/simd_math-inl.h>
 #include <spool/core/layout.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -52,6 +53,34 @@ HWY_INLINE auto sum(const Group& group, const F& f) {
       .sums([&](std::int64_t at, std::int64_t count) HWY_ATTR { return Sums<T, 1>{f(at, count)}; })
       .each[0];
 }
+
+/// What the kernels over slices of T share.
+template <class T>
+struct Vectors {
+  using D = hn::ScalableTag<T>;
+  using V = hn::Vec<D>;
+
+  static HWY_INLINE V load(const T* from, int64_t count) { return load_first(D(), from, count); }
+  static HWY_INLINE void store(V values, T* to, int64_t count) {
+    store_first(values, D(), to, count);
+  }
+  static HWY_INLINE V all(double value) { return hn::Set(D(), static_cast<T>(value)); }
+
+  /// sum(exp(x - peak)) - 1 for each slice of the group. The terms that are 1 are summed apart.
+  template <class Group>
+  static HWY_INLINE V excess_of(const Group& group, const T* x, V peak) {
+    const auto [small, ones] =
+        group
+            .sums([&](int64_t at, int64_t count) HWY_ATTR {
+              const V shifted = hn::Sub(load(x + at, count), peak);
+              const auto is_peak = hn::Eq(shifted, all(0));
+              return Sums<T, 2>{hn::IfThenZeroElse(is_peak, simd::exp(D(), shifted)),
+                                hn::IfThenElseZero(is_peak, all(1))};
+            })
+            .each;
+    return hn::Add(small, hn::Sub(ones, all(1)));
+  }
+};
 
 /// One contiguous slice, spread over the lanes.
 template <class T>

@@ -5,6 +5,7 @@
 #include <spool/core/summation.h>
 #include <spool/cuda/backend.h>
 #include <spool/cuda/common/collective.h>
+#include <spool/cuda/common/scan.h>
 #include <spool/cuda/core/transfer.h>
 #include <spool/cuda/index/order.h>
 #include <spool/ops/index/detail/kernels.h>
@@ -135,6 +136,23 @@ __global__ void blend_kernel(T* values, const T* table, const std::int64_t* star
   }
 }
 
+/// A thread counts the true flags in one stretch; given the counts before each, it lists them.
+constexpr int flags_per_thread = 16;
+
+__global__ void list_true_kernel(const bool* flags, std::int64_t count, std::int64_t* counts,
+                                 std::int64_t* positions) {
+  for (auto stretch = grid_index(); stretch * flags_per_thread < count; stretch += grid_size()) {
+    const std::int64_t end = std::min((stretch + 1) * flags_per_thread, count);
+    std::int64_t found = positions != nullptr && stretch > 0 ? counts[stretch - 1] : 0;
+    for (auto i = stretch * flags_per_thread; i < end; ++i) {
+      if (!flags[i]) continue;
+      if (positions != nullptr) positions[found] = i;
+      ++found;
+    }
+    if (positions == nullptr) counts[stretch] = found;
+  }
+}
+
 struct CudaIndex final : IndexKernels {
   IndexSurvey survey(const Tensor& indices, const IndexRule& rule) const override {
     constexpr unsigned most_blocks = 512;
@@ -200,6 +218,22 @@ struct CudaIndex final : IndexKernels {
              map.sources.data<std::int64_t>(), map.weights.data<T>(), lookup, Divisor(lookup.count),
              Divisor(lookup.inner));
     });
+  }
+
+  Tensor find_true(const Tensor& mask) const override {
+    const Device device = mask.device();
+    const std::int64_t stretches = ceil_div(mask.numel(), flags_per_thread);
+    const auto list = [&](const Tensor& counts, std::int64_t* positions) {
+      launch(device, list_true_kernel, blocks_for(stretches), block_size, mask.data<bool>(),
+             mask.numel(), counts.data<std::int64_t>(), positions);
+    };
+    const Tensor counts = allocate({stretches}, DType::int64, device);
+    const Tensor totals = allocate({stretches}, counts);
+    list(counts, nullptr);
+    running_sums(totals, counts, {1, stretches, 1}, false, false);
+    Tensor positions = allocate({view(totals, {}, {}, stretches - 1).item<std::int64_t>()}, counts);
+    if (positions.numel() > 0) list(totals, positions.data<std::int64_t>());
+    return positions;
   }
 
   void order(const Tensor& positions, const Tensor& x, bool descending) const override {

@@ -1,29 +1,14 @@
-// Softmax and the losses. A team of threads reads each slice once for its statistics, and again,
-// mostly from the cache, to write the results.
+// The losses. Cross entropy reads each slice as softmax does.
 #include <limits>
 
 #include <spool/core/dispatch.h>
 #include <spool/cuda/backend.h>
-#include <spool/cuda/common/teams.h>
+#include <spool/cuda/softmax/normalizer.h>
 #include <spool/ops/elementwise/detail/functions.h>
 #include <spool/ops/loss/detail/kernels.h>
 
 namespace spool::detail::cuda {
 namespace {
-
-/// Slices are never cut, so a long one needs a large team.
-constexpr int largest_team = 1024;
-using SliceTeams = Teams<largest_team>;
-using SliceMember = Member<largest_team>;
-
-/// Stores `value(i)` in the i-th of N neighbours.
-template <int N, class T, class Value>
-__device__ void store_each(T* to, const Value& value) {
-  Pack<T, N> pack;
-#pragma unroll
-  for (int i = 0; i < N; ++i) pack.lane[i] = T(value(i));
-  store(to, pack);
-}
 
 /// The sum over a slice of what `term` makes of each element.
 template <class T, class Term>
@@ -36,109 +21,6 @@ __device__ Compute<T> slice_sum(const SliceMember& member, const Term& term, con
     total += subtotal;
   });
   return member.reduce(static_cast<Compute<T>>(total));
-}
-
-template <class Real>
-struct Normalizer {
-  Real peak;
-  Real excess;  ///< sum(exp(x - peak)) - 1
-};
-
-/// One pass, which rescales the total whenever the peak rises (Milakov and Gimelshein, 2018). The
-/// peak starts finite, so that -inf adds 0 and not NaN. The terms that are 1 are counted apart.
-template <class T>
-__device__ Normalizer<Compute<T>> normalizer_of(const SliceMember& member, const T* x) {
-  using Real = Compute<T>;
-  Real own_peak = std::numeric_limits<Real>::lowest();
-  double small = 0;
-  double ones = 0;
-  const auto rise_to = [&](Real peak) {
-    if (peak <= own_peak) return;
-    small = (small + ones) * exp(own_peak - peak);
-    ones = 0;
-    own_peak = peak;
-  };
-  member.for_each(x, [&]<int N>(std::int64_t /*position*/, const Pack<T, N>& pack) {
-    Real peak = own_peak;
-#pragma unroll
-    for (int i = 0; i < N; ++i) peak = fmax(peak, Real(pack.lane[i]));
-    rise_to(peak);
-    Real subtotal = 0;
-    int ties = 0;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Real shifted = Real(pack.lane[i]) - peak;
-      subtotal += shifted == 0 ? 0 : exp(shifted);
-      ties += shifted == 0;
-    }
-    small += subtotal;
-    if (ties > 0) ones += ties;
-  });
-  rise_to(member.reduce(own_peak, [](Real a, Real b) { return fmax(a, b); }));
-  const Real extra_ones = member.reduce(static_cast<Real>(ones)) - 1;
-  return {own_peak, member.reduce(static_cast<Real>(small)) + extra_ones};
-}
-
-template <class T>
-__global__ void __launch_bounds__(largest_team)
-    softmax_kernel(const __grid_constant__ SliceTeams teams, Softmax kind, T* y, const T* x) {
-  using Real = Compute<T>;
-  teams.for_each_slice([&](const SliceMember& member) {
-    const Normalizer<Real> found = normalizer_of(member, x);
-    const Real correction = kind == Softmax::log ? log1p(found.excess) : 1 / (1 + found.excess);
-    member.for_each(x, [&]<int N>(std::int64_t position, const Pack<T, N>& pack) {
-      store_each<N>(y + member.offset_of(position), [&](int i) {
-        const Real shifted = Real(pack.lane[i]) - found.peak;
-        return kind == Softmax::log ? shifted - correction : exp(shifted) * correction;
-      });
-    });
-  });
-}
-
-template <class T>
-__global__ void __launch_bounds__(largest_team)
-    softmax_backward_kernel(const __grid_constant__ SliceTeams teams, Softmax kind, T* dx,
-                            const T* dy, const T* y) {
-  const bool is_log = kind == Softmax::log;
-  const auto limit = static_cast<T>(dominance(kind));
-  teams.for_each_slice([&](const SliceMember& member) {
-    // Of dy, or for the plain kind of dy y: the dominant entry's, and the sum of the others'.
-    T own_major = 0;
-    double own_minor = 0;
-    double own_mass = 0;
-    member.for_each(
-        dy, y, [&]<int N>(std::int64_t /*position*/, const Pack<T, N>& dys, const Pack<T, N>& ys) {
-          T minor = 0;
-          T mass = 0;
-#pragma unroll
-          for (int i = 0; i < N; ++i) {
-            const T term = is_log ? dys.lane[i] : dys.lane[i] * ys.lane[i];
-            if (ys.lane[i] > limit) {
-              own_major = term;
-            } else {
-              minor += term;
-              mass += ys.lane[i];
-            }
-          }
-          own_minor += minor;
-          own_mass += mass;
-        });
-    const T minor_total = member.reduce(static_cast<T>(own_minor));
-    const T total = minor_total + member.reduce(own_major);
-    const T minor_mass = is_log ? 0 : member.reduce(static_cast<T>(own_mass));
-    member.for_each(
-        dy, y, [&]<int N>(std::int64_t position, const Pack<T, N>& dys, const Pack<T, N>& ys) {
-          store_each<N>(dx + member.offset_of(position), [&](int i) -> T {
-            const T incoming = dys.lane[i];
-            const T output = ys.lane[i];
-            if (output > limit) {
-              return is_log ? -minor_total - expm1(output) * total
-                            : output * (incoming * minor_mass - minor_total);
-            }
-            return is_log ? incoming - exp(output) * total : output * (incoming - total);
-          });
-        });
-  });
 }
 
 /// A LossGradient as a kernel reads it.
@@ -285,25 +167,6 @@ void run_pointwise(const Formula& formula, T* out, const Tensor& x, const Tensor
 
 struct CudaLoss final : LossKernels {
   bool reads_half_precision() const override { return true; }
-
-  void softmax(Softmax kind, const Tensor& y, const Tensor& x,
-               const AxisSplit& split) const override {
-    const SliceTeams teams(slab_of(split), size_of(x.dtype()), {y.raw_data(), x.raw_data()});
-    dispatch<Floats>(x.dtype(), [&]<class T>() {
-      launch(x.device(), softmax_kernel<T>, teams.grid(), teams.block(), teams, kind, y.data<T>(),
-             x.data<T>());
-    });
-  }
-
-  void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y,
-                        const AxisSplit& split) const override {
-    const SliceTeams teams(slab_of(split), size_of(y.dtype()),
-                           {dx.raw_data(), dy.raw_data(), y.raw_data()});
-    dispatch<NativeFloats>(y.dtype(), [&]<class T>() {
-      launch(y.device(), softmax_backward_kernel<T>, teams.grid(), teams.block(), teams, kind,
-             dx.data<T>(), dy.data<T>(), y.data<T>());
-    });
-  }
 
   void cross_entropy(const Tensor& losses, const Classification& problem) const override {
     const Tensor& x = problem.logits;

@@ -5,7 +5,6 @@
 #include <spool/cuda/backend.h>
 #include <spool/cuda/common/cublas_handle.h>
 #include <spool/ops/matmul/detail/kernels.h>
-#include <spool/ops/recurrent/detail/kernels.h>
 
 namespace spool::detail::cuda {
 namespace {
@@ -106,8 +105,6 @@ struct CudaMatmul final : MatmulKernels {
       gemm<float>(out, product, bias.defined() ? 1 : 0);
     }
   }
-
-  const RecurrentKernels& recurrent() const override { return recurrent_kernels(); }
 };
 
 }  // namespace

@@ -2,7 +2,6 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/cuda/backend.h>
-#include <spool/cuda/common/scan.h>
 #include <spool/cuda/common/sort.h>
 #include <spool/cuda/sparse/launchers.h>
 #include <spool/cuda/sparse/teams.h>
@@ -45,23 +44,6 @@ Tensor make_keys(const Tensor& order, const Tensor& major, std::int64_t scale = 
   launch(keys.device(), key_kernel, blocks_for(keys.numel()), block_size, data(keys), keys.numel(),
          data(order), data(major), scale, data(minor));
   return keys;
-}
-
-/// A thread counts the true flags in one stretch; given the counts before each, it lists them.
-constexpr int flags_per_thread = 16;
-
-__global__ void list_true_kernel(const bool* flags, std::int64_t count, std::int64_t* counts,
-                                 std::int64_t* positions) {
-  for (auto stretch = grid_index(); stretch * flags_per_thread < count; stretch += grid_size()) {
-    const std::int64_t end = std::min((stretch + 1) * flags_per_thread, count);
-    std::int64_t found = positions != nullptr && stretch > 0 ? counts[stretch - 1] : 0;
-    for (auto i = stretch * flags_per_thread; i < end; ++i) {
-      if (!flags[i]) continue;
-      if (positions != nullptr) positions[found] = i;
-      ++found;
-    }
-    if (positions == nullptr) counts[stretch] = found;
-  }
 }
 
 __global__ void locate_kernel(std::int64_t* out, std::int64_t count, CsrView pattern,
@@ -122,22 +104,6 @@ struct CudaSparse final : SparseKernels {
     }
     const Tensor by_minor = sorted_order(minor, minor_limit);
     return make_keys(sorted_order(make_keys(by_minor, major), major_limit), by_minor);
-  }
-
-  Tensor find_true(const Tensor& mask) const override {
-    const Device device = mask.device();
-    const std::int64_t stretches = ceil_div(mask.numel(), flags_per_thread);
-    const auto list = [&](const Tensor& counts, std::int64_t* positions) {
-      launch(device, list_true_kernel, blocks_for(stretches), block_size, mask.data<bool>(),
-             mask.numel(), counts.data<std::int64_t>(), positions);
-    };
-    const Tensor counts = allocate({stretches}, DType::int64, device);
-    const Tensor totals = allocate({stretches}, counts);
-    list(counts, nullptr);
-    running_sums(totals, counts, {1, stretches, 1}, false, false);
-    Tensor positions = allocate({view(totals, {}, {}, stretches - 1).item<std::int64_t>()}, counts);
-    if (positions.numel() > 0) list(totals, positions.data<std::int64_t>());
-    return positions;
   }
 
   void locate(const Tensor& out, const CsrView& pattern, const Tensor& segments,

@@ -4,13 +4,12 @@
 #include <spool/core/check_number.h>
 #include <spool/core/op_scope.h>
 #include <spool/ops/attention/detail/attend.h>
+#include <spool/ops/common/detail/matrices.h>
 
 namespace spool {
 namespace {
 
 using namespace detail;
-
-Shape batch_of(const Tensor& x) { return x.shape().sub(0, x.rank() - 2); }
 
 Shape shape_of_scores(const char* op, const Tensor& query, const Tensor& key) {
   check_floating(op, "the query", query);

@@ -15,7 +15,6 @@
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/sparse/detail/entries.h>
 
 namespace spool {
 namespace {

@@ -7,11 +7,11 @@
 #include <spool/core/layout.h>
 #include <spool/core/numbers.h>
 #include <spool/core/op_scope.h>
+#include <spool/core/raw.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/detail/map.h>
 #include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/sparse/detail/structure.h>
 
 namespace spool {
 namespace {
@@ -31,6 +31,11 @@ void check_mask(const char* op, const Tensor& x, const Tensor& mask) {
 }
 
 }  // namespace
+
+Tensor detail::find_true(const Tensor& mask) {
+  if (mask.numel() == 0) return allocate({0}, DType::int64, mask.device());
+  return backend(mask.device()).index.find_true(packed(mask));
+}
 
 Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
   const OpScope scope("masked_fill");

@@ -12,6 +12,8 @@
 #include <spool/ops/loss/detail/shared.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/ops/softmax/detail/gradient.h>
+#include <spool/ops/softmax/softmax.h>
 
 namespace spool {
 namespace {
@@ -71,7 +73,9 @@ Tensor recorded_gradient(const Classification& problem, const Tensor& incoming) 
                         problem.smoothing / static_cast<double>(classes);
   // An ignored slice may hold anything, and must not send NaN back.
   const Tensor predicted = softmax(where(counts, logits, 0), axis);
-  const Tensor error = balanced(predicted - wanted, predicted > dominance(Softmax::plain), axis);
+  const Tensor error =
+      balanced(Softmax::plain, predicted - wanted, predicted,
+               [&](const Tensor& x) { return sum(x, {.axes = axis, .keepdims = true}); });
   const Tensor factor = incoming.rank() == 0 ? incoming : unsqueeze(incoming, axis);
   return astype(where(counts, error * factor, 0), problem.logits.dtype());
 }
@@ -166,7 +170,10 @@ Tensor probability_loss(const Tensor& logits, const Tensor& targets,
 Tensor class_loss(const char* op, const Tensor& logits, const Tensor& targets,
                   const CrossEntropyOptions& options) {
   const CheckedIndices classes = check_classes(op, logits, targets, options.ignore_index);
-  if (!options.weight.defined()) return fused_cross_entropy(readable(logits), classes, options);
+  if (!options.weight.defined()) {
+    const bool is_readable = kernels_for(logits).reads_half_precision();
+    return fused_cross_entropy(is_readable ? logits : widened(logits), classes, options);
+  }
   const std::int64_t axis = class_axis(logits);
   Tensor scores = widened(logits);
   if (classes.ignored > 0) {

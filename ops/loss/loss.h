@@ -1,4 +1,4 @@
-// Softmax, and the usual losses. All take real floating dtypes.
+// The usual losses. All take real floating dtypes.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +7,6 @@
 #include <spool/core/tensor.h>
 
 namespace spool {
-
-/// exp(x) / sum(exp(x)) along an axis, and its logarithm, without overflow. Entries may be -inf.
-/// A slice that holds NaN or +inf, or nothing but -inf, gives NaN throughout.
-Tensor softmax(const Tensor& x, std::int64_t axis = -1);
-Tensor log_softmax(const Tensor& x, std::int64_t axis = -1);
 
 /// What becomes of the single losses. The mean of none is NaN, with gradient 0.
 enum class Reduction : std::uint8_t { none, sum, mean };

@@ -4,6 +4,7 @@
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
+#include <spool/ops/common/detail/matrices.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/detail/product.h>
 #include <spool/ops/reduce/reduce.h>
@@ -21,8 +22,6 @@ void check_dtype(std::string_view op, std::string_view name, const Tensor& x) {
          x.dtype());
   }
 }
-
-Shape batch_of(const Tensor& x) { return x.shape().sub(0, x.rank() - 2); }
 
 Shape product_shape(Matrices a, Matrices b) {
   if (a.tensor.rank() == 2 && b.tensor.rank() == 2) return {a.rows(), b.columns()};

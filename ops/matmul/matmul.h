@@ -7,15 +7,9 @@
 
 #include <spool/core/options.h>
 #include <spool/core/tensor.h>
+#include <spool/core/transform.h>
 
 namespace spool {
-
-/// What is done to each matrix of an operand before it is multiplied.
-enum class Transform : std::uint8_t {
-  none,
-  transpose,
-  adjoint,  ///< The conjugate transpose.
-};
 
 struct MatmulOptions {
   ByName by_name = ByName();

@@ -8,7 +8,7 @@
 #include <spool/core/check.h>
 #include <spool/core/create.h>
 #include <spool/core/op_scope.h>
-#include <spool/ops/ctc/detail/arguments.h>
+#include <spool/ops/common/detail/lengths.h>
 #include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/recurrent/detail/packed.h>
 #include <spool/ops/shape/shape.h>

@@ -1,21 +1,25 @@
+#include <spool/ops/softmax/softmax.h>
+
 #include <spool/autograd/record.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
+#include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
-#include <spool/ops/loss/detail/shared.h>
 #include <spool/ops/reduce/reduce.h>
+#include <spool/ops/softmax/detail/gradient.h>
 
 namespace spool {
 namespace {
 
 using namespace detail;
 
+const SoftmaxKernels& kernels_for(const Tensor& x) { return backend(x.device()).softmax; }
+
 Tensor softmax_gradient(Softmax kind, const Tensor& dy, const Tensor& y, std::int64_t axis) {
   if (is_recorded(dy, y)) {
-    const ReduceOptions along{.axes = axis, .keepdims = true};
-    const Tensor dx =
-        kind == Softmax::log ? dy - exp(y) * sum(dy, along) : y * (dy - sum(dy * y, along));
-    return balanced(dx, y > dominance(kind), axis);
+    return softmax_input_gradient(
+        kind, dy, y, [&](const Tensor& x) { return sum(x, {.axes = axis, .keepdims = true}); });
   }
   Tensor dx = allocate(y.shape(), y);
   if (y.numel() > 0) {
@@ -29,7 +33,8 @@ Tensor normalized(const char* op, Softmax kind, const Tensor& input, std::int64_
   check_floating(op, "the input", input);
   axis = normalize_axis(op, axis, input.rank());
   // The gradient is computed from the result, which must not be rounded to 16 bits.
-  const Tensor x = is_recorded(input) ? widened(input) : readable(input);
+  const Tensor x =
+      is_recorded(input) || !kernels_for(input).reads_half_precision() ? widened(input) : input;
   const Tensor y = allocate(x.shape(), x);
   if (x.numel() > 0) kernels_for(x).softmax(kind, y, packed(x), split_at(x.shape(), axis));
   if (is_recorded(x)) {
@@ -42,9 +47,15 @@ Tensor normalized(const char* op, Softmax kind, const Tensor& input, std::int64_
 
 }  // namespace
 
-Tensor detail::balanced(const Tensor& gradient, const Tensor& is_dominant, std::int64_t axis) {
-  const Tensor others = where(is_dominant, 0, gradient);
-  return where(is_dominant, 0 - sum(others, {.axes = axis, .keepdims = true}), gradient);
+Tensor detail::softmax_input_gradient(Softmax kind, const Tensor& dy, const Tensor& y,
+                                      SliceSums sums) {
+  const Tensor dx = kind == Softmax::log ? dy - exp(y) * sums(dy) : y * (dy - sums(dy * y));
+  return balanced(kind, dx, y, sums);
+}
+
+Tensor detail::balanced(Softmax kind, const Tensor& dx, const Tensor& y, SliceSums sums) {
+  const Tensor is_dominant = y > dominance(kind);
+  return where(is_dominant, 0 - sums(where(is_dominant, 0, dx)), dx);
 }
 
 Tensor softmax(const Tensor& x, std::int64_t axis) {

@@ -9,6 +9,7 @@
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/ops/softmax/detail/gradient.h>
 #include <spool/ops/sparse/detail/entries.h>
 #include <spool/ops/sparse/sparse.h>
 
@@ -98,17 +99,10 @@ Tensor row_totals(const CsrPattern& pattern, const Tensor& x) {
   return spread(sum_groups(x, rows, copies_of(pattern)), rows, copies_of(pattern));
 }
 
-/// The gradient of softmax for any y, in recorded ops.
-Tensor softmax_formula(const CsrPattern& pattern, const Tensor& dy, const Tensor& y) {
-  return y * (dy - row_totals(pattern, dy * y));
-}
-
 Tensor through_softmax(bool is_log, const CsrPattern& pattern, const Tensor& dy, const Tensor& y) {
   if (is_recorded(dy, y)) {
-    const Tensor dx =
-        is_log ? dy - exp(y) * row_totals(pattern, dy) : softmax_formula(pattern, dy, y);
-    const Tensor is_dominant = y > dominant_output<double>(is_log);
-    return where(is_dominant, 0 - row_totals(pattern, where(is_dominant, 0, dx)), dx);
+    return softmax_input_gradient(is_log ? Softmax::log : Softmax::plain, dy, y,
+                                  [&](const Tensor& x) { return row_totals(pattern, x); });
   }
   Tensor dx = allocate(y.shape(), y);
   if (dx.numel() > 0) {
@@ -148,7 +142,9 @@ CsrMatrix softmax_gradient(const CsrMatrix& y, const CsrMatrix& g) {
   if (g.shape() != y.shape()) {
     fail("{}: the gradient has shape {}, but the softmax has {}", op, g.shape(), y.shape());
   }
-  const Tensor dx = softmax_formula(y.pattern(), with_pattern(g, y.pattern()).values(), y.values());
+  // The rows of this y need not sum to 1, so the result is not balanced as a softmax's gradient is.
+  const Tensor dy = with_pattern(g, y.pattern()).values();
+  const Tensor dx = y.values() * (dy - row_totals(y.pattern(), dy * y.values()));
   return y.with_values(scope.checked(dx, y.values(), g.values()));
 }
 

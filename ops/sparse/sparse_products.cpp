@@ -9,6 +9,7 @@
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/ops/common/detail/matrices.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/sparse/detail/entries.h>
 #include <spool/ops/sparse/sparse.h>
@@ -96,8 +97,6 @@ Shape product_shape(const char* op, const CsrPattern& a, const CsrPattern& b,
   batch.push_back(b.size(keeps_b ? -1 : -2));
   return batch;
 }
-
-Shape batch_of(const Shape& shape) { return shape.sub(0, shape.rank() - 2); }
 
 /// The patterns of the factors as they are multiplied, stored alike.
 std::vector<CsrPattern> factors(const CsrPattern& a, const CsrPattern& b,

@@ -24,6 +24,7 @@
 #include <spool/ops/pool/pool.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/ops/softmax/softmax.h>
 #include <spool/ops/sparse/sparse.h>
 
 #include "io/scratch.h"

@@ -7,6 +7,7 @@
 #include <spool/ops/index/index.h>
 #include <spool/ops/loss/loss.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/ops/softmax/softmax.h>
 #include <spool/ops/sparse/sparse.h>
 
 #include "support/testing.h"

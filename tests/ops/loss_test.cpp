@@ -9,6 +9,7 @@
 #include <spool/ops/loss/loss.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/ops/softmax/softmax.h>
 
 #include "support/testing.h"
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include <spool/ops/matmul/matmul.h>
+#include <spool/core/transform.h>
 
 namespace spool::detail::cpu {
 

@@ -9,10 +9,10 @@
 #include <spool/core/factory.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/math.h>
-#include <spool/ops/loss/loss.h>
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/ops/softmax/softmax.h>
 
 namespace spool::detail {
 namespace {

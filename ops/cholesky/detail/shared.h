@@ -7,6 +7,7 @@
 #include <spool/core/function_ref.h>
 #include <spool/core/tensor.h>
 #include <spool/ops/cholesky/detail/kernels.h>
+#include <spool/ops/common/detail/matrices.h>
 
 namespace spool::detail {
 
@@ -14,7 +15,6 @@ inline const CholeskyKernels& cholesky_kernels(Device device) { return backend(d
 
 /// Throws unless the shape is [..., N, N].
 void check_square(std::string_view op, const Shape& shape);
-inline Shape batch_of(const Shape& matrices) { return matrices.sub(0, matrices.rank() - 2); }
 
 /// cholesky raises, for which it must wait for the device; try_cholesky reports, and must not.
 enum class OnFailure : std::uint8_t { raise, report };

@@ -8,7 +8,7 @@
 #include <spool/core/raw.h>
 #include <spool/ops/ctc/detail/arguments.h>
 #include <spool/ops/elementwise/arithmetic.h>
-#include <spool/ops/loss/loss.h>
+#include <spool/ops/softmax/softmax.h>
 
 namespace spool::detail {
 namespace {
@@ -62,29 +62,6 @@ void write_row(const CtcTargetRows& rows, int64_t b, std::span<const int64_t> la
 }
 
 }  // namespace
-
-void check_host_readable(const char* op, const char* name, const Tensor& x, const char* data_name,
-                         const Tensor& data) {
-  check_integer(op, name, x);
-  if (!x.device().is_cpu()) check_same_device(op, name, x, data_name, data);
-}
-
-std::vector<int64_t> read_lengths(const char* op, const char* name, const Tensor& lengths,
-                                  const char* data_name, const Tensor& data, int64_t batch,
-                                  int64_t limit) {
-  check_host_readable(op, name, lengths, data_name, data);
-  if (lengths.shape() != Shape{batch}) {
-    fail("{}: {} has shape {}, but must be [{}], with one length for each sample", op, name,
-         lengths.shape(), batch);
-  }
-  std::vector<int64_t> values = lengths.to_vector<int64_t>();
-  for (int64_t b = 0; b < batch; ++b) {
-    if (values[b] < 0 || values[b] > limit) {
-      fail("{}: {} is {} for sample {}, and must be in [0, {}]", op, name, values[b], b, limit);
-    }
-  }
-  return values;
-}
 
 Tensor time_first(const Tensor& x, bool time_major) {
   if (time_major) return alias(x);

@@ -5,18 +5,10 @@
 #include <vector>
 
 #include <spool/core/tensor.h>
+#include <spool/ops/common/detail/lengths.h>
 #include <spool/ops/ctc/detail/targets.h>
 
 namespace spool::detail {
-
-/// `x` is an integer tensor on the CPU or on the device of `data`.
-void check_host_readable(const char* op, const char* name, const Tensor& x, const char* data_name,
-                         const Tensor& data);
-
-/// One length in [0, limit] for each of `batch` samples, that describe `data`.
-std::vector<std::int64_t> read_lengths(const char* op, const char* name, const Tensor& lengths,
-                                       const char* data_name, const Tensor& data,
-                                       std::int64_t batch, std::int64_t limit);
 
 /// An unrecorded view of a [T, B, C] or [B, T, C] tensor as the first.
 Tensor time_first(const Tensor& x, bool time_major);

@@ -7,6 +7,7 @@
 #include <spool/core/cpu/crowded_rows.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
+#include <spool/core/raw.h>
 #include <spool/ops/index/cpu/order.h>
 #include <spool/ops/index/detail/kernels.h>
 
@@ -177,6 +178,18 @@ struct CpuIndex final : IndexKernels {
     dispatch<NativeFloats>(table.dtype(), [&]<class T>() {
       blend_as(values.data<T>(), table.data<T>(), map, lookup);
     });
+  }
+
+  Tensor find_true(const Tensor& mask) const override {
+    const bool* flags = mask.data<bool>();
+    const std::int64_t count = std::count(flags, flags + mask.numel(), true);
+    Tensor result = allocate({count}, DType::int64, mask.device());
+    auto* positions = result.data<std::int64_t>();
+    for (std::int64_t i = 0, found = 0; found < count; ++i) {
+      positions[found] = i;
+      found += static_cast<std::int64_t>(flags[i]);
+    }
+    return result;
   }
 
   void order(const Tensor& positions, const Tensor& x, bool descending) const override {

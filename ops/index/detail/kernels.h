@@ -61,6 +61,8 @@ struct IndexKernels {
 
   /// Waits for the device.
   virtual IndexSurvey survey(const Tensor& indices, const IndexRule& rule) const = 0;
+  /// The positions at which a boolean `mask` is true, of which there may be none. Waits.
+  virtual Tensor find_true(const Tensor& mask) const = 0;
   /// values = table[indices], for any dtype.
   virtual void take(const Tensor& values, const Tensor& table, const Tensor& indices,
                     const Lookup& lookup) const = 0;

@@ -9,8 +9,6 @@
 
 namespace spool::detail {
 
-enum class Softmax : std::uint8_t { plain, log };
-
 /// Logits seen as [outer, classes, inner], and a checked class index for each of their slices.
 struct Classification {
   Tensor logits;
@@ -62,12 +60,6 @@ enum class PointwiseLoss : std::uint8_t {
   surprise,  ///< -target * x for a log probability x, and 0 for a target of 0 where x is -inf.
 };
 
-/// At most one entry of a softmax is more probable than this, or its logarithm. The usual formulas
-/// for that entry's gradient cancel, so it is found from the other entries.
-SPOOL_HOST_DEVICE constexpr double dominance(Softmax kind) {
-  return kind == Softmax::log ? -0.25 : 0.75;
-}
-
 /// The limit that binary_cross_entropy puts on log(p).
 inline constexpr double least_log_probability = -100;
 
@@ -88,15 +80,8 @@ struct LossGradient {
 struct LossKernels {
   virtual ~LossKernels() = default;
 
-  /// Whether softmax and cross entropy take 16-bit floats. If not, they are given float32, as
-  /// softmax_backward always is.
+  /// Whether cross entropy takes 16-bit floats. If not, it is given float32.
   virtual bool reads_half_precision() const = 0;
-
-  virtual void softmax(Softmax kind, const Tensor& y, const Tensor& x,
-                       const AxisSplit& split) const = 0;
-  /// dx = y (dy - sum(dy y)), or for the logarithm dy - exp(y) sum(dy).
-  virtual void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y,
-                                const AxisSplit& split) const = 0;
 
   /// Writes the statistics, and `losses`, which is [outer, inner] in the compute dtype.
   virtual void cross_entropy(const Tensor& losses, const Classification& problem) const = 0;

@@ -13,15 +13,6 @@ namespace spool::detail {
 
 inline const LossKernels& kernels_for(const Tensor& x) { return backend(x.device()).loss; }
 
-/// x, converted on the tape if the softmax and cross entropy kernels cannot read its dtype.
-inline Tensor readable(const Tensor& x) {
-  return kernels_for(x).reads_half_precision() ? x : widened(x);
-}
-
-/// The gradient of a softmax's input, from recorded ops. Each slice of it sums to 0, so the entry
-/// where `is_dominant` holds, which has lost its digits, is replaced by minus the others' sum.
-Tensor balanced(const Tensor& gradient, const Tensor& is_dominant, std::int64_t axis);
-
 /// A reduction of losses, of which `count` count toward a mean.
 struct LossReduction {
   Reduction kind;

@@ -9,7 +9,6 @@
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
 #include <spool/ops/matmul/detail/kernels.h>
-#include <spool/ops/recurrent/detail/kernels.h>
 
 namespace spool::detail::cpu {
 namespace {
@@ -61,8 +60,6 @@ struct CpuMatmul final : MatmulKernels {
       multiply_batch(out.data<T>(), product, bias.defined() ? bias.data<T>() : nullptr);
     });
   }
-
-  const RecurrentKernels& recurrent() const override { return recurrent_kernels(); }
 
   void multiply_widened(const Tensor& out, BatchedProduct p, const Tensor& bias) const {
     const Tensor a = widen(p.a, out.dtype(), p.batch, p.m, p.k);

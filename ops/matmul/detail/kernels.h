@@ -4,7 +4,7 @@
 
 #include <spool/core/backend.h>
 #include <spool/core/tensor.h>
-#include <spool/ops/matmul/matmul.h>
+#include <spool/core/transform.h>
 
 namespace spool::detail {
 
@@ -29,8 +29,6 @@ struct BatchedProduct {
   Factor b;
 };
 
-struct RecurrentKernels;
-
 struct MatmulKernels {
   virtual ~MatmulKernels() = default;
 
@@ -38,8 +36,6 @@ struct MatmulKernels {
   /// floating or complex dtype.
   virtual void multiply(const Tensor& out, const BatchedProduct& product,
                         const Tensor& bias) const = 0;
-  /// Chains of products, each of which waits for the last.
-  virtual const RecurrentKernels& recurrent() const = 0;
 };
 
 }  // namespace spool::detail

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include <spool/core/backend.h>
+#include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/gemm/methods.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>

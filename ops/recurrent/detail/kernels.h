@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include <spool/core/backend.h>
 #include <spool/core/portable.h>
 #include <spool/core/tensor.h>
 
@@ -72,12 +73,5 @@ struct RecurrentKernels {
   virtual void backward(const Recurrence& layer, const Tensor& weight, const RecurrentTrace& trace,
                         const RecurrentGradients& gradients) const = 0;
 };
-
-namespace cpu {
-const RecurrentKernels& recurrent_kernels();
-}
-namespace cuda {
-const RecurrentKernels& recurrent_kernels();
-}
 
 }  // namespace spool::detail

@@ -12,7 +12,7 @@
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/math.h>
-#include <spool/ops/matmul/detail/kernels.h>
+#include <spool/ops/matmul/matmul.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 
@@ -29,9 +29,7 @@ struct Slot {
 };
 using Inputs = std::array<Tensor, Slot::input_count>;
 
-const RecurrentKernels& kernels_for(const Tensor& x) {
-  return backend(x.device()).matmul.recurrent();
-}
+const RecurrentKernels& kernels_for(const Tensor& x) { return backend(x.device()).recurrent; }
 
 /// A state, with `initial` where each sequence starts or, if it has no steps, ends.
 Tensor start_state(const Recurrence& layer, const Tensor& initial) {

@@ -85,18 +85,6 @@ struct CpuSparse final : SparseKernels {
     return result;
   }
 
-  Tensor find_true(const Tensor& mask) const override {
-    const bool* flags = mask.data<bool>();
-    const std::int64_t count = std::count(flags, flags + mask.numel(), true);
-    Tensor result = allocate({count}, DType::int64, mask.device());
-    auto* positions = result.data<std::int64_t>();
-    for (std::int64_t i = 0, found = 0; found < count; ++i) {
-      positions[found] = i;
-      found += static_cast<std::int64_t>(flags[i]);
-    }
-    return result;
-  }
-
   void locate(const Tensor& out, const CsrView& pattern, const Tensor& segments,
               const Tensor& columns) const override {
     auto* entries = out.data<std::int64_t>();

@@ -157,14 +157,6 @@ void check_computable(std::string_view op, std::string_view name, const CsrMatri
   check_computable(op, name, s.values());
 }
 
-void check_computable(std::string_view op, std::string_view name, const Tensor& x) {
-  check_defined(op, name, x);
-  if (x.dtype() < DType::float32) {
-    fail("{}: {} is {}, but must be float32, float64, complex64 or complex128; use astype", op,
-         name, x.dtype());
-  }
-}
-
 void check_same_device(std::string_view op, const CsrPattern& a, const CsrPattern& b) {
   check_defined(op, "an operand", a);
   check_defined(op, "an operand", b);

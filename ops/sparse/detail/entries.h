@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include <spool/ops/common/detail/matrices.h>
 #include <spool/ops/sparse/csr.h>
 #include <spool/ops/sparse/detail/structure.h>
 
@@ -57,7 +58,7 @@ void check_defined(std::string_view op, std::string_view name, const CsrPattern&
 void check_defined(std::string_view op, std::string_view name, const CsrMatrix& s);
 /// s is set, and is float32, float64 or one of their complex forms.
 void check_computable(std::string_view op, std::string_view name, const CsrMatrix& s);
-void check_computable(std::string_view op, std::string_view name, const Tensor& x);
+
 /// Both are set and on one device.
 void check_same_device(std::string_view op, const CsrPattern& a, const CsrPattern& b);
 /// Takes in the batch axis, if it has one, of an operand whose other axes number `rank`. `batch` is

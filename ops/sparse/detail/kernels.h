@@ -69,8 +69,7 @@ struct SparseKernels {
   /// order. Each lies below its limit. `minor` may be unset.
   virtual Tensor sort(const Tensor& major, std::int64_t major_limit, const Tensor& minor,
                       std::int64_t minor_limit) const = 0;
-  /// The positions at which a boolean `mask` is true, of which there may be none. Waits.
-  virtual Tensor find_true(const Tensor& mask) const = 0;
+
   /// out[i] is the entry of segment segments[i] that has column columns[i], or -1.
   virtual void locate(const Tensor& out, const CsrView& pattern, const Tensor& segments,
                       const Tensor& columns) const = 0;

@@ -191,11 +191,6 @@ Structures structures_of(const std::vector<CsrPattern>& patterns) {
 
 Tensor index_range(std::int64_t count, Device device) { return arange(count, {.device = device}); }
 
-Tensor find_true(const Tensor& mask) {
-  if (mask.numel() == 0) return allocate({0}, DType::int64, mask.device());
-  return sparse_kernels(mask.device()).find_true(packed(mask));
-}
-
 Tensor sorted_order(const Tensor& major, std::int64_t major_limit, const Tensor& minor,
                     std::int64_t minor_limit) {
   if (major.numel() == 0) return allocate({0}, major);

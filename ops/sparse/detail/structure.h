@@ -13,6 +13,7 @@
 #include <string_view>
 #include <vector>
 
+#include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/sparse/detail/cache.h>
 #include <spool/ops/sparse/detail/kernels.h>
 #include <spool/ops/sparse/pattern.h>
@@ -127,7 +128,7 @@ Structures structures_of(const std::vector<CsrPattern>& patterns);
 
 // Unrecorded steps on index tensors, any of which may be empty.
 Tensor index_range(std::int64_t count, Device device);
-Tensor find_true(const Tensor& mask);
+
 Tensor sorted_order(const Tensor& major, std::int64_t major_limit, const Tensor& minor = {},
                     std::int64_t minor_limit = 1);
 

@@ -1,4 +1,5 @@
 #include <spool/ops/loss/loss.h>
+#include <spool/ops/softmax/softmax.h>
 
 #include "adapter.h"
 

@@ -11,6 +11,7 @@
 #include <spool/ops/loss/loss.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/ops/softmax/softmax.h>
 
 #include "ctc_reference.h"
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include <spool/ops/loss/loss.h>
+#include <spool/ops/softmax/softmax.h>
 
 #include "sparse_support.h"
 

@@ -1,0 +1,67 @@
+// The statistics of a slice that softmax and cross entropy both start from.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include <spool/cuda/common/teams.h>
+
+namespace spool::detail::cuda {
+
+/// Slices are never cut, so a long one needs a large team.
+inline constexpr int largest_team = 1024;
+using SliceTeams = Teams<largest_team>;
+using SliceMember = Member<largest_team>;
+
+/// Stores `value(i)` in the i-th of N neighbours.
+template <int N, class T, class Value>
+__device__ void store_each(T* to, const Value& value) {
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.lane[i] = T(value(i));
+  store(to, pack);
+}
+
+template <class Real>
+struct Normalizer {
+  Real peak;
+  Real excess;  ///< sum(exp(x - peak)) - 1
+};
+
+/// One pass, which rescales the total whenever the peak rises (Milakov and Gimelshein, 2018). The
+/// peak starts finite, so that -inf adds 0 and not NaN. The terms that are 1 are counted apart.
+template <class T>
+__device__ Normalizer<Compute<T>> normalizer_of(const SliceMember& member, const T* x) {
+  using Real = Compute<T>;
+  Real own_peak = std::numeric_limits<Real>::lowest();
+  double small = 0;
+  double ones = 0;
+  const auto rise_to = [&](Real peak) {
+    if (peak <= own_peak) return;
+    small = (small + ones) * exp(own_peak - peak);
+    ones = 0;
+    own_peak = peak;
+  };
+  member.for_each(x, [&]<int N>(std::int64_t /*position*/, const Pack<T, N>& pack) {
+    Real peak = own_peak;
+#pragma unroll
+    for (int i = 0; i < N; ++i) peak = fmax(peak, Real(pack.lane[i]));
+    rise_to(peak);
+    Real subtotal = 0;
+    int ties = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Real shifted = Real(pack.lane[i]) - peak;
+      subtotal += shifted == 0 ? 0 : exp(shifted);
+      ties += shifted == 0;
+    }
+    small += subtotal;
+    if (ties > 0) ones += ties;
+  });
+  rise_to(member.reduce(own_peak, [](Real a, Real b) { return fmax(a, b); }));
+  const Real extra_ones = member.reduce(static_cast<Real>(ones)) - 1;
+  return {own_peak, member.reduce(static_cast<Real>(small)) + extra_ones};
+}
+
+}  // namespace spool::detail::cuda

@@ -1,0 +1,20 @@
+// The lengths of the sequences in a padded batch.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <spool/core/tensor.h>
+
+namespace spool::detail {
+
+/// `x` is an integer tensor on the CPU or on the device of `data`.
+void check_host_readable(const char* op, const char* name, const Tensor& x, const char* data_name,
+                         const Tensor& data);
+
+/// One length in [0, limit] for each of `batch` samples, that describe `data`.
+std::vector<std::int64_t> read_lengths(const char* op, const char* name, const Tensor& lengths,
+                                       const char* data_name, const Tensor& data,
+                                       std::int64_t batch, std::int64_t limit);
+
+}  // namespace spool::detail
