@@ -7,10 +7,8 @@
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/hooks.h>
 #include <spool/autograd/recompute.h>
-#include <spool/core/create.h>
 #include <spool/core/device.h>
 #include <spool/core/error.h>
-#include <spool/core/random.h>
 #include <spool/core/stream.h>
 #include <spool/core/tensor.h>
 #include <spool/core/threads.h>
@@ -29,6 +27,8 @@
 #include <spool/ops/cholesky/sparse_cholesky.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/conv/conv.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/random.h>
 #include <spool/ops/ctc/ctc.h>
 #include <spool/ops/ctc/decode.h>
 #include <spool/ops/ctc/labels.h>

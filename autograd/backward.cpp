@@ -5,9 +5,9 @@
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/pass.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
 
 namespace spool {
 

@@ -7,9 +7,9 @@
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
-#include <spool/core/random.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
+#include <spool/ops/create/random.h>
 
 namespace spool {
 namespace detail {

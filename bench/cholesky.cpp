@@ -8,10 +8,10 @@
 
 #include <spool/autograd/backward.h>
 #include <spool/autograd/convert.h>
-#include <spool/core/random.h>
 #include <spool/core/stream.h>
 #include <spool/ops/cholesky/sparse_cholesky.h>
 #include <spool/ops/concat/concat.h>
+#include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/sparse/sparse.h>
 

@@ -8,8 +8,8 @@
 #include <stdexcept>
 #include <string>
 
-#include <spool/core/create.h>
-#include <spool/core/random.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/random.h>
 
 namespace bench {
 namespace {

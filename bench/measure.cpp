@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include <spool/core/random.h>
+#include <spool/ops/create/random.h>
 
 namespace bench {
 namespace {

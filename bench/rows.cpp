@@ -7,7 +7,7 @@
 #include <iterator>
 
 #include <spool/autograd/convert.h>
-#include <spool/core/random.h>
+#include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
 
 #include "../examples/graph_attention/model.h"

@@ -10,9 +10,9 @@
 #include <thread>
 
 #include <spool/autograd/convert.h>
-#include <spool/core/random.h>
 #include <spool/core/stream.h>
 #include <spool/core/threads.h>
+#include <spool/ops/create/random.h>
 
 #include "process.h"
 #include "workloads.h"

@@ -20,8 +20,8 @@
 #include <utility>
 #include <vector>
 
-#include <spool/core/create.h>
 #include <spool/io/safetensors.h>
+#include <spool/ops/create/create.h>
 #include <spool/train/state.h>
 
 namespace spool {

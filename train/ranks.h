@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include <spool/core/random.h>
+#include <spool/ops/create/random.h>
 
 namespace spool::detail {
 

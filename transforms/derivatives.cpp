@@ -1,9 +1,9 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/raw.h>
 #include <spool/ops/concat/concat.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/transforms/derivatives.h>
 #include <spool/transforms/detail/lenient_grad.h>

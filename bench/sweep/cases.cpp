@@ -7,7 +7,7 @@
 #include <limits>
 
 #include <spool/autograd/convert.h>
-#include <spool/core/random.h>
+#include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
 
 #include "../measure.h"

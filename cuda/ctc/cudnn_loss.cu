@@ -3,11 +3,11 @@
 #include <cstdint>
 #include <vector>
 
-#include <spool/core/create.h>
 #include <spool/core/raw.h>
 #include <spool/cuda/common/access.h>
 #include <spool/cuda/common/cudnn_handle.h>
 #include <spool/cuda/ctc/launchers.h>
+#include <spool/ops/create/create.h>
 
 namespace spool::detail::cuda {
 namespace {

@@ -1,8 +1,8 @@
 #include "fashion_mnist.h"
 
 #include <spool/autograd/convert.h>
-#include <spool/core/create.h>
 #include <spool/core/error.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 #include <zlib.h>

@@ -1,13 +1,13 @@
 #include <spool/ops/cholesky/plan.h>
 
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
 #include <spool/ops/cholesky/detail/analysis/analysis.h>
 #include <spool/ops/cholesky/detail/analysis/ordering.h>
 #include <spool/ops/cholesky/detail/shared.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/sparse/detail/entries.h>
 
 namespace spool {

@@ -9,10 +9,10 @@
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
 #include <spool/core/cpu/parallel.h>
-#include <spool/core/create.h>
 #include <spool/core/dispatch.h>
-#include <spool/core/factory.h>
 #include <spool/core/op_scope.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/ctc/decode.h>
 #include <spool/ops/ctc/detail/arguments.h>
 #include <spool/ops/ctc/detail/kernels.h>

@@ -5,9 +5,9 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/ctc/detail/arguments.h>
 #include <spool/ops/ctc/detail/compact.h>
 #include <spool/ops/ctc/detail/kernels.h>

@@ -1,6 +1,6 @@
 #include <spool/ops/elementwise/arithmetic.h>
 
-#include <spool/core/create.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/detail/map.h>
 
 namespace spool {

@@ -6,12 +6,12 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/extent.h>
 #include <spool/core/kernels.h>
 #include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/shape/shape.h>

@@ -2,12 +2,12 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
-#include <spool/core/factory.h>
 #include <spool/core/layout.h>
 #include <spool/core/numbers.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/detail/map.h>
 #include <spool/ops/index/detail/lookup.h>

@@ -11,13 +11,13 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
-#include <spool/core/factory.h>
 #include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
 #include <spool/ops/common/detail/geometry.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/index/detail/lookup.h>
 
 namespace spool {

@@ -5,8 +5,8 @@
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/create.h>
 #include <spool/core/op_scope.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/loss/detail/shared.h>

@@ -6,9 +6,9 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/ops/common/detail/lengths.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/recurrent/detail/packed.h>
 #include <spool/ops/shape/shape.h>

@@ -8,10 +8,10 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/record.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/reduce/detail/fold.h>
 #include <spool/ops/shape/shape.h>

@@ -5,8 +5,8 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/op_scope.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/shape/shape.h>
 

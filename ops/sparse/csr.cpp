@@ -5,9 +5,9 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
-#include <spool/core/factory.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/detail/entries.h>

@@ -12,8 +12,8 @@
 #include <string>
 #include <vector>
 
-#include <spool/core/create.h>
 #include <spool/core/tensor.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/sparse/pattern.h>
 
 namespace spool {

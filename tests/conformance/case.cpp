@@ -5,8 +5,8 @@
 #include <set>
 #include <stdexcept>
 
-#include <spool/core/create.h>
 #include <spool/io/safetensors.h>
+#include <spool/ops/create/create.h>
 
 namespace spool::conformance {
 namespace {

@@ -8,8 +8,8 @@
 #include <fstream>
 #include <limits>
 
-#include <spool/core/create.h>
 #include <spool/io/safetensors.h>
+#include <spool/ops/create/create.h>
 
 #include "support/testing.h"
 

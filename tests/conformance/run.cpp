@@ -4,8 +4,8 @@
 
 #include <spool/autograd/backward.h>
 #include <spool/autograd/convert.h>
-#include <spool/core/create.h>
 #include <spool/core/error.h>
+#include <spool/ops/create/create.h>
 
 #include "adapters/adapter.h"
 #include "compare.h"

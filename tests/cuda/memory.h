@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include <spool/core/backend.h>
-#include <spool/core/create.h>
+#include <spool/ops/create/create.h>
 
 #include "support/device.h"
 

@@ -5,9 +5,9 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
-#include <spool/core/random.h>
 #include <spool/ops/concat/concat.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/shape/shape.h>
 

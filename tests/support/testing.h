@@ -12,9 +12,9 @@
 #include <spool/autograd/backward.h>
 #include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
-#include <spool/core/create.h>
 #include <spool/core/error.h>
-#include <spool/core/random.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/random.h>
 
 #include "support/device.h"
 

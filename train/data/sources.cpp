@@ -1,8 +1,8 @@
 #include <spool/train/data/sources.h>
 
 #include <spool/autograd/convert.h>
-#include <spool/core/create.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/index/index.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/train/data/stage.h>

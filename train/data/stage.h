@@ -11,8 +11,8 @@
 #include <vector>
 
 #include <spool/core/check.h>
-#include <spool/core/random.h>
 #include <spool/core/stream.h>
+#include <spool/ops/create/random.h>
 #include <spool/train/data/plan.h>
 
 namespace spool::data::detail {

@@ -18,8 +18,8 @@
 #include <utility>
 #include <vector>
 
-#include <spool/core/create.h>
 #include <spool/core/tensor.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/sparse/csr.h>
 
 namespace spool::data {

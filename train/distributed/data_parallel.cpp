@@ -9,10 +9,10 @@
 #include <spool/autograd/pass.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/wrap.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/train/distributed/buckets.h>
 #include <spool/train/distributed/replicas.h>

@@ -5,7 +5,7 @@
 #include <spool/autograd/grad_mode.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/random.h>
+#include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
 
 namespace spool::nn {

@@ -7,7 +7,7 @@
 
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/random.h>
+#include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
 
 namespace spool::detail {

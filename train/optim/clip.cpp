@@ -8,10 +8,10 @@
 #include <spool/autograd/leaf.h>
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/concat/concat.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/train/optim/parameters.h>

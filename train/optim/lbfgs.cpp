@@ -9,8 +9,8 @@
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/create.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/reduce/reduce.h>

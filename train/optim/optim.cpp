@@ -9,10 +9,10 @@
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/optim/detail/kernels.h>
 #include <spool/train/optim/parameters.h>
 #include <spool/train/state_transfer.h>

@@ -5,8 +5,8 @@
 #include <limits>
 
 #include <spool/autograd/widen.h>
-#include <spool/core/create.h>
-#include <spool/core/factory.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/matmul.h>

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include <spool/core/check.h>
-#include <spool/core/create.h>
-#include <spool/core/factory.h>
 #include <spool/core/raw.h>
 #include <spool/ops/cholesky/cholesky.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>

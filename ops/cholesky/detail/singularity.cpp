@@ -5,9 +5,9 @@
 #include <limits>
 
 #include <spool/autograd/convert.h>
-#include <spool/core/create.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include <spool/core/create.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/index/index.h>
 
 namespace spool::detail {

@@ -3,11 +3,11 @@
 #include <utility>
 
 #include <spool/core/cpu/backend.h>
-#include <spool/core/create.h>
 #include <spool/core/kernels.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
 #include <spool/ops/conv/cpu/methods.h>
+#include <spool/ops/create/create.h>
 
 namespace spool::detail::cpu {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/ctc/detail/arguments.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/softmax/softmax.h>

@@ -1,5 +1,5 @@
-#include <spool/core/create.h>
-#include <spool/core/factory.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/ctc/detail/compact.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/index/index.h>

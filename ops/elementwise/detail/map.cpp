@@ -3,9 +3,9 @@
 #include <optional>
 
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
 
 namespace spool::detail {
 namespace {

@@ -6,10 +6,10 @@
 
 #include <spool/autograd/backward.h>
 #include <spool/autograd/record.h>
-#include <spool/core/create.h>
-#include <spool/core/factory.h>
 #include <spool/core/raw.h>
 #include <spool/ops/concat/concat.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/matmul.h>

@@ -2,9 +2,9 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/core/check.h>
-#include <spool/core/create.h>
 #include <spool/core/raw.h>
 #include <spool/ops/concat/concat.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/sparse/detail/entries.h>
 

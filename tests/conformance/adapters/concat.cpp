@@ -1,5 +1,5 @@
-#include <spool/core/create.h>
 #include <spool/ops/concat/concat.h>
+#include <spool/ops/create/create.h>
 
 #include "adapter.h"
 

@@ -1,7 +1,7 @@
 // A user's program on spool::distributed: each rank gives 1, and the sum is their number.
 #include <spool/train/distributed/distributed.h>
 
-#include <spool/core/create.h>
+#include <spool/ops/create/create.h>
 
 int main() {
   bool is_right = false;

@@ -1,8 +1,8 @@
 #include <hwy/targets.h>
 
-#include <spool/core/factory.h>
 #include <spool/core/threads.h>
 #include <spool/ops/concat/concat.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/ctc/ctc.h>
 #include <spool/ops/ctc/detail/arguments.h>
 #include <spool/ops/ctc/detail/kernels.h>

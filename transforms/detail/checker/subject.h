@@ -8,8 +8,8 @@
 #include <vector>
 
 #include <spool/autograd/layout_trial.h>
-#include <spool/core/random.h>
 #include <spool/core/tensor.h>
+#include <spool/ops/create/random.h>
 
 namespace spool::detail {
 

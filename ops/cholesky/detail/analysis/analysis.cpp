@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include <spool/core/create.h>
 #include <spool/ops/cholesky/detail/shared.h>
+#include <spool/ops/create/create.h>
 
 namespace spool::detail {
 namespace {

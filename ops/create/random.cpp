@@ -6,13 +6,13 @@
 
 #include <spool/core/check.h>
 #include <spool/core/dispatch.h>
-#include <spool/core/factory.h>
 #include <spool/core/fork.h>
 #include <spool/core/kernels.h>
 #include <spool/core/op_scope.h>
-#include <spool/core/random.h>
 #include <spool/core/random_resets.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/detail/factory.h>
+#include <spool/ops/create/random.h>
 
 namespace spool {
 

@@ -1,11 +1,11 @@
 #include <cmath>
 
 #include <spool/core/check.h>
-#include <spool/core/create.h>
-#include <spool/core/factory.h>
 #include <spool/core/kernels.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
+#include <spool/ops/create/detail/factory.h>
 
 namespace spool {
 namespace detail {

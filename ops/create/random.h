@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include <spool/core/create.h>
+#include <spool/ops/create/create.h>
 
 namespace spool {
 

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include <spool/core/create.h>
+#include <spool/ops/create/create.h>
 
 namespace spool::detail {
 
