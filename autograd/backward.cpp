@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include <spool/autograd/basic_ops.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/pass.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
-#include <spool/ops/create/create.h>
 
 namespace spool {
 
@@ -28,7 +28,7 @@ Tensor checked_seed(std::string_view op, const Tensor& output, const Tensor& see
       fail("{}: the output is {} {}, not one real number; reduce it, or give a seed", op,
            output.dtype(), output.shape());
     }
-    return ones_like(output);
+    return constant("ones_like", {output.shape(), output.dtype(), output.device()}, 1);
   }
   check_same_type(op, "the seed", seed, "the output", output);
   if (seed.shape() != output.shape()) {
@@ -64,8 +64,8 @@ std::vector<Tensor> gradients(TensorList outputs, TensorList seeds, TensorList i
     if (!inputs[i].requires_grad()) fail("grad: input {} does not require a gradient", i);
     oldest = std::min(oldest, node_of(inputs[i])->order);
   }
-  Pass pass(outputs, seeds, options.retain_graph || options.create_graph,
-            std::max<std::uint64_t>(oldest, 1));
+  BackwardPass pass(outputs, seeds, options.retain_graph || options.create_graph,
+                    std::max<std::uint64_t>(oldest, 1));
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!options.allow_unused && !pass.reaches(inputs[i])) {
       fail("grad: the output does not depend on input {}; allow_unused permits that", i);
@@ -74,7 +74,9 @@ std::vector<Tensor> gradients(TensorList outputs, TensorList seeds, TensorList i
   std::vector<Tensor> results = pass.gradients_of(inputs);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!results[i].defined()) {
-      if (pass.reaches(inputs[i])) results[i] = zeros_like(inputs[i]);
+      const Tensor& x = inputs[i];
+      if (pass.reaches(x))
+        results[i] = constant("zeros_like", {x.shape(), x.dtype(), x.device()}, 0);
     } else if (!options.create_graph && results[i].requires_grad()) {
       results[i] = alias(results[i]);
     }
@@ -87,13 +89,13 @@ std::vector<Tensor> gradients(TensorList outputs, TensorList seeds, TensorList i
 void backward(const Tensor& output, const BackwardOptions& options) {
   const Tensor seed = checked_seed("backward", output, options.seed);
   const NoGrad unrecorded;
-  Pass({&output, 1}, {&seed, 1}, options.retain_graph).accumulate();
+  BackwardPass({&output, 1}, {&seed, 1}, options.retain_graph).accumulate();
 }
 
 void backward(TensorList outputs, TensorList seeds, const BackwardOptions& options) {
   const std::vector<Tensor> checked = checked_seeds("backward", outputs, seeds, options.seed);
   const NoGrad unrecorded;
-  Pass(outputs, checked, options.retain_graph).accumulate();
+  BackwardPass(outputs, checked, options.retain_graph).accumulate();
 }
 
 std::vector<Tensor> grad(const Tensor& output, TensorList inputs, const GradOptions& options) {

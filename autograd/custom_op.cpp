@@ -3,10 +3,9 @@
 
 #include <spool/autograd/custom_op.h>
 #include <spool/autograd/layout_trial.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/autograd/tape_watch.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 
 namespace spool {
@@ -29,75 +28,77 @@ bool Context::needs_grad(std::size_t input) const {
 
 namespace detail {
 
-class CustomNode final : public Node {
+class CustomOp {
  public:
-  static std::vector<Tensor> run(std::string op, TensorList inputs, const CustomFunction& forward,
-                                 CustomFunction rule) {
-    Context context(op);
-    for (const Tensor& input : inputs) context.needed_.push_back(is_recorded(input));
+  CustomOp(std::string op, TensorList inputs, CustomFunction rule)
+      : state_(std::make_shared<State>(std::move(op), std::move(rule))) {
+    name = state_->name.c_str();
+    for (const Tensor& input : inputs) state_->may_need.push_back(is_recorded(input));
+  }
+
+  /// The function's results, and then what it saved.
+  std::vector<Tensor> forward(TensorList inputs, const CustomFunction& function) {
+    const NoGrad unrecorded;  // It may have captured a tensor that needs a gradient.
+    Context context(name);
+    context.needed_ = state_->may_need;
     std::vector<Tensor> given;
-    std::vector<Tensor> computed;
-    {
-      const OpScope scope(op.c_str());
-      {
-        const NoGrad unrecorded;
-        for (const Tensor& input : inputs) given.push_back(LayoutTrial::input(input));
-        computed = forward(context, given);
-      }
-      for (const Tensor& value : computed) scope.check(value, inputs);
-    }
+    for (const Tensor& input : inputs) given.push_back(LayoutTrial::input(input));
+    const std::vector<Tensor> computed = function(context, given);
 
-    // Forward may return an input, or one tensor twice, so the outputs are new handles.
+    // The function may return an input, or one tensor twice, so the outputs are new handles.
     std::vector<Tensor> results;
-    std::vector<Tensor> differentiable;
     for (const Tensor& value : computed) {
-      if (!value.defined()) fail("{}: forward returned an unset tensor", op);
+      if (!value.defined()) fail("{}: forward returned an unset tensor", name);
       results.push_back(view(value, value.shape(), value.strides()));
-      if (is_differentiable(value.dtype())) differentiable.push_back(results.back());
+      state_->is_on_tape.push_back(can_have_gradient(value));
     }
-    if (!is_recorded(inputs) || differentiable.empty()) return results;
-
-    auto* node = new CustomNode(std::move(op), std::move(rule));
-    connect(node, inputs, differentiable);
-    for (const Tensor& result : results) node->is_on_tape_.push_back(result.requires_grad());
-    for (Tensor& kept : context.saved_) {
-      const auto is_kept = [&](const Tensor& other) { return other.is(kept); };
-      const auto stand_in = std::find_if(given.begin(), given.end(), is_kept);
-      if (stand_in != given.end()) kept = inputs[stand_in - given.begin()];
-      const auto output = std::find_if(computed.begin(), computed.end(), is_kept);
-      const bool is_input = std::any_of(inputs.begin(), inputs.end(), is_kept);
-      const bool is_output = !is_input && output != computed.end();
-      node->save(is_output ? results[output - computed.begin()] : kept);
-      // The tape does not know how any other value depends on the inputs.
-      if (!is_input && !is_output && kept.defined() && is_differentiable(kept.dtype())) {
-        node->once_differentiable();
+    for (const Tensor& kept : context.saved_) {
+      const auto place_in = [&](TensorList list) -> std::size_t {
+        return std::ranges::find_if(list, [&](const Tensor& x) { return x.is(kept); }) -
+               list.begin();
+      };
+      if (const std::size_t input = std::min(place_in(given), place_in(inputs));
+          input < inputs.size()) {
+        results.push_back(inputs[input]);
+      } else if (const std::size_t output = place_in(computed); output < computed.size()) {
+        results.push_back(results[output]);
+      } else {
+        // The tape does not know how any other value depends on the inputs.
+        saves_intermediate_ = saves_intermediate_ || can_have_gradient(kept);
+        results.push_back(kept);
       }
     }
-    node->saved_count_ = context.saved_.size();
+    by_products = context.saved_.size();
     return results;
   }
 
-  void apply(Backward& tape) override {
-    Context context(op_);
-    for (std::size_t i = 0; i < saved_count_; ++i) context.save(LayoutTrial::input(tape.saved(i)));
-    for (std::size_t i = 0; i < inputs.size(); ++i) context.needed_.push_back(tape.needs(i));
+  void save(Node& node, TensorList results, TensorList /*inputs*/,
+            const CustomFunction& /*function*/) const {
+    for (const Tensor& kept : results.last(by_products)) node.save(kept);
+    if (saves_intermediate_) node.once_differentiable();
+  }
+
+  void vjp(Backward& tape) const {
+    Context context(name);
+    for (std::size_t i = 0; i < by_products; ++i) context.save(LayoutTrial::input(tape.saved(i)));
+    for (std::size_t i = 0; i < tape.input_count(); ++i) context.needed_.push_back(tape.needs(i));
 
     std::vector<Tensor> received;
-    received.reserve(is_on_tape_.size());
+    received.reserve(state_->is_on_tape.size());
     std::size_t output = 0;
-    for (const bool is_on_tape : is_on_tape_) {
+    for (const bool is_on_tape : state_->is_on_tape) {
       received.push_back(is_on_tape ? LayoutTrial::gradient(traceable(tape.grad(output++)))
                                     : Tensor());
     }
     std::optional<TapeWatch> watch;
     // gradcheck can do better than an error: it shows which second derivative is wrong.
     if (grad_enabled() && !LayoutTrial::is_running()) watch.emplace();
-    const std::vector<Tensor> gradients = rule_(context, received);
+    const std::vector<Tensor> gradients = state_->rule(context, received);
     const bool has_left_tape = watch && watch->was_left();
     watch.reset();
-    if (gradients.size() != inputs.size()) {
-      fail<Error>("{}: backward returned {} gradients for {} inputs", op_, gradients.size(),
-                  inputs.size());
+    if (gradients.size() != tape.input_count()) {
+      fail<Error>("{}: backward returned {} gradients for {} inputs", name, gradients.size(),
+                  tape.input_count());
     }
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       const Tensor& gradient = gradients[i];
@@ -107,11 +108,16 @@ class CustomNode final : public Node {
     }
   }
 
+  const char* name;
+  std::size_t by_products = 0;
+
  private:
-  CustomNode(std::string op, CustomFunction rule)
-      : Node(nullptr), op_(std::move(op)), rule_(std::move(rule)) {
-    name = op_.c_str();
-  }
+  struct State {
+    std::string name;
+    CustomFunction rule;
+    std::vector<bool> may_need = {};    ///< For each input: whether its gradient may be asked for.
+    std::vector<bool> is_on_tape = {};  ///< For each of the function's results.
+  };
 
   /// Under create_graph the incoming gradient always needs a gradient itself, so that a result
   /// with no graph shows that the rule left the tape.
@@ -120,15 +126,16 @@ class CustomNode final : public Node {
     return alias(gradient).set_requires_grad(true);
   }
 
-  std::string op_;
-  CustomFunction rule_;
-  std::vector<bool> is_on_tape_;  ///< For each of forward's results.
-  std::size_t saved_count_ = 0;
+  std::shared_ptr<State> state_;
+  bool saves_intermediate_ = false;
 };
 
 std::vector<Tensor> run_custom_op(std::string name, TensorList inputs,
                                   const CustomFunction& forward, CustomFunction backward) {
-  return CustomNode::run(std::move(name), inputs, forward, std::move(backward));
+  CustomOp op(std::move(name), inputs, std::move(backward));
+  std::vector<Tensor> results = apply(op, inputs, forward);
+  results.resize(results.size() - op.by_products);
+  return results;
 }
 
 }  // namespace detail

@@ -11,7 +11,7 @@
 namespace spool {
 
 namespace detail {
-class CustomNode;
+class CustomOp;
 }
 
 /// What the two halves of a custom op share.
@@ -27,7 +27,7 @@ class Context {
   bool needs_grad(std::size_t input) const;
 
  private:
-  friend class detail::CustomNode;
+  friend class detail::CustomOp;
   explicit Context(std::string op) : op_(std::move(op)) {}
 
   std::string op_;

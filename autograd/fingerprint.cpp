@@ -24,7 +24,7 @@ void Fingerprint::add_number(const Scalar& number) {
   digest.add(std::bit_cast<std::uint64_t>(number.imag()));
 }
 
-// Masks and indices are saved without being inputs. Floats that are not inputs follow from those.
+// A custom op may save a mask or indices that are not its inputs.
 void Fingerprint::add_saved(const Tensor& x) {
   if (!is_differentiable(x.dtype())) digest.add(x);
 }

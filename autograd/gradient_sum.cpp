@@ -2,26 +2,33 @@
 
 #include <algorithm>
 
+#include <spool/autograd/basic_ops.h>
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/autograd/widen.h>
-#include <spool/core/kernels.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 
 namespace spool::detail {
 namespace {
 
-Tensor sum_in_new_memory(const Tensor& a, const Tensor& b) {
-  Tensor sum = copy_of(a);
-  add_into(sum, b);
-  return sum;
-}
+struct AddOp {
+  static constexpr const char* name = "add";
+  static constexpr Role role = Role::moves;  // The pass checks its sums itself.
+
+  static Tensor forward(const Tensor& a, const Tensor& b) {
+    Tensor sum = copy_of(a);
+    add_into(sum, b);
+    return sum;
+  }
+  static void vjp(Backward& tape) {
+    tape.set(0, tape.grad());
+    tape.set(1, tape.grad());
+  }
+};
 
 Tensor zeroed(const Shape& shape, DType dtype, Device device) {
-  Tensor zeros = allocate(shape, dtype, device);
-  fill(zeros, 0);
-  return zeros;
+  return constant("zeros", {shape, dtype, device}, 0);
 }
 
 }  // namespace
@@ -57,21 +64,16 @@ void GradientSum::add(Tensor gradient) {
     GradientSum term;
     term.add(std::move(gradient));
     return add({dense_.shape(), dtype_, dense_.device()}, nullptr, std::move(term));
-  } else if (is_recorded(dense_, gradient)) {
-    Tensor sum = sum_in_new_memory(dense_, gradient);
-    record("add", {dense_, gradient}, sum, [](Backward& tape) {
-      tape.set(0, tape.grad());
-      tape.set(1, tape.grad());
-    });
-    dense_ = std::move(sum);
-  } else if (is_exclusive(dense_)) {
+  } else if (const bool may_reuse = !is_recorded(dense_, gradient);
+             may_reuse && is_exclusive(dense_)) {
     add_into(dense_, gradient);
-  } else if (is_exclusive(gradient)) {
+  } else if (may_reuse && is_exclusive(gradient)) {
     add_into(gradient, dense_);
     dense_ = std::move(gradient);
   } else {
-    dense_ = sum_in_new_memory(dense_, gradient);
+    dense_ = apply(AddOp(), dense_, gradient);
   }
+
   count_terms(1);
 }
 
@@ -134,7 +136,7 @@ void GradientSum::write_to(const Tensor& out, bool overwrites) const {
   walk(out, descend, [&](const GradientSum& sum, const Tensor& place) {
     for (const RowSparse& rows : sum.sparse_) add_into(place, rows);
     if (!sum.dense_.defined()) return;
-    if (overwrites) return copy(place, sum.dense_);
+    if (overwrites) return copy_into(place, sum.dense_);
     add_into(place, sum.dense_);
   });
 }
@@ -144,16 +146,16 @@ void GradientSum::add_to(const Tensor& out) const {
   write_to(out, /*overwrites=*/false);
 }
 
-/// One node stands for the whole sum. Its rule reads each term's subset of the gradient.
-void GradientSum::record_terms(const Tensor& sum) const {
-  std::vector<Tensor> terms;
-  walk(
-      sum, [](const Part& /*part*/, const Tensor& place) { return place; },
-      [&](const GradientSum& inner, const Tensor& /*place*/) { terms.push_back(inner.dense_); });
-  if (!is_recorded(terms)) return;
+/// One node stands for a whole sum, which in-place ops have made. Its rule reads each term's subset
+/// of the gradient.
+struct GradientSum::TermsOp {
+  static constexpr const char* name = "add";
+  static constexpr Role role = Role::views;
   GradientSum layout;
-  layout.parts_ = parts_;
-  record_many("add", terms, {sum}, [layout](Backward& tape) {
+
+  static Tensor forward(TensorList /*terms*/, const Tensor& sum) { return alias(sum); }
+
+  void vjp(Backward& tape) const {
     std::size_t input = 0;
     layout.walk(
         tape.grad(), [](const Part& part, const Tensor& whole) { return part.subset->read(whole); },
@@ -161,7 +163,18 @@ void GradientSum::record_terms(const Tensor& sum) const {
           if (tape.needs(input)) tape.set(input, astype(gradient, tape.input(input).dtype));
           ++input;
         });
-  });
+  }
+};
+
+Tensor GradientSum::with_graph(Tensor sum) const {
+  std::vector<Tensor> terms;
+  walk(
+      sum, [](const Part& /*part*/, const Tensor& place) { return place; },
+      [&](const GradientSum& inner, const Tensor& /*place*/) { terms.push_back(inner.dense_); });
+  if (!is_recorded(terms)) return sum;
+  TermsOp op;
+  op.layout.parts_ = parts_;
+  return apply(op, terms, sum);
 }
 
 void GradientSum::settle(DType dtype) {
@@ -170,7 +183,8 @@ void GradientSum::settle(DType dtype) {
   Tensor sum;
   if (base.defined()) {
     const bool is_reusable = !is_recorded(base) && base.dtype() == dtype && is_exclusive(base);
-    sum = is_reusable ? alias(base) : copy_of(base, dtype, base.device());
+    sum = alias(base);
+    if (!is_reusable) sum = base.dtype() == dtype ? clone(sum) : astype(sum, dtype);
   } else if (const Part* part = newest_part(); part != nullptr) {
     sum = zeroed(part->whole.shape, dtype, part->whole.device);
   } else {
@@ -179,7 +193,7 @@ void GradientSum::settle(DType dtype) {
   write_to(sum, /*overwrites=*/terms_ == 1);
   if (grad_enabled()) {
     dense_ = std::move(base);
-    record_terms(sum);
+    sum = with_graph(std::move(sum));
   }
   dense_ = std::move(sum);
   if (dtype != dtype_) terms_ = many_terms;
@@ -206,22 +220,6 @@ RowSparse GradientSum::take_sparse() {
   return parts.size() == 1 ? std::move(parts[0]) : join(parts);
 }
 
-void add_into(const Tensor& out, const Tensor& gradient) {
-  if (out.numel() > 0) backend(out.device()).core.add(out, gradient);
-}
-
-void add_into(const Tensor& out, const RowSparse& gradient) {
-  if (gradient.values.numel() == 0) return;
-  const Tensor sum = out.is_contiguous() ? out : zeroed(out.shape(), out.dtype(), out.device());
-  backend(out.device())
-      .core.add_rows(sum, packed(gradient.rows), packed(gradient.values, out.dtype()));
-  if (!sum.is(out)) add_into(out, sum);
-}
-
-void refresh_master(const Tensor& master, const Tensor& rounded) {
-  if (master.numel() > 0) backend(master.device()).core.refresh(master, rounded);
-}
-
 Tensor densify(const RowSparse& sparse) {
   Tensor dense = zeroed(sparse.shape, sparse.values.dtype(), sparse.values.device());
   add_into(dense, sparse);
@@ -238,8 +236,8 @@ RowSparse join(std::span<const RowSparse> parts) {
   std::int64_t start = 0;
   for (const RowSparse& part : parts) {
     const std::int64_t count = part.rows.numel();
-    copy(narrow_view(joined.rows, 0, start, count), part.rows);
-    copy(narrow_view(joined.values, 0, start, count), part.values);
+    copy_into(narrow_view(joined.rows, 0, start, count), part.rows);
+    copy_into(narrow_view(joined.values, 0, start, count), part.values);
     start += count;
   }
   return joined;

@@ -39,6 +39,7 @@ class GradientSum {
 
  private:
   struct Part;
+  struct TermsOp;
   /// Three terms of 16 bits would be rounded twice, so counting stops there.
   static constexpr int many_terms = 3;
 
@@ -47,7 +48,8 @@ class GradientSum {
   void keep_compact();
   /// Adds the waiting terms to dense_, which then has `dtype`.
   void settle(DType dtype);
-  void record_terms(const Tensor& sum) const;
+  /// `sum`, which holds the total of the terms, with their graphs.
+  Tensor with_graph(Tensor sum) const;
   /// Calls `visit(sum, place)` for this sum and each one nested in it. The place of a nested sum is
   /// `descend(part, the outer sum's place)`, and it is skipped if that is unset.
   template <class Descend, class Visit>
@@ -62,12 +64,6 @@ class GradientSum {
   std::uint8_t terms_ = 0;         ///< The most that one element can have, up to many_terms.
 };
 
-/// out += gradient, where `out` has the gradient's dtype or its compute dtype. Not recorded.
-void add_into(const Tensor& out, const Tensor& gradient);
-void add_into(const Tensor& out, const RowSparse& gradient);
-/// Brings `master`, a float32 copy of the 16-bit `rounded`, up to date with any writes to that:
-/// each element that does not round to its counterpart takes the counterpart's value.
-void refresh_master(const Tensor& master, const Tensor& rounded);
 /// A row-sparse tensor made dense, unchecked and in new memory.
 Tensor densify(const RowSparse& sparse);
 /// The rows of all of `parts` in one, in new memory.

@@ -1,6 +1,6 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/layout_trial.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/extent.h>
 #include <spool/core/raw.h>
 
@@ -9,29 +9,31 @@ namespace {
 
 constinit thread_local const LayoutTrial* current_trial = nullptr;
 
-/// Memory for a view of x's shape with these strides, and for as many elements again. The filler
-/// is harmless to a kernel that reads it by mistake: a valid index, or a number inside most
-/// domains.
-Tensor padded_memory(const Tensor& x, const Strides& strides) {
-  Tensor memory = allocate({extent_of(x.shape(), strides) + x.numel()}, x);
-  fill(memory, is_differentiable(x.dtype()) ? Scalar(0.618) : Scalar(0));
-  return memory;
-}
+/// A copy of x with these strides, followed by memory for as many elements again. The filler is
+/// harmless to a kernel that reads it by mistake: a valid index, or a number inside most domains.
+struct RestrideOp {
+  static constexpr const char* name = "copy";
+  static constexpr Role role = Role::moves;
+  Strides strides;
 
-Tensor recorded_as_copy_of(const Tensor& x, Tensor copied) {
-  if (is_recorded(x)) {
-    record("copy", {x}, copied, [](Backward& tape) { tape.set(0, tape.grad()); });
+  Tensor forward(const Tensor& x) const {
+    const std::int64_t extent = extent_of(x.shape(), strides);
+    const Tensor memory = allocate({extent + x.numel()}, x);
+    fill(memory, is_differentiable(x.dtype()) ? Scalar(0.618) : Scalar(0));
+    Tensor y = view(memory, x.shape(), strides);
+    if (strides == x.strides()) {  // A broadcast y could not be written to.
+      copy(view(memory, {extent}), view(x, {extent}, {1}));
+    } else {
+      copy(y, x);
+    }
+    return y;
   }
-  return copied;
-}
+  static void vjp(Backward& tape) { tape.set(0, tape.grad()); }
+};
 
 /// x with its own strides. A broadcast x has less memory than elements, so it is moved.
 Tensor with_padding(const Tensor& x) {
-  const std::int64_t extent = extent_of(x.shape(), x.strides());
-  if (extent >= x.numel()) return x;
-  const Tensor memory = padded_memory(x, x.strides());
-  copy(view(memory, {extent}), view(x, {extent}, {1}));
-  return recorded_as_copy_of(x, view(memory, x.shape(), x.strides()));
+  return extent_of(x.shape(), x.strides()) >= x.numel() ? x : apply(RestrideOp{x.strides()}, x);
 }
 
 }  // namespace
@@ -44,9 +46,7 @@ Tensor with_gaps(const Tensor& x) {
     strides[axis] = stride;
     stride = stride * x.shape()[axis] + 1;
   }
-  Tensor spread = view(padded_memory(x, strides), x.shape(), strides);
-  copy(spread, x);
-  return recorded_as_copy_of(x, std::move(spread));
+  return apply(RestrideOp{strides}, x);
 }
 
 LayoutTrial::LayoutTrial(Strided strided)

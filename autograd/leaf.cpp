@@ -1,4 +1,6 @@
 // Stored gradients, and the members of Tensor that concern them.
+#include <spool/autograd/basic_ops.h>
+#include <spool/autograd/convert.h>
 #include <spool/autograd/leaf.h>
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
@@ -10,7 +12,7 @@ namespace {
 
 /// The same values, with no graph, in memory that nobody else can reach.
 Tensor privately(const Tensor& x) {
-  if (!is_exclusive(x)) return copy_of(x);
+  if (!is_exclusive(x)) return clone(alias(x));
   return body_of(x).base || x.requires_grad() ? alias(x) : x;
 }
 
@@ -59,7 +61,7 @@ Tensor Leaf::dense() {
   notice_writes();
   make_dense();
   if (!dense_.defined() && master_.defined()) {
-    dense_ = copy_of(master_, outputs[0].dtype, master_.device());
+    dense_ = astype(master_, outputs[0].dtype);
     dense_version_ = version_of(dense_);
   }
   return dense_;
@@ -108,7 +110,7 @@ void Leaf::add_to_dense(const GradientSum& gradient) {
     gradient.add_to(dense_);
   } else {
     if (!master_.defined()) {
-      master_ = copy_of(dense_, compute_dtype(dtype), dense_.device());
+      master_ = astype(alias(dense_), compute_dtype(dtype));
     } else if (dense_.defined()) {
       refresh_master(master_, dense_);  // A write through a pointer changes no version.
     }
@@ -116,7 +118,7 @@ void Leaf::add_to_dense(const GradientSum& gradient) {
     // Rounding waits for the next reader, unless an earlier one still holds the tensor.
     if (dense_.defined() && is_exclusive(dense_)) dense_ = Tensor();
     if (!dense_.defined()) return;
-    copy(dense_, master_);
+    copy_into(dense_, master_);
   }
   mark_written(dense_);
   dense_version_ = version_of(dense_);
@@ -152,7 +154,7 @@ const Tensor& Tensor::set_requires_grad(bool required) const {
       fail("set_requires_grad: only a floating or complex tensor can require a gradient, not {}",
            dtype());
     }
-    (new Leaf)->add_output(*this);
+    (new Leaf)->add_outputs({this, 1});
   } else {
     if (!is_leaf()) {
       fail("set_requires_grad: the tensor is a result of {}, not a leaf; use detach",

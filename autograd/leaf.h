@@ -13,7 +13,7 @@ class Leaf final : public Node {
  public:
   Leaf() : Node("a leaf", 0) {}
   /// A leaf has no rule.
-  void apply(Backward& /*tape*/) override {}
+  void vjp(Backward& /*tape*/) override {}
 
   /// Adds a pass's gradient, which is not empty, and empties it.
   void accumulate(GradientSum& gradient);

@@ -15,18 +15,55 @@ std::atomic<std::uint64_t> next_order = 1;
 
 struct Node::Digests : std::map<std::size_t, Digest> {};
 
+/// Counted only for its allocator.
+struct Node::Numbers : Counted {
+  SmallVector<std::pair<std::size_t, Scalar>, 2> by_position;
+};
+
 Node::Node(const char* op, std::uint64_t position) : name(op), order(position) {}
 
 Node::~Node() = default;
 
 Node::Node(const char* op) : Node(op, next_order.fetch_add(1, std::memory_order_relaxed)) {}
 
-void Node::add_output(const Tensor& output) {
-  TensorBody& body = body_of(output);
-  body.output = static_cast<std::int64_t>(outputs.size());
-  outputs.emplace_back(body.shape, body.dtype, body.device);
-  // The first output takes over the reference that the node was born with.
-  body.node = body.output == 0 ? Ref<TapeLink>::adopt(this) : Ref<TapeLink>::share(this);
+void Node::add_outputs(TensorList results) {
+  for (const Tensor& result : results) {
+    if (!can_have_gradient(result)) continue;
+    TensorBody& body = body_of(result);
+    body.output = static_cast<std::int64_t>(outputs.size());
+    outputs.emplace_back(body.shape, body.dtype, body.device);
+    body.node = body.output == 0 ? Ref<TapeLink>::adopt(this) : Ref<TapeLink>::share(this);
+  }
+  if (Fingerprint* print = Fingerprint::current(); print != nullptr && !is_leaf()) {
+    print->add_op(name);
+  }
+}
+
+void Node::add_input(const Tensor& input) {
+  if (!input.defined()) return inputs.emplace_back();
+  inputs.emplace_back(body_of(input).node, body_of(input).output);
+  if (Fingerprint* print = Fingerprint::current()) print->add_input(input);
+}
+
+void Node::add_input(const Operand& input) {
+  if (input.tensor() != nullptr) return add_input(*input.tensor());
+  inputs.emplace_back();
+  if (Fingerprint* print = Fingerprint::current()) print->add_number(input.scalar());
+}
+
+void Node::save_one(const Operand& operand) {
+  if (operand.tensor() != nullptr) return save_one(*operand.tensor());
+  if (!numbers_) numbers_ = std::make_unique<Numbers>();
+  numbers_->by_position.emplace_back(saved_.size(), operand.scalar());
+  save_one(Tensor());
+}
+
+const Scalar* Node::saved_number(std::size_t index) const {
+  if (!numbers_) return nullptr;
+  for (const auto& [position, number] : numbers_->by_position) {
+    if (position == index) return &number;
+  }
+  return nullptr;
 }
 
 void Node::save_one(const Tensor& tensor) {

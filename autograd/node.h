@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include <spool/core/operand.h>
 #include <spool/core/small_vector.h>
 #include <spool/core/tensor.h>
 
@@ -22,7 +23,7 @@ struct Edge {
   Node* node() const;
 };
 
-/// What a gradient must look like.
+/// What an op's result, or a gradient, must look like.
 struct TensorType {
   Shape shape;
   DType dtype;
@@ -40,15 +41,21 @@ class Node : public TapeLink {
   ~Node() override;
 
   /// Sends the gradients of the outputs on to the inputs.
-  virtual void apply(Backward& tape) = 0;
+  virtual void vjp(Backward& tape) = 0;
 
-  /// Keeps tensors for the rule, which reads them by position with Backward::saved. Any may be an
-  /// output of this node, or unset. Tensors that a rule needs go here and not into its captures:
-  /// then they are checked for later writes, freed once used, and form no cycle.
-  template <class... Tensors>
-  Node& save(const Tensors&... tensors) {
-    (save_one(tensors), ...);
+  /// Keeps tensors or Operands for the rule, which reads them by position from its Backward. Any
+  /// may be an output of this node, or unset. Tensors that a rule needs go here and not into its
+  /// op: then they are checked for later writes, freed once used, and form no cycle.
+  template <class... Values>
+  Node& save(const Values&... values) {
+    (save_one(values), ...);
     return *this;
+  }
+
+  /// For a product: keeps each factor only if the other one needs a gradient.
+  Node& save_factors(const Operand& a, const Operand& b) {
+    const Tensor unneeded;
+    return save(b.requires_grad() ? a : unneeded, a.requires_grad() ? b : unneeded);
   }
   /// Declares that the rule is not made of recorded ops. Differentiating its results throws.
   Node& once_differentiable() {
@@ -61,14 +68,18 @@ class Node : public TapeLink {
     return *this;
   }
 
-  void add_input(const Tensor& input) {
-    inputs.emplace_back(body_of(input).node, body_of(input).output);
-  }
-  /// Makes `output`, a new handle that nobody else holds, this node's next output.
-  void add_output(const Tensor& output);
+  /// Makes the differentiable ones of `results`, new handles that nobody else holds, this node's
+  /// outputs. There must be one, as it takes over the reference that the node was born with.
+  void add_outputs(TensorList results);
+  /// The outputs come first. An unset tensor or a number takes a place, with an empty edge.
+  void add_input(const Tensor& input);
+  void add_input(const Operand& input);
+
   /// Throws if the tensor was written to since it was saved, or already released. Memory that other
   /// code shares is compared by its digest.
   const Tensor& saved(std::size_t index) const;
+  /// Null unless a number was saved there.
+  const Scalar* saved_number(std::size_t index) const;
   /// Which of this node's outputs that tensor is, or -1. A saved output is kept off the tape.
   std::int32_t saved_output(std::size_t index) const { return saved_[index].output; }
   void release_saved();
@@ -97,8 +108,10 @@ class Node : public TapeLink {
   };
 
   struct Digests;
+  struct Numbers;
 
   void save_one(const Tensor& tensor);
+  void save_one(const Operand& operand);
   [[gnu::cold]] void keep_digest(const Tensor& tensor);
   [[gnu::cold]] void check_digest(std::size_t index) const;
 
@@ -106,7 +119,13 @@ class Node : public TapeLink {
   SmallVector<Saved, 2> saved_;
   /// By position, for the saved tensors whose memory is shared. Null if there are none.
   std::unique_ptr<Digests> digests_;
+  /// Likewise for the saved numbers, whose tensors are unset.
+  std::unique_ptr<Numbers> numbers_;
 };
+
+inline bool can_have_gradient(const Tensor& x) {
+  return x.defined() && is_differentiable(x.dtype());
+}
 
 /// How often the tensor's storage has been written to in place.
 inline std::uint32_t version_of(const Tensor& tensor) {

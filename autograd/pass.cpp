@@ -4,7 +4,7 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/leaf.h>
 #include <spool/autograd/pass.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/rule.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
@@ -16,7 +16,8 @@ constexpr auto carry_on = [](std::size_t /*steps_done*/) {};
 
 }  // namespace
 
-Pass::Pass(TensorList outputs, TensorList seeds, bool retain_graph, std::uint64_t floor)
+BackwardPass::BackwardPass(TensorList outputs, TensorList seeds, bool retain_graph,
+                           std::uint64_t floor)
     : retain_graph_(retain_graph) {
   discover(outputs, floor);
   for (std::size_t i = 0; i < seeds.size(); ++i) {
@@ -26,7 +27,7 @@ Pass::Pass(TensorList outputs, TensorList seeds, bool retain_graph, std::uint64_
 
 // Edges leave the queue by the age of the node that they lead to. So the steps are found already
 // sorted, and all edges to one node come in a row, with no table of the nodes seen.
-void Pass::discover(TensorList outputs, std::uint64_t floor) {
+void BackwardPass::discover(TensorList outputs, std::uint64_t floor) {
   struct Pending {
     std::uint64_t order;
     Node* node;
@@ -71,7 +72,7 @@ void Pass::discover(TensorList outputs, std::uint64_t floor) {
   is_result_.resize(slot_count);
 }
 
-Pass::SlotIndex Pass::slot_of(const Tensor& tensor) const {
+BackwardPass::SlotIndex BackwardPass::slot_of(const Tensor& tensor) const {
   const Node* node = node_of(tensor);
   if (node->is_leaf()) {
     const auto entry = index_of_exit_.find(&node->outputs[0]);
@@ -84,14 +85,14 @@ Pass::SlotIndex Pass::slot_of(const Tensor& tensor) const {
   return step->first_slot + static_cast<SlotIndex>(body_of(tensor).output);
 }
 
-void Pass::accumulate() {
+void BackwardPass::accumulate() {
   std::fill(is_needed_.begin(), is_needed_.end(), true);
   run_steps(carry_on);
   for (const Exit& leaf : exits_) run_hooks(*leaf.node, leaf.slot);
   store_gradients();
 }
 
-void Pass::accumulate(FunctionRef<void(const Node&, GradientSum&)> intercept) {
+void BackwardPass::accumulate(FunctionRef<void(const Node&, GradientSum&)> intercept) {
   std::fill(is_needed_.begin(), is_needed_.end(), true);
   std::pmr::vector<Exit> leaves(exits_, &memory_);
   std::sort(leaves.begin(), leaves.end(),
@@ -106,7 +107,7 @@ void Pass::accumulate(FunctionRef<void(const Node&, GradientSum&)> intercept) {
   store_gradients();
 }
 
-void Pass::store_gradients() {
+void BackwardPass::store_gradients() {
   const OpScope scope("store gradients");
   for (const Exit& leaf : exits_) {
     GradientSum& sum = sums_[leaf.slot];
@@ -114,7 +115,7 @@ void Pass::store_gradients() {
   }
 }
 
-std::vector<Tensor> Pass::gradients_of(TensorList inputs) {
+std::vector<Tensor> BackwardPass::gradients_of(TensorList inputs) {
   std::pmr::vector<SlotIndex> slots(&memory_);
   slots.reserve(inputs.size());
   for (const Tensor& input : inputs) {
@@ -136,7 +137,8 @@ std::vector<Tensor> Pass::gradients_of(TensorList inputs) {
   return gradients;
 }
 
-std::vector<GradientSum> Pass::gradients_of_exits(FunctionRef<bool(std::size_t)> is_wanted) {
+std::vector<GradientSum> BackwardPass::gradients_of_exits(
+    FunctionRef<bool(std::size_t)> is_wanted) {
   for (std::size_t i = 0; i < exits_.size(); ++i) is_needed_[exits_[i].slot] = is_wanted(i);
   spread_needs();
   run_steps(carry_on);
@@ -146,7 +148,7 @@ std::vector<GradientSum> Pass::gradients_of_exits(FunctionRef<bool(std::size_t)>
   return gradients;
 }
 
-void Pass::spread_needs() {
+void BackwardPass::spread_needs() {
   for (std::size_t i = steps_.size(); i-- > 0;) {
     const Step& step = steps_[i];
     const auto edges = std::span(edges_).subspan(step.first_edge, step.node->inputs.size());
@@ -158,7 +160,7 @@ void Pass::spread_needs() {
 }
 
 template <class Before>
-void Pass::run_steps(const Before& before) {
+void BackwardPass::run_steps(const Before& before) {
   std::pmr::vector<GradientSum*> targets(&memory_);
   std::pmr::vector<std::pair<GradientSum*, Tensor>> results(&memory_);
   for (const Step& step : steps_) {
@@ -195,7 +197,7 @@ void Pass::run_steps(const Before& before) {
   before(steps_.size());
 }
 
-void Pass::run_hooks(const Node& node, SlotIndex first_slot) {
+void BackwardPass::run_hooks(const Node& node, SlotIndex first_slot) {
   if (node.hooks.empty()) return;
   const std::vector<Hook> hooks = node.hooks;  // A hook may add or remove hooks.
   for (const Hook& hook : hooks) {

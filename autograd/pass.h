@@ -16,7 +16,7 @@ namespace spool::detail {
 
 /// All of a pass's state is here and none in the nodes, so passes may run at once or nest. Nodes
 /// run newest first, which puts every consumer before its inputs. Use each object once.
-class Pass {
+class BackwardPass {
  public:
   /// Each output of each node has a slot, where its gradient is summed.
   using SlotIndex = std::uint32_t;
@@ -31,7 +31,7 @@ class Pass {
 
   /// `outputs` all need a gradient, and each has a seed of its own type, or an unset one. The pass
   /// ends at nodes whose order is below `floor`, which by default are the leaves.
-  Pass(TensorList outputs, TensorList seeds, bool retain_graph, std::uint64_t floor = 1);
+  BackwardPass(TensorList outputs, TensorList seeds, bool retain_graph, std::uint64_t floor = 1);
 
   /// Adds to the stored gradient of every leaf.
   void accumulate();

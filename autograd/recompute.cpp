@@ -4,12 +4,12 @@
 
 #include <spool/autograd/fingerprint.h>
 #include <spool/autograd/pass.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/rule.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
+#include <spool/core/random_state.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
-#include <spool/ops/create/random.h>
 
 namespace spool {
 namespace detail {
@@ -34,7 +34,7 @@ struct Replay {
 /// Marks the present end of the tape.
 struct Mark final : Node {
   Mark() : Node("a mark") {}
-  void apply(Backward& /*tape*/) override {}
+  void vjp(Backward& /*tape*/) override {}
 };
 
 /// One recorded call of a function.
@@ -76,13 +76,13 @@ class RecomputeNode final : public Node {
         random_(random),
         digest_(std::move(call.digest)) {
     for (const Tensor& argument : arguments) save(argument);
-    const Pass graph(call.roots, {}, true, call.start);
-    for (const Pass::Exit& exit : graph.exits()) {
+    const BackwardPass graph(call.roots, {}, true, call.start);
+    for (const BackwardPass::Exit& exit : graph.exits()) {
       inputs.emplace_back(Ref<TapeLink>::share(exit.node), exit.output);
     }
   }
 
-  void apply(Backward& tape) override {
+  void vjp(Backward& tape) override {
     std::vector<GradientSum> gradients = replay(tape);
     for (std::size_t i = 0; i < gradients.size(); ++i) tape.set(i, std::move(gradients[i]));
   }
@@ -102,7 +102,7 @@ class RecomputeNode final : public Node {
     for (std::size_t i = 0; i < seeds.size(); ++i) {
       if (tape.has_grad(i)) seeds[i] = tape.grad(i);
     }
-    Pass pass(call.roots, seeds, /*retain_graph=*/grad_enabled(), call.start);
+    BackwardPass pass(call.roots, seeds, /*retain_graph=*/grad_enabled(), call.start);
     check_exits(pass.exits());
     if (call.digest.value() != digest_.value()) {
       fail_as_changed(
@@ -122,7 +122,7 @@ class RecomputeNode final : public Node {
     if (!is_alike) fail_as_changed("returned results of other shapes or types");
   }
 
-  void check_exits(std::span<const Pass::Exit> exits) const {
+  void check_exits(std::span<const BackwardPass::Exit> exits) const {
     bool is_alike = exits.size() == inputs.size();
     for (std::size_t i = 0; is_alike && i < exits.size(); ++i) {
       const Node* before = inputs[i].node();
@@ -165,7 +165,7 @@ Tensors run_recomputed(Segment segment, const Tensors& inputs) {
   for (Tensor& result : results) {
     if (call.is_new(result)) outputs.push_back(result = alias(result));
   }
-  connect(node.release(), TensorList(), outputs);
+  node.release()->add_outputs(outputs);
   return results;
 }
 

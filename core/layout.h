@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include <spool/core/dtype.h>
 #include <spool/core/shape.h>
 
 namespace spool::detail {
@@ -28,6 +29,14 @@ AxisSplit split_at(const Shape& shape, std::int64_t axis);
 
 constexpr std::int64_t ceil_div(std::int64_t count, std::int64_t divisor) {
   return (count + divisor - 1) / divisor;
+}
+
+/// A pitch for rows of that many elements, which is an odd number of cache lines. Rows whose
+/// distance is a large power of two share a few cache sets, which halves the speed of reading down
+/// a column.
+constexpr std::int64_t staggered_pitch(std::int64_t columns, DType dtype) {
+  const std::int64_t line = 64 / size_of(dtype);
+  return (ceil_div(columns, line) | 1) * line;
 }
 
 /// The position in [0, period) of a cell on an axis that repeats.

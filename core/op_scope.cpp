@@ -32,22 +32,17 @@ void report_escape(const Tensor& x) {
   }
 }
 
-void OpScope::open(const char* op, Phase phase) {
+void OpScope::open(const char* op, Role role, Phase phase) {
   if (is_inside_op) return;
-  tracer_ = tracer();
+  if (role != Role::views) tracer_ = tracer();
   if (tracer_ != nullptr) tracer_->enter(op, phase);
-  op_ = op;
+  is_active_ = true;
   is_inside_op = true;
 }
 
 void OpScope::close() const noexcept {
   is_inside_op = false;
   if (tracer_ != nullptr) tracer_->leave();
-}
-
-void OpScope::inspect(const Tensor& result, TensorList inputs) const {
-  if (thread_inspector == nullptr) return;
-  thread_inspector->inspect(result, [&] { return std::string("the result of ") + op_; }, inputs);
 }
 
 ExposedOps::ExposedOps() : was_inside_op_(std::exchange(is_inside_op, false)) {}

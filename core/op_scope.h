@@ -1,18 +1,11 @@
-// How the profiler and anomaly mode see an op:
-//
-//   Tensor exp(const Tensor& x) {
-//     const OpScope scope("exp");
-//     Tensor y = ...;
-//     scope.check(y, x);
-//     return y;
-//   }
+// How the profiler and anomaly mode see what a thread does. `apply` opens a scope around each op,
+// and the tape one around each rule.
 //
 // Only a thread's outermost scope counts, so an op that is built from others appears as one. While
-// nothing observes, a scope costs the test of one flag. The tape opens one around each rule.
+// nothing observes, a scope costs the test of one flag.
 #pragma once
 
 #include <atomic>
-#include <concepts>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -23,6 +16,13 @@
 namespace spool::detail {
 
 enum class Phase : std::uint8_t { forward, backward };
+
+/// What an op does with values, which decides who observes it.
+enum class Role : std::uint8_t {
+  computes,  ///< It is profiled, and anomaly mode checks its results.
+  moves,     ///< It only makes or moves values, and is profiled.
+  views,     ///< It touches no element.
+};
 
 /// Hears of what every thread does, on that thread. It is never destroyed.
 struct Tracer {
@@ -44,7 +44,8 @@ struct Inspector {
   virtual ~Inspector() = default;
   /// `inputs` are what `values` came from. Any of these tensors may be unset.
   virtual void inspect(const Tensor& values, Origin origin, TensorList inputs) const = 0;
-  /// Code outside any op has read or detached a tensor that needs a gradient.
+  /// Code outside any op has read or detached a tensor that needs a gradient, or has computed with
+  /// it while recording was off.
   virtual void notice_escape() const {}
 };
 
@@ -66,9 +67,9 @@ void report_escape(const Tensor& x);
 class OpScope {
  public:
   /// `op` must outlive the scope.
-  explicit OpScope(const char* op, Phase phase = Phase::forward) {
+  explicit OpScope(const char* op, Role role = Role::computes, Phase phase = Phase::forward) {
     if (is_observed()) [[unlikely]] {
-      open(op, phase);
+      open(op, role, phase);
     }
   }
   OpScope(const OpScope&) = delete;
@@ -80,33 +81,13 @@ class OpScope {
   }
 
   /// Whether anything observes this op.
-  bool is_active() const { return op_ != nullptr; }
-
-  /// Shows anomaly mode a result, all of whose elements have been written.
-  template <std::same_as<Tensor>... Tensors>
-  void check(const Tensor& result, const Tensors&... inputs) const {
-    if (is_active()) [[unlikely]] {
-      inspect(result, std::initializer_list<Tensor>{inputs...});
-    }
-  }
-  void check(const Tensor& result, TensorList inputs) const {
-    if (is_active()) [[unlikely]] {
-      inspect(result, inputs);
-    }
-  }
-  /// The same, for `return scope.checked(...)`.
-  template <class... Inputs>
-  Tensor checked(Tensor result, const Inputs&... inputs) const {
-    check(result, inputs...);
-    return result;
-  }
+  bool is_active() const { return is_active_; }
 
  private:
-  [[gnu::cold]] void open(const char* op, Phase phase);
+  [[gnu::cold]] void open(const char* op, Role role, Phase phase);
   [[gnu::cold]] void close() const noexcept;
-  [[gnu::cold]] void inspect(const Tensor& result, TensorList inputs) const;
 
-  const char* op_ = nullptr;
+  bool is_active_ = false;
   Tracer* tracer_ = nullptr;
 };
 

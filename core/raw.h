@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include <spool/core/philox.h>
 #include <spool/core/scalar.h>
 #include <spool/core/tensor.h>
 
@@ -28,6 +27,8 @@ Tensor permuted_view(const Tensor& x, const Shape& axes);
 Tensor broadcast_view(const Tensor& x, const Shape& shape);
 /// A complex x as reals, with a last axis of size 2 for the parts.
 Tensor parts_view(const Tensor& x);
+/// The same, but a real x is returned as it is.
+inline Tensor as_reals(const Tensor& x) { return is_complex(x.dtype()) ? parts_view(x) : x; }
 /// A new handle to x's elements that knows nothing of x or the tape.
 Tensor alias(const Tensor& x);
 
@@ -47,9 +48,6 @@ inline Tensor packed(const Tensor& x, DType dtype) {
   return x.is_contiguous() && x.dtype() == dtype ? x : copy_of(x, dtype, x.device());
 }
 inline Tensor packed(const Tensor& x) { return packed(x, x.dtype()); }
-
-/// Fills a contiguous `out` with the next draw of the random state, which supplies seed and index.
-void fill_random(const Tensor& out, RandomDraw draw);
 
 /// Every in-place write to a tensor that a user can hold must call this.
 inline void mark_written(const Tensor& x) {

@@ -1,6 +1,7 @@
 #include <spool/train/random_part.h>
 
 #include <spool/core/check.h>
+#include <spool/ops/create/create.h>
 #include <spool/train/ranks.h>
 
 namespace spool::detail {

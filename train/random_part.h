@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include <spool/core/random_state.h>
 #include <spool/io/tensor_map.h>
-#include <spool/ops/create/random.h>
 
 namespace spool::detail {
 

@@ -5,7 +5,7 @@
 
 #include <spool/core/backend.h>
 #include <spool/core/fork.h>
-#include <spool/core/random_resets.h>
+#include <spool/core/random_state.h>
 
 namespace spool::detail {
 namespace {

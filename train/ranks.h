@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include <spool/ops/create/random.h>
+#include <spool/core/random_state.h>
 
 namespace spool::detail {
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include <spool/autograd/grad_mode.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
 

@@ -4,6 +4,8 @@
 // compile.
 #include <cuda_runtime.h>
 
+#include <vector>
+
 #include <cstdint>
 #include <type_traits>
 
@@ -188,7 +190,7 @@ __global__ void __launch_bounds__(block_size)
 struct Walk {
   Walk(const Tensor& out, const Operands& in) {
     bool is_flat = true;
-    for (int i = 0; i < in.size(); ++i) {
+    for (std::size_t i = 0; i < in.size(); ++i) {
       const Tensor* x = in[i].tensor();
       const bool is_single = x == nullptr || x->numel() == 1;
       is_flat = is_flat && (is_single || (x->is_contiguous() && x->numel() == out.numel()));
@@ -197,12 +199,12 @@ struct Walk {
     shape.push_back(out.numel());
     if (is_flat) return;
     shape = out.shape();
-    for (int i = 0; i < in.size(); ++i) {
+    for (std::size_t i = 0; i < in.size(); ++i) {
       const Tensor* x = in[i].tensor();
       strides[i] = x != nullptr ? broadcast_strides(x->shape(), x->strides(), shape)
                                 : Shape::filled(shape.rank(), 0);
     }
-    coalesce(shape, {strides, static_cast<std::size_t>(in.size())});
+    coalesce(shape, {strides, in.size()});
   }
 
   std::int64_t outer_rank() const { return shape.rank() - 1; }
@@ -226,7 +228,7 @@ void run(Function function, const Tensor& out, const Operands& in, const Walk& w
     job.packs *= size;
     if (axis + 1 < outer_rank) job.outer[axis] = Divisor(size);
   }
-  for (int i = 0; i < in.size(); ++i) {
+  for (std::size_t i = 0; i < in.size(); ++i) {
     Source<T>& source = job.in[i];
     const Tensor* x = in[i].tensor();
     if (x == nullptr) {
@@ -259,14 +261,13 @@ class Kernels final : public ElementwiseKernels {
   /// Contiguous copies of the operands have just one axis to walk.
   void map_copies(Function function, DType dtype, const Tensor& out, const Operands& in) const {
     Tensor copies[Operands::most];
-    const auto copied = [&](int i) {
-      if (in[i].tensor() == nullptr) return in[i];
+    std::vector<Operand> copied(in.begin(), in.end());
+    for (std::size_t i = 0; i < in.size(); ++i) {
+      if (in[i].tensor() == nullptr) continue;
       copies[i] = packed(broadcast_view(*in[i].tensor(), out.shape()));
-      return Operand(copies[i]);
-    };
-    if (in.size() == 1) map(function, dtype, out, {copied(0)});
-    if (in.size() == 2) map(function, dtype, out, {copied(0), copied(1)});
-    if (in.size() == 3) map(function, dtype, out, {copied(0), copied(1), copied(2)});
+      copied[i] = copies[i];
+    }
+    map(function, dtype, out, std::span<const Operand>(copied));
   }
 
   template <class... F>

@@ -1,8 +1,8 @@
 #include <spool/ops/attention/attention.h>
 
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/op_scope.h>
 #include <spool/ops/attention/detail/attend.h>
 #include <spool/ops/common/detail/matrices.h>
 
@@ -55,7 +55,6 @@ void check_options(const char* op, const Tensor& query, const Shape& scores,
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options) {
   constexpr const char* op = "scaled_dot_product_attention";
-  const OpScope scope(op);
   const Shape scores = shape_of_scores(op, query, key);
   check_same_type(op, "the value", value, "the query", query);
   if (value.rank() < 2 || value.size(-2) != key.size(-2)) {
@@ -66,15 +65,15 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   }
   broadcast_shapes(op, scores.sub(0, scores.rank() - 2), batch_of(value));
   check_options(op, query, scores, options);
-  return scope.checked(Attend(query, key, value, options).output(), query, key, value,
-                       options.bias);
+  return compose(op, {query, key, value, options.bias},
+                 [&] { return Attend(query, key, value, options).output(); });
 }
 
 Tensor attention_weights(const Tensor& query, const Tensor& key, const AttentionOptions& options) {
   constexpr const char* op = "attention_weights";
-  const OpScope scope(op);
   check_options(op, query, shape_of_scores(op, query, key), options);
-  return scope.checked(Attend(query, key, Tensor(), options).weights(), query, key, options.bias);
+  return compose(op, {query, key, options.bias},
+                 [&] { return Attend(query, key, Tensor(), options).weights(); });
 }
 
 }  // namespace spool

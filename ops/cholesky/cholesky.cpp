@@ -1,12 +1,13 @@
 // The kernels are column-major, so they work on transposed copies, and results are views of those.
 #include <spool/ops/cholesky/cholesky.h>
 
+#include <array>
+
 #include <cmath>
 
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
 #include <spool/ops/cholesky/detail/shared.h>
@@ -28,7 +29,6 @@ Tensor as_batch(const Tensor& x) {
 
 /// The batch of b is one to which that of `a` broadcasts.
 Tensor compute_solve(const Tensor& a, const Tensor& b, const TriangularSolveOptions& options) {
-  const NoGrad unrecorded;
   const Tensor x = copy_of(transpose(b));
   if (x.numel() == 0) return transpose(x);
 
@@ -48,25 +48,32 @@ Tensor compute_solve(const Tensor& a, const Tensor& b, const TriangularSolveOpti
   return transpose(x);
 }
 
-Tensor solve_triangle(const Tensor& a, const Tensor& b, const TriangularSolveOptions& options) {
-  Tensor x = compute_solve(a, b, options);
-  if (is_recorded(a, b)) {
-    record("triangular_solve", {a, b}, x, [options](Backward& tape) {
-      TriangularSolveOptions flipped = options;
-      flipped.adjoint = !options.adjoint;
-      const Tensor of_b = solve_triangle(tape.saved(0), tape.grad(), flipped);
-      tape.set(1, of_b);
-      if (!tape.needs(0)) return;
-      const Tensor solution = tape.saved(1);
-      const Tensor whole =
-          sum_to(options.adjoint ? matmul(-solution, of_b, {.b = Transform::adjoint})
-                                 : matmul(-of_b, solution, {.b = Transform::adjoint}),
-                 tape.input(0).shape);
-      const std::int64_t unread = options.unit_diagonal ? 1 : 0;
-      tape.set(0, options.lower ? tril(whole, -unread) : triu(whole, unread));
-    }).save(a, a.requires_grad() ? x : Tensor());
+/// trsm
+struct TriangularSolveOp {
+  static constexpr const char* name = "triangular_solve";
+  TriangularSolveOptions options;
+
+  Tensor forward(const Tensor& a, const Tensor& b) const { return compute_solve(a, b, options); }
+  static void save(Node& node, const Tensor& x, const Tensor& a, const Tensor& /*b*/) {
+    node.save(a, a.requires_grad() ? x : Tensor());
   }
-  return x;
+  void vjp(Backward& tape) const {
+    TriangularSolveOp flipped = *this;
+    flipped.options.adjoint = !options.adjoint;
+    const Tensor of_b = apply(flipped, tape.saved(0), tape.grad());
+    tape.set(1, of_b);
+    if (!tape.needs(0)) return;
+    const Tensor& x = tape.saved(1);
+    const Tensor whole = sum_to(options.adjoint ? matmul(-x, of_b, {.b = Transform::adjoint})
+                                                : matmul(-of_b, x, {.b = Transform::adjoint}),
+                                tape.input(0).shape);
+    const std::int64_t unread = options.unit_diagonal ? 1 : 0;
+    tape.set(0, options.lower ? tril(whole, -unread) : triu(whole, unread));
+  }
+};
+
+Tensor solve_triangle(const Tensor& a, const Tensor& b, const TriangularSolveOptions& options) {
+  return apply(TriangularSolveOp{options}, a, b);
 }
 
 void check_system(const char* op, const Tensor& a, const Tensor& b) {
@@ -89,84 +96,92 @@ Tensor gradient_of_factor(const Tensor& l, const Tensor& g, CholeskyGradient for
 
 /// Fails the members of `a` that are singular, though they gave the factor `l`.
 void reject_singular(const Tensor& a, const Tensor& l, const Tensor& ratios) {
-  const NoGrad unrecorded;
   const Tensor below = tril(astype(a, wide_dtype(a.dtype())), -1);
-  const auto times_off_diagonal = [&](const Tensor& x) {
-    return matmul(below, x) + matmul(below, x, {.a = Transform::adjoint});
+  const auto times_lower = [&](Transform transform, const Tensor& x) {
+    return matmul(below, x, {.a = transform});
   };
   const auto solve = [&](const Tensor& b) {
     return compute_solve(l, compute_solve(l, b, {}), {.adjoint = true});
   };
-  const Tensor is_singular = mark_singular(
-      ratios, {a.dtype(), astype(diagonal(a), DType::float64), times_off_diagonal, solve});
+  const Tensor is_singular =
+      mark_singular(ratios, {a.dtype(), astype(diagonal(a), DType::float64), times_lower, solve});
   copy(diagonal(l), where(is_singular, NAN, diagonal(l)));
 }
 
-struct Factored {
-  Tensor l;
-  Tensor ratios;
+/// potrf. Gives the factor, and the kernels' ratios.
+struct CholeskyOp {
+  static constexpr Role role = Role::moves;  // It reports a NaN itself, as a failed pivot.
+  static constexpr std::size_t by_products = 1;
+  using Results = std::array<Tensor, 2>;
+  const char* name;
+  CholeskyGradient form;
+  OnFailure on_failure;
+
+  Results forward(const Tensor& a) const {
+    const Tensor columns = copy_of(transpose(a));
+    const Tensor ratios =
+        allocate(a.shape().sub(0, a.rank() - 1), real_dtype(a.dtype()), a.device());
+    if (a.numel() > 0) {
+      const Tensor members = as_batch(columns);
+      cholesky_kernels(a.device()).factor_dense(members, view(ratios, members.shape().sub(0, 2)));
+    }
+    const Tensor l = transpose(columns);
+    if (!has_sound_pivots(ratios, on_failure == OnFailure::raise)) {
+      reject_singular(a, l, ratios);
+      if (on_failure == OnFailure::raise) check_pivots(name, ratios);
+    }
+    return {l, ratios};
+  }
+  static void save(Node& node, const Results& results, const Tensor& /*a*/) {
+    node.save(results[0]);
+  }
+  void vjp(Backward& tape) const {
+    tape.set(0, gradient_of_factor(tape.saved(0), tape.grad(), form));
+  }
 };
 
-Factored factor(const char* op, const Tensor& a, const CholeskyOptions& options,
-                OnFailure on_failure) {
+CholeskyOp::Results factor(const char* op, const Tensor& a, const CholeskyOptions& options,
+                           OnFailure on_failure) {
   check_computable(op, "the matrix", a);
   check_square(op, a.shape());
-  const Tensor columns = copy_of(transpose(alias(a)));
-  const Tensor ratios = allocate(a.shape().sub(0, a.rank() - 1), real_dtype(a.dtype()), a.device());
-  if (a.numel() > 0) {
-    const Tensor members = as_batch(columns);
-    cholesky_kernels(a.device()).factor_dense(members, view(ratios, members.shape().sub(0, 2)));
-  }
-  const Tensor l = transpose(columns);
-  if (!has_sound_pivots(ratios, on_failure == OnFailure::raise)) {
-    reject_singular(a, l, ratios);
-    if (on_failure == OnFailure::raise) check_pivots(op, ratios);
-  }
-  if (is_recorded(a)) {
-    record(op, {a}, l, [form = options.gradient](Backward& tape) {
-      tape.set(0, gradient_of_factor(tape.saved(0), tape.grad(), form));
-    }).save(l);
-  }
-  return {l, ratios};
+  return apply(CholeskyOp{op, options.gradient, on_failure}, a);
 }
 
 }  // namespace
 
 Tensor cholesky(const Tensor& a, const CholeskyOptions& options) {
-  const OpScope scope("cholesky");
-  return factor("cholesky", a, options, OnFailure::raise).l;
+  return factor("cholesky", a, options, OnFailure::raise)[0];
 }
 
 CholeskyAttempt<Tensor> try_cholesky(const Tensor& a, const CholeskyOptions& options) {
-  const OpScope scope("try_cholesky");
-  const Factored result = factor("try_cholesky", a, options, OnFailure::report);
-  return {result.l, failed_pivots(result.ratios)};
+  return compose("try_cholesky", {}, [&] {
+    const auto [l, ratios] = factor("try_cholesky", a, options, OnFailure::report);
+    return CholeskyAttempt<Tensor>{l, failed_pivots(ratios)};
+  });
 }
 
 Tensor logdet(const Tensor& a, const CholeskyOptions& options) {
-  const OpScope scope("logdet");
-  const Tensor l = factor("logdet", a, options, OnFailure::raise).l;
-  return 2 * sum(log(real(diagonal(l))), {.axes = -1});
+  return compose({"logdet", Role::moves}, {a}, [&] {
+    const Tensor l = factor("logdet", a, options, OnFailure::raise)[0];
+    return 2 * sum(log(real(diagonal(l))), {.axes = -1});
+  });
 }
 
 Tensor triangular_solve(const Tensor& a, const Tensor& b, const TriangularSolveOptions& options) {
-  const OpScope scope("triangular_solve");
   check_system("triangular_solve", a, b);
-  Tensor x = solve_for_sides("triangular_solve", a.shape(), b, [&](const Tensor& sides) {
-    return solve_triangle(a, sides, options);
+  return compose("triangular_solve", {a, b}, [&] {
+    return solve_for_sides("triangular_solve", a.shape(), b,
+                           [&](const Tensor& sides) { return solve_triangle(a, sides, options); });
   });
-  scope.check(x, a, b);
-  return x;
 }
 
 Tensor cholesky_solve(const Tensor& l, const Tensor& b) {
-  const OpScope scope("cholesky_solve");
   check_system("cholesky_solve", l, b);
-  Tensor x = solve_for_sides("cholesky_solve", l.shape(), b, [&](const Tensor& sides) {
-    return solve_triangle(l, solve_triangle(l, sides, {}), {.adjoint = true});
+  return compose("cholesky_solve", {l, b}, [&] {
+    return solve_for_sides("cholesky_solve", l.shape(), b, [&](const Tensor& sides) {
+      return solve_triangle(l, solve_triangle(l, sides, {}), {.adjoint = true});
+    });
   });
-  scope.check(x, l, b);
-  return x;
 }
 
 }  // namespace spool

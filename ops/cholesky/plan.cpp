@@ -1,7 +1,7 @@
 #include <spool/ops/cholesky/plan.h>
 
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
 #include <spool/ops/cholesky/detail/analysis/analysis.h>
@@ -63,19 +63,8 @@ Indices checked_permutation(const char* op, const Tensor& permutation, const Hos
   return stacked;
 }
 
-}  // namespace
-
-Tensor cholesky_ordering(const CsrPattern& pattern, Ordering ordering) {
-  const OpScope scope("cholesky_ordering");
-  check_pattern("cholesky_ordering", pattern);
-  return rows_for_each_row(pattern,
-                           order_members(HostPattern("cholesky_ordering", pattern), ordering));
-}
-
-CholeskyPlan analyze_cholesky(const CsrPattern& pattern, const AnalyzeCholeskyOptions& options) {
-  const char* op = "analyze_cholesky";
-  const OpScope scope(op);
-  check_pattern(op, pattern);
+CholeskyPlan make_plan(const char* op, const CsrPattern& pattern,
+                       const AnalyzeCholeskyOptions& options) {
   const Tensor& permutation = options.permutation;
   if (!permutation.defined()) {
     const HostPattern host(op, pattern);
@@ -95,6 +84,22 @@ CholeskyPlan analyze_cholesky(const CsrPattern& pattern, const AnalyzeCholeskyOp
   check_pattern(op, stored);
   const HostPattern host(op, stored);
   return {stored, analyze(stored, host, checked_permutation(op, permutation, host))};
+}
+
+}  // namespace
+
+Tensor cholesky_ordering(const CsrPattern& pattern, Ordering ordering) {
+  check_pattern("cholesky_ordering", pattern);
+  return compose("cholesky_ordering", {}, [&] {
+    return rows_for_each_row(pattern,
+                             order_members(HostPattern("cholesky_ordering", pattern), ordering));
+  });
+}
+
+CholeskyPlan analyze_cholesky(const CsrPattern& pattern, const AnalyzeCholeskyOptions& options) {
+  const char* op = "analyze_cholesky";
+  check_pattern(op, pattern);
+  return compose(op, {}, [&] { return make_plan(op, pattern, options); });
 }
 
 CholeskyPlan detail::remembered_plan(std::string_view op, const CsrPattern& pattern) {

@@ -3,13 +3,14 @@
 // log-determinant and the whole solve have cheaper gradients, which go straight there.
 #include <spool/ops/cholesky/sparse_cholesky.h>
 
+#include <array>
+
 #include <algorithm>
 #include <cmath>
 
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
 #include <spool/ops/cholesky/detail/analysis/analysis.h>
@@ -39,13 +40,20 @@ using namespace detail;
 // Gradients for A.
 
 /// What CholeskyKernels::reverse gives.
-Tensor sweep_back(const CholeskyPlan& plan, const Tensor& panels, const Tensor& seed = {}) {
-  Tensor result = allocate({plan.pattern().nnz()}, panels);
-  if (result.numel() > 0) {
-    cholesky_kernels(panels.device()).reverse(analysis_of(plan).schedule, panels, seed, result);
+struct ReverseSweepOp {
+  static constexpr const char* name = "reverse sweep";
+  CholeskyPlan plan;
+
+  Tensor forward(const Tensor& panels, const Tensor& seed = {}) const {
+    Tensor result = allocate({plan.pattern().nnz()}, panels);
+    if (result.numel() > 0) {
+      cholesky_kernels(panels.device())
+          .reverse(analysis_of(plan).schedule, panels, seed.defined() ? packed(seed) : seed,
+                   result);
+    }
+    return result;
   }
-  return result;
-}
+};
 
 /// The gradient for the stored values, from that for the whole Hermitian matrix at their places.
 Tensor for_stored_values(const CholeskyPlan& plan, CholeskyGradient form, const Tensor& hermitian) {
@@ -79,7 +87,7 @@ enum class System : std::uint8_t { l, l_adjoint, both };
 Tensor compute_solve(const CholeskyPlan& plan, const Tensor& panels, const Tensor& b,
                      System system) {
   if (b.numel() == 0) return allocate(b.shape(), b);
-  const NoGrad unrecorded;
+
   const CholeskyAnalysis& analysis = analysis_of(plan);
   const Schedule& schedule = analysis.schedule;
   const CholeskyKernels& kernels = cholesky_kernels(b.device());
@@ -94,64 +102,113 @@ Tensor compute_solve(const CholeskyPlan& plan, const Tensor& panels, const Tenso
   return from_columns(x, system == System::l ? analysis.positions : analysis.rows, b.shape());
 }
 
-Tensor solve_whole(const CholeskyPlan& plan, CholeskyGradient form, const Tensor& values,
-                   const Tensor& panels, const Tensor& b) {
-  Tensor x = compute_solve(plan, panels, b, System::both);
-  if (is_recorded(values, b)) {
-    record("solve", {values, b}, x, [plan, form](Backward& tape) {
-      const Tensor of_b = solve_whole(plan, form, tape.saved(0), tape.saved(1), tape.grad());
-      tape.set(1, of_b);
-      if (!tape.needs(0)) return;
-      const Tensor solution = tape.saved(2);
-      const Tensor scaled = of_b * -0.5;
-      const Tensor hermitian = outer_product(plan.pattern(), scaled, solution) +
-                               outer_product(plan.pattern(), solution, scaled);
-      tape.set(0, for_stored_values(plan, form, hermitian));
-    }).save(values, alias(panels), values.defined() ? x : Tensor());
-  }
-  return x;
-}
+/// inverse(A) b. The gradient goes to A's values, and the panels have no graph.
+struct SolveOp {
+  static constexpr const char* name = "solve";
+  CholeskyPlan plan;
+  CholeskyGradient form;
 
-Tensor solve_half(const CholeskyPlan& plan, const Tensor& panels, const Tensor& b, bool adjoint) {
-  Tensor x = compute_solve(plan, panels, b, adjoint ? System::l_adjoint : System::l);
-  if (is_recorded(panels, b)) {
-    record(adjoint ? "solve_l_adjoint" : "solve_l", {panels, b}, x,
-           [plan, adjoint](Backward& tape) {
-             const Tensor of_b = solve_half(plan, tape.saved(0), tape.grad(), !adjoint);
-             tape.set(1, of_b);
-             if (!tape.needs(0)) return;
-             // The gradient for L is -P u adjoint(v), where u is the one that is in A's order.
-             const Tensor u = adjoint ? tape.saved(1) : of_b;
-             const Tensor v = adjoint ? of_b : tape.saved(1);
-             const CholeskyAnalysis& analysis = analysis_of(plan);
-             const Schedule& schedule = analysis.schedule;
-             const Tensor permuted = from_columns(to_columns(schedule, u, analysis.rows),
-                                                  analysis.positions, u.shape());
-             const FactorPattern l = factor_pattern(plan);
-             tape.set(0, place(outer_product(l.pattern, -permuted, v), l.places,
-                               schedule.factor_size, schedule.copies));
-           })
-        .save(panels, panels.requires_grad() ? x : Tensor());
+  Tensor forward(const Tensor& /*values*/, const Tensor& b, const Tensor& panels) const {
+    return compute_solve(plan, panels, b, System::both);
   }
-  return x;
-}
+  static void save(Node& node, const Tensor& x, const Tensor& values, const Tensor& /*b*/,
+                   const Tensor& panels) {
+    node.save(values, panels, values.defined() ? x : Tensor());
+  }
+  void vjp(Backward& tape) const {
+    const Tensor of_b = apply(*this, tape.saved(0), tape.grad(), tape.saved(1));
+    tape.set(1, of_b);
+    if (!tape.needs(0)) return;
+    const Tensor& x = tape.saved(2);
+    const Tensor scaled = of_b * -0.5;
+    const Tensor hermitian =
+        outer_product(plan.pattern(), scaled, x) + outer_product(plan.pattern(), x, scaled);
+    tape.set(0, for_stored_values(plan, form, hermitian));
+  }
+};
+
+/// inverse(L) b or inverse(adjoint(L)) b. The gradient goes to the panels.
+struct HalfSolveOp {
+  HalfSolveOp(CholeskyPlan of_factor, bool is_adjoint)
+      : name(is_adjoint ? "solve_l_adjoint" : "solve_l"),
+        plan(std::move(of_factor)),
+        adjoint(is_adjoint) {}
+
+  Tensor forward(const Tensor& panels, const Tensor& b) const {
+    return compute_solve(plan, panels, b, adjoint ? System::l_adjoint : System::l);
+  }
+  static void save(Node& node, const Tensor& x, const Tensor& panels, const Tensor& /*b*/) {
+    node.save(panels, panels.requires_grad() ? x : Tensor());
+  }
+  void vjp(Backward& tape) const {
+    const Tensor of_b = apply(HalfSolveOp(plan, !adjoint), tape.saved(0), tape.grad());
+    tape.set(1, of_b);
+    if (!tape.needs(0)) return;
+    // The gradient for L is -P u adjoint(v), where u is the one that is in A's order.
+    const Tensor u = adjoint ? tape.saved(1) : of_b;
+    const Tensor v = adjoint ? of_b : tape.saved(1);
+    const CholeskyAnalysis& analysis = analysis_of(plan);
+    const Schedule& schedule = analysis.schedule;
+    const Tensor permuted =
+        from_columns(to_columns(schedule, u, analysis.rows), analysis.positions, u.shape());
+    const FactorPattern l = factor_pattern(plan);
+    tape.set(0, place(outer_product(l.pattern, -permuted, v), l.places, schedule.factor_size,
+                      schedule.copies));
+  }
+
+  const char* name;
+  CholeskyPlan plan;
+  bool adjoint;
+};
+
+// Functions of the factor whose gradients go to A's values. The other inputs have no graph.
+
+struct LogdetOp {
+  static constexpr const char* name = "the logdet of a sparse cholesky";
+  CholeskyPlan plan;
+  CholeskyGradient form;
+
+  static Tensor forward(const Tensor& /*values*/, const Tensor& pivots, const Tensor& /*panels*/) {
+    return 2 * sum(log(pivots), {.axes = -1});
+  }
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& /*values*/,
+                   const Tensor& /*pivots*/, const Tensor& panels) {
+    node.save(panels).once_differentiable();
+  }
+  void vjp(Backward& tape) const {
+    const CsrMatrix inverse(plan.pattern(), apply(ReverseSweepOp{plan}, tape.saved(0)));
+    const Tensor& g = tape.grad();
+    const CsrMatrix scaled = inverse * (g.rank() == 0 ? g : reshape(g, {g.numel(), 1, 1}));
+    tape.set(0, for_stored_values(plan, form, scaled.values()));
+  }
+};
+
+struct SelectedInverseOp {
+  static constexpr const char* name = "selected_inverse";
+  CholeskyPlan plan;
+
+  Tensor forward(const Tensor& /*values*/, const Tensor& panels) const {
+    return ReverseSweepOp{plan}.forward(panels);
+  }
+  static void vjp(Backward& /*tape*/) {
+    fail<Error>("backward: selected_inverse has no derivative; detach it, or use solve");
+  }
+};
 
 Tensor checked_solve(const char* op, const SparseCholesky& f, const Tensor& b, System system) {
-  const OpScope scope(op);
   const Factorization& state = state_of(op, f);
   const Shape& shape = state.plan.pattern().shape();
   check_same_type(op, "the right-hand side", b, "the factor", state.panels);
-  Tensor x = solve_for_sides(op, shape, b, [&](const Tensor& sides) {
+  const auto solve = [&](const Tensor& sides) {
     if (batch_of(sides.shape()) != batch_of(shape)) {
       fail("{}: the factor has shape {} and the right-hand side {}, whose batches must be equal",
            op, shape, b.shape());
     }
-    return system == System::both
-               ? solve_whole(state.plan, state.form, state.values, state.panels, sides)
-               : solve_half(state.plan, state.panels, sides, system == System::l_adjoint);
-  });
-  scope.check(x, state.pivots, b);
-  return x;
+    if (system == System::both)
+      return apply(SolveOp{state.plan, state.form}, state.values, sides, alias(state.panels));
+    return apply(HalfSolveOp(state.plan, system == System::l_adjoint), state.panels, sides);
+  };
+  return compose(op, {state.pivots, b}, [&] { return solve_for_sides(op, shape, b, solve); });
 }
 
 // Factorising.
@@ -171,7 +228,6 @@ void reject_singular(const Factorization& f, const Tensor& values, const Tensor&
   const Tensor& shares = analysis.lower_shares;
   if (!shares.defined()) return;
 
-  const NoGrad unrecorded;
   const Tensor wide =
       reshape(astype(values, wide_dtype(values.dtype())), {schedule.copies, schedule.values});
   const auto entries_with = [&](int share) {
@@ -179,20 +235,59 @@ void reject_singular(const Factorization& f, const Tensor& values, const Tensor&
   };
   const Tensor diagonal = real(sum(entries_with(1), {.axes = -1}));
   const CsrMatrix below = entries_with(2);
-  const auto times_off_diagonal = [&](const Tensor& x) {
-    return matmul(below, x) + matmul(below, x, {.a = Transform::adjoint});
+  const auto times_lower = [&](Transform transform, const Tensor& x) {
+    return matmul(below, x, {.a = transform});
   };
   const auto solve = [&](const Tensor& b) {
     return compute_solve(f.plan, f.panels, b, System::both);
   };
-  const Tensor is_singular =
-      mark_singular(ratios, {values.dtype(), diagonal, times_off_diagonal, solve});
+  const Tensor is_singular = mark_singular(ratios, {values.dtype(), diagonal, times_lower, solve});
   copy(f.pivots, where(is_singular, NAN, f.pivots));
   sparse_kernels(values.device())
       .put(view(f.panels, {schedule.copies, schedule.factor_size}),
            view(packed(f.pivots, values.dtype()), {schedule.copies, schedule.columns}),
            analysis.pivot_places);
 }
+
+/// Gives the panels, and the kernels' pivots and ratios.
+struct FactorOp {
+  static constexpr const char* name = "the factor of a sparse cholesky";
+  static constexpr std::size_t by_products = 2;
+  using Results = std::array<Tensor, 3>;
+  const char* caller;
+  CholeskyPlan plan;
+  CholeskyGradient form;
+  OnFailure on_failure;
+
+  Results forward(const Tensor& values) const {
+    const Schedule& schedule = analysis_of(plan).schedule;
+    const Shape& shape = plan.pattern().shape();
+    const Tensor panels = allocate({schedule.copies * schedule.factor_size}, values);
+    const Tensor pivots =
+        allocate(shape.sub(0, shape.rank() - 1), real_dtype(values.dtype()), values.device());
+    const Tensor ratios = allocate(pivots.shape(), pivots);
+    const bool checks_symmetry = form == CholeskyGradient::hermitian;
+    if (pivots.numel() > 0) {
+      const SparseInput input{{view_of(plan.pattern()), packed(values)}, checks_symmetry};
+      cholesky_kernels(values.device()).factor(schedule, input, panels, pivots, ratios);
+    }
+    if (!has_sound_pivots(ratios, on_failure == OnFailure::raise)) {
+      reject_singular({plan, form, Tensor(), panels, pivots}, values, ratios);
+      if (on_failure == OnFailure::raise && !isfinite(sum(ratios)).item<bool>()) {
+        if (checks_symmetry) check_symmetry(caller, plan.pattern(), schedule, values);
+        check_pivots(caller, ratios, rows_of_pivots(plan));
+      }
+    }
+    return {panels, pivots, ratios};
+  }
+  static void save(Node& node, const Results& results, const Tensor& /*values*/) {
+    node.save(results[0]).once_differentiable();
+  }
+  void vjp(Backward& tape) const {
+    const Tensor hermitian = apply(ReverseSweepOp{plan}, tape.saved(0), tape.grad());
+    tape.set(0, for_stored_values(plan, form, hermitian));
+  }
+};
 
 struct Factored {
   SparseCholesky factor;
@@ -214,35 +309,11 @@ Factored factor(const char* op, const CsrMatrix& a, const CholeskyPlan& plan, Ch
         op, plan.pattern().shape(), plan.pattern().nnz(), a.shape(), a.nnz());
   }
 
-  const Schedule& schedule = analysis_of(plan).schedule;
-  const Tensor& values = a.values();
-  const Tensor panels = allocate({schedule.copies * schedule.factor_size}, values);
-  const Tensor pivots = allocate(a.shape().sub(0, a.rank() - 1), real_dtype(a.dtype()), a.device());
-  const Tensor ratios = allocate(pivots.shape(), pivots);
-  const bool checks_symmetry = form == CholeskyGradient::hermitian;
-  if (pivots.numel() > 0) {
-    const SparseInput input{{view_of(plan.pattern()), packed(values)}, checks_symmetry};
-    cholesky_kernels(a.device()).factor(schedule, input, panels, pivots, ratios);
-  }
-  Factorization state{plan, form, Tensor(), panels, pivots};
-  if (!has_sound_pivots(ratios, on_failure == OnFailure::raise)) {
-    reject_singular(state, values, ratios);
-    if (on_failure == OnFailure::raise && !isfinite(sum(ratios)).item<bool>()) {
-      if (checks_symmetry) check_symmetry(op, plan.pattern(), schedule, values);
-      check_pivots(op, ratios, rows_of_pivots(plan));
-    }
-  }
-  if (is_recorded(values)) {
-    state.values = values;
-    record("the factor of a sparse cholesky", {values}, panels,
-           [plan, form](Backward& tape) {
-             const Tensor hermitian = sweep_back(plan, tape.saved(0), packed(tape.grad()));
-             tape.set(0, for_stored_values(plan, form, hermitian));
-           })
-        .save(panels)
-        .once_differentiable();
-  }
-  return {SparseCholesky(std::make_shared<Factorization>(std::move(state))), ratios};
+  const auto [panels, pivots, ratios] = apply(FactorOp{op, plan, form, on_failure}, a.values());
+  const Tensor values = panels.requires_grad() ? a.values() : Tensor();
+  return {SparseCholesky(
+              std::make_shared<Factorization>(Factorization{plan, form, values, panels, pivots})),
+          ratios};
 }
 
 CholeskyPlan automatic_plan(const char* op, const CsrMatrix& a) {
@@ -263,15 +334,17 @@ const Factorization& detail::state_of(const char* op, const SparseCholesky& f) {
 const CholeskyPlan& SparseCholesky::plan() const { return state_of("SparseCholesky", *this).plan; }
 
 CsrMatrix SparseCholesky::l() const {
-  const OpScope scope("SparseCholesky::l");
-  const FactorPattern exact = factor_pattern(plan());
-  return CsrMatrix(exact.pattern, pick(state_->panels, exact.places, copies_of(exact.pattern)));
+  return compose({"SparseCholesky::l", Role::moves}, {}, [&] {
+    const FactorPattern exact = factor_pattern(plan());
+    return CsrMatrix(exact.pattern, pick(state_->panels, exact.places, copies_of(exact.pattern)));
+  });
 }
 
 SparseCholesky cholesky(const CsrMatrix& a, const CholeskyPlan& plan,
                         const CholeskyOptions& options) {
-  const OpScope scope("cholesky");
-  return factor("cholesky", a, plan, options.gradient, OnFailure::raise).factor;
+  return compose("cholesky", {}, [&] {
+    return factor("cholesky", a, plan, options.gradient, OnFailure::raise).factor;
+  });
 }
 
 SparseCholesky cholesky(const CsrMatrix& a, const CholeskyOptions& options) {
@@ -280,9 +353,11 @@ SparseCholesky cholesky(const CsrMatrix& a, const CholeskyOptions& options) {
 
 CholeskyAttempt<SparseCholesky> try_cholesky(const CsrMatrix& a, const CholeskyPlan& plan,
                                              const CholeskyOptions& options) {
-  const OpScope scope("try_cholesky");
-  const Factored result = factor("try_cholesky", a, plan, options.gradient, OnFailure::report);
-  return {result.factor, failed_pivots(result.ratios, rows_of_pivots(plan))};
+  return compose("try_cholesky", {}, [&] {
+    const Factored result = factor("try_cholesky", a, plan, options.gradient, OnFailure::report);
+    return CholeskyAttempt<SparseCholesky>{result.factor,
+                                           failed_pivots(result.ratios, rows_of_pivots(plan))};
+  });
 }
 
 CholeskyAttempt<SparseCholesky> try_cholesky(const CsrMatrix& a, const CholeskyOptions& options) {
@@ -302,35 +377,16 @@ Tensor solve_l_adjoint(const SparseCholesky& f, const Tensor& z) {
 }
 
 Tensor logdet(const SparseCholesky& f) {
-  const OpScope scope("logdet");
   const Factorization& state = state_of("logdet", f);
-  Tensor y = 2 * sum(log(state.pivots), {.axes = -1});
-  if (is_recorded(state.values)) {
-    record("the logdet of a sparse cholesky", {state.values}, y,
-           [plan = state.plan, form = state.form](Backward& tape) {
-             const CsrMatrix inverse(plan.pattern(), sweep_back(plan, tape.saved(0)));
-             const Tensor& g = tape.grad();
-             const CsrMatrix scaled = inverse * (g.rank() == 0 ? g : reshape(g, {g.numel(), 1, 1}));
-             tape.set(0, for_stored_values(plan, form, scaled.values()));
-           })
-        .save(alias(state.panels))
-        .once_differentiable();
-  }
-  scope.check(y, state.pivots);
-  return y;
+  return compose("logdet", {state.pivots}, [&] {
+    return apply(LogdetOp{state.plan, state.form}, state.values, state.pivots, alias(state.panels));
+  });
 }
 
 CsrMatrix selected_inverse(const SparseCholesky& f) {
-  const OpScope scope("selected_inverse");
   const Factorization& state = state_of("selected_inverse", f);
-  const Tensor inverse = sweep_back(state.plan, state.panels);
-  if (is_recorded(state.values)) {
-    record("selected_inverse", {state.values}, inverse, [](Backward& /*tape*/) {
-      fail<Error>("backward: selected_inverse has no derivative; detach it, or use solve");
-    });
-  }
-  scope.check(inverse, state.pivots);
-  return CsrMatrix(state.plan.pattern(), inverse);
+  return CsrMatrix(state.plan.pattern(),
+                   apply(SelectedInverseOp{state.plan}, state.values, alias(state.panels)));
 }
 
 }  // namespace spool

@@ -2,9 +2,8 @@
 
 #include <string_view>
 
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/concat/detail/kernels.h>
 #include <spool/ops/concat/detail/row_sparse.h>
@@ -81,83 +80,108 @@ Tensor side_by_side(TensorList tensors, int64_t axis, const Shape& shape) {
   return out;
 }
 
-std::vector<Tensor> output_gradients(Backward& tape, std::size_t count) {
-  std::vector<Tensor> gradients;
-  gradients.reserve(count);
-  for (std::size_t i = 0; i < count; ++i) gradients.push_back(tape.grad(i));
-  return gradients;
-}
-
-/// The rule of split or unstack where few of the pieces were used.
-void pass_back_pieces(Backward& tape, const char* op, std::size_t count, int64_t axis) {
-  const bool drops_axis = tape.output(0).shape.rank() < tape.input(0).shape.rank();
-  int64_t start = 0;
-  for (std::size_t i = 0; i < count; ++i) {
-    const int64_t length = drops_axis ? 1 : tape.output(i).shape[axis];
-    const PickSlice piece{.axis = axis, .start = start, .length = length, .drops_axis = drops_axis};
-    if (tape.has_grad(i)) pass_back_view(tape, op, piece, i);
-    start += length;
-  }
-}
-
 template <class Gradient>
 void set_each(Backward& tape, std::vector<Gradient> gradients) {
   for (std::size_t i = 0; i < gradients.size(); ++i) tape.set(i, std::move(gradients[i]));
 }
 
-std::vector<Tensor> split_unchecked(const Tensor& x, std::span<const int64_t> sizes, int64_t axis) {
-  std::vector<Tensor> parts;
-  parts.reserve(sizes.size());
+/// The rule of split and unstack. Where most of the pieces were used, `join` is concat or stack.
+void pass_back_pieces(Backward& tape, const char* op, int64_t axis,
+                      Tensor (*join)(TensorList, Int)) {
+  if (!tape.is_mostly_zero()) {
+    std::vector<Tensor> gradients(tape.output_count());
+    for (std::size_t i = 0; i < gradients.size(); ++i) gradients[i] = tape.grad(i);
+    return tape.set(0, join(gradients, axis));
+  }
+  const bool drops_axis = tape.output(0).shape.rank() < tape.input(0).shape.rank();
   int64_t start = 0;
-  for (const int64_t size : sizes) {
-    parts.push_back(narrow_view(x, axis, std::exchange(start, start + size), size));
+  for (std::size_t i = 0; i < tape.output_count(); ++i) {
+    const int64_t length = drops_axis ? 1 : tape.output(i).shape[axis];
+    const PickSlice piece{.axis = axis, .start = start, .length = length, .drops_axis = drops_axis};
+    if (tape.has_grad(i)) ViewOp<PickSlice>{op, piece}.vjp(tape, i);
+    start += length;
   }
-  if (is_recorded(x) && !parts.empty()) {
-    record_many("split", {x}, parts, [axis, count = parts.size()](Backward& tape) {
-      if (tape.is_mostly_zero()) return pass_back_pieces(tape, "split", count, axis);
-      tape.set(0, concat(output_gradients(tape, count), axis));
-    });
-  }
-  return parts;
 }
 
-/// A node, and not a rule, so that a few sizes need no allocation of their own.
-class ConcatNode final : public Node {
- public:
-  ConcatNode(TensorList tensors, int64_t axis) : Node("concat"), axis_(axis) {
-    accept_row_sparse();
-    sizes_.reserve(tensors.size());
-    for (const Tensor& x : tensors) sizes_.emplace_back(x.shape()[axis]);
-  }
+struct SplitOp {
+  static constexpr const char* name = "split";
+  static constexpr Role role = Role::views;
+  int64_t axis;
+  Shape sizes;
 
-  void apply(Backward& tape) override {
-    const std::span<const int64_t> sizes(sizes_.begin(), sizes_.size());
+  std::vector<Tensor> forward(const Tensor& x) const {
+    std::vector<Tensor> parts;
+    parts.reserve(sizes.size());
+    int64_t start = 0;
+    for (const int64_t size : sizes) {
+      parts.push_back(narrow_view(x, axis, std::exchange(start, start + size), size));
+    }
+    return parts;
+  }
+  void vjp(Backward& tape) const { pass_back_pieces(tape, name, axis, concat); }
+};
+
+struct UnstackOp {
+  static constexpr const char* name = "unstack";
+  static constexpr Role role = Role::views;
+  int64_t axis;
+
+  std::vector<Tensor> forward(const Tensor& x) const {
+    Shape shape = x.shape();
+    Strides strides = x.strides();
+    const int64_t step = x.numel() > 0 ? strides[axis] : 0;
+    std::vector<Tensor> parts(shape[axis]);
+    shape.erase(axis);
+    strides.erase(axis);
+    for (int64_t i = 0; i < std::ssize(parts); ++i) parts[i] = view(x, shape, strides, i * step);
+    return parts;
+  }
+  void vjp(Backward& tape) const { pass_back_pieces(tape, name, axis, stack); }
+};
+
+struct ConcatOp {
+  static constexpr const char* name = "concat";
+  static constexpr Role role = Role::moves;
+  Shape shape;
+  SplitOp inverse;
+
+  Tensor forward(TensorList tensors) const { return side_by_side(tensors, inverse.axis, shape); }
+  static void save(Node& node, const Tensor& /*y*/, TensorList /*tensors*/) {
+    node.accept_row_sparse();
+  }
+  void vjp(Backward& tape) const {
     if (tape.sparse_grad() != nullptr && !grad_enabled()) {
-      set_each(tape, split_row_sparse(*tape.sparse_grad(), sizes, axis_));
+      set_each(tape, split_row_sparse(*tape.sparse_grad(), inverse.sizes, inverse.axis));
     } else {
-      set_each(tape, split_unchecked(tape.grad(), sizes, axis_));
+      set_each(tape, apply(inverse, tape.grad()));
     }
   }
+};
 
- private:
-  int64_t axis_;
-  SmallVector<int64_t, 8> sizes_;
+struct StackOp {
+  static constexpr const char* name = "stack";
+  static constexpr Role role = Role::moves;
+  Shape shape;
+  int64_t axis;
+
+  Tensor forward(TensorList tensors) const { return side_by_side(tensors, axis, shape); }
+  void vjp(Backward& tape) const { set_each(tape, apply(UnstackOp{axis}, tape.grad())); }
 };
 
 }  // namespace
 
 Tensor concat(TensorList tensors, Int axis) {
-  const OpScope scope("concat");
   check_types("concat", tensors);
   JoinedShape joined("concat", tensors[0].shape(), axis);
-  for (const Tensor& x : tensors) joined.append(x.shape());
-  Tensor out = side_by_side(tensors, joined.axis(), joined.shape());
-  if (is_recorded(tensors)) connect(new ConcatNode(tensors, joined.axis()), tensors, {out});
-  return out;
+  Shape sizes;
+  for (const Tensor& x : tensors) {
+    joined.append(x.shape());
+    sizes.push_back(x.shape()[joined.axis()]);
+  }
+  return detail::apply(ConcatOp{joined.shape(), {joined.axis(), std::move(sizes)}}, tensors);
 }
 
 Tensor stack(TensorList tensors, Int axis) {
-  const OpScope scope("stack");
   check_types("stack", tensors);
   Shape shape = tensors[0].shape();
   const int64_t new_axis = normalize_axis("stack", axis.value, shape.rank() + 1);
@@ -168,12 +192,7 @@ Tensor stack(TensorList tensors, Int axis) {
     }
   }
   shape.insert(new_axis, std::ssize(tensors));
-  Tensor out = side_by_side(tensors, new_axis, shape);
-  if (is_recorded(tensors)) {
-    record_many("stack", tensors, {out},
-                [new_axis](Backward& tape) { set_each(tape, unstack(tape.grad(), new_axis)); });
-  }
-  return out;
+  return detail::apply(StackOp{shape, new_axis}, tensors);
 }
 
 std::vector<Tensor> split(const Tensor& x, const Shape& sizes, Int axis) {
@@ -188,26 +207,12 @@ std::vector<Tensor> split(const Tensor& x, const Shape& sizes, Int axis) {
     fail("split: the sizes are {}, but must add up to {}, the size of axis {} of {}", sizes,
          x.shape()[cut_axis], cut_axis, x.shape());
   }
-  return split_unchecked(x, {sizes.begin(), sizes.size()}, cut_axis);
+  return apply(SplitOp{cut_axis, sizes}, x);
 }
 
 std::vector<Tensor> unstack(const Tensor& x, Int axis) {
   check_defined("unstack", "the input", x);
-  const int64_t cut_axis = normalize_axis("unstack", axis.value, x.rank());
-  Shape shape = x.shape();
-  Strides strides = x.strides();
-  const int64_t step = x.numel() > 0 ? strides[cut_axis] : 0;
-  std::vector<Tensor> parts(shape[cut_axis]);
-  shape.erase(cut_axis);
-  strides.erase(cut_axis);
-  for (int64_t i = 0; i < std::ssize(parts); ++i) parts[i] = view(x, shape, strides, i * step);
-  if (is_recorded(x) && !parts.empty()) {
-    record_many("unstack", {x}, parts, [cut_axis, count = parts.size()](Backward& tape) {
-      if (tape.is_mostly_zero()) return pass_back_pieces(tape, "unstack", count, cut_axis);
-      tape.set(0, stack(output_gradients(tape, count), cut_axis));
-    });
-  }
-  return parts;
+  return apply(UnstackOp{normalize_axis("unstack", axis.value, x.rank())}, x);
 }
 
 std::vector<Shape> concat_offset(std::span<const Shape> shapes, Int axis) {

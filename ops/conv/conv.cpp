@@ -4,9 +4,8 @@
 #include <utility>
 
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/conv/detail/kernels.h>
 #include <spool/ops/reduce/reduce.h>
@@ -44,12 +43,24 @@ Tensor compute(ConvPass pass, const Convolution& conv, ConvTensors tensors) {
   return result;
 }
 
-Tensor convolve(ConvPass pass, const Convolution& conv, const ConvTensors& given) {
-  Tensor result = compute(pass, conv, given);
-  if (!is_recorded(given.x, given.weight, given.y, given.bias)) return result;
+/// One pass. The input that is its result is unset.
+struct ConvOp {
+  static constexpr const char* name = "conv";
+  ConvPass pass;
+  Convolution conv;
 
-  const auto rule = [pass, conv](Backward& tape) {
-    // The pass that finds the gradient of each input, in the order in which they are recorded.
+  Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& y, const Tensor& bias) const {
+    return compute(pass, conv, {x, weight, y, bias});
+  }
+  static void save(Node& node, const Tensor& /*result*/, const Tensor& x, const Tensor& weight,
+                   const Tensor& y, const Tensor& /*bias*/) {
+    const auto if_used = [](const Tensor& factor, const Tensor& other, const Tensor& third) {
+      return other.requires_grad() || third.requires_grad() ? factor : Tensor();
+    };
+    node.save(if_used(x, weight, y), if_used(weight, x, y), if_used(y, x, weight));
+  }
+  void vjp(Backward& tape) const {
+    // The pass that finds the gradient of each input.
     constexpr ConvPass passes[] = {ConvPass::input_gradient, ConvPass::weight_gradient,
                                    ConvPass::forward};
     ConvTensors known{tape.saved(0), tape.saved(1), tape.saved(2), {}};
@@ -58,18 +69,12 @@ Tensor convolve(ConvPass pass, const Convolution& conv, const ConvTensors& given
       if (!tape.needs(input)) continue;
       ConvTensors others = known;
       others.result(passes[input]) = Tensor();
-      tape.set(input, convolve(passes[input], conv, others));
+      tape.set(input,
+               apply(ConvOp{passes[input], conv}, others.x, others.weight, others.y, Tensor()));
     }
     if (tape.needs(3)) tape.set(3, flatten(sum_to(known.result(pass), conv.bias_shape(pass))));
-  };
-  const auto if_used = [](const Tensor& factor, const Tensor& other, const Tensor& third) {
-    return other.requires_grad() || third.requires_grad() ? factor : Tensor();
-  };
-  const auto& [x, weight, y, bias] = given;
-  record("conv", {x, weight, y, bias}, result, rule)
-      .save(if_used(x, weight, y), if_used(weight, x, y), if_used(y, x, weight));
-  return result;
-}
+  }
+};
 
 Convolution describe(const Tensor& x, const Tensor& weight, const ConvOptions& options) {
   const std::int64_t channels = describe_input("conv", x.shape(), options.layout).channels;
@@ -168,25 +173,26 @@ void check_bias(const char* op, const Tensor& bias, const Tensor& weight, std::i
 }  // namespace
 
 Tensor conv(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
-  const OpScope scope("conv");
   check_floating("conv", "the input", x);
   check_same_type("conv", "the weight", weight, "the input", x);
   const Convolution convolution = describe(x, weight, options);
   check_bias("conv", bias, weight, convolution.filters);
-  return scope.checked(convolve(ConvPass::forward, convolution, {x, weight, {}, bias}), x, weight,
-                       bias);
+  return compose("conv", {x, weight, bias}, [&] {
+    return apply(ConvOp{ConvPass::forward, convolution}, x, weight, Tensor(), bias);
+  });
 }
 
 Tensor conv_transpose(const Tensor& x, const Tensor& weight, const Tensor& bias,
                       const ConvTransposeOptions& options) {
-  const OpScope scope("conv_transpose");
   check_floating("conv_transpose", "the input", x);
   check_same_type("conv_transpose", "the weight", weight, "the input", x);
   const Convolution adjoint = describe_adjoint(x, weight, options);
   check_bias("conv_transpose", bias, weight, adjoint.window.channels);
-  // Output padding of a stride or more makes room for windows that x has no cells for.
-  const ConvTensors given{{}, weight, extended(x, adjoint.y_shape()), bias};
-  return scope.checked(convolve(ConvPass::input_gradient, adjoint, given), x, weight, bias);
+  return compose("conv_transpose", {x, weight, bias}, [&] {
+    // Output padding of a stride or more makes room for windows that x has no cells for.
+    const Tensor y = extended(x, adjoint.y_shape());
+    return apply(ConvOp{ConvPass::input_gradient, adjoint}, Tensor(), weight, y, bias);
+  });
 }
 
 }  // namespace spool

@@ -1,8 +1,9 @@
 #include <cmath>
 
+#include <spool/autograd/basic_ops.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/kernels.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/create/detail/factory.h>
@@ -10,41 +11,83 @@
 namespace spool {
 namespace detail {
 
-Tensor blank(std::string_view op, const Shape& shape, const TensorOptions& options,
-             DType default_dtype) {
+namespace {
+
+/// Uninitialised memory.
+struct EmptyOp {
+  static constexpr const char* name = "empty";
+  static constexpr Role role = Role::views;
+  TensorType type;
+
+  Tensor forward() const { return allocate(type.shape, type.dtype, type.device); }
+};
+
+struct UploadOp {
+  static constexpr const char* name = "tensor";
+  static constexpr Role role = Role::moves;
+  TensorType type;
+  DType given;
+
+  Tensor forward(const void* values) const {
+    const Tensor landing = allocate(type.shape, given, type.device);
+    if (landing.numel() > 0) {
+      backend(type.device)
+          .runtime.upload(Stream::current(type.device), landing.raw_data(), values,
+                          landing.numel() * size_of(given));
+    }
+    return packed(landing, type.dtype);
+  }
+};
+
+struct ArangeOp {
+  static constexpr const char* name = "arange";
+  static constexpr Role role = Role::moves;
+  TensorType type;
+  DType wide;
+
+  Tensor forward(const Scalar& start, const Scalar& step) const {
+    const Tensor values = allocate(type.shape, wide, type.device);
+    if (values.numel() > 0) backend(type.device).core.sequence(values, start, step);
+    return packed(values, type.dtype);
+  }
+};
+
+struct EyeOp {
+  static constexpr const char* name = "eye";
+  static constexpr Role role = Role::moves;
+  TensorType type;
+
+  Tensor forward() const {
+    Tensor out = constant(name, type, 0);
+    fill(view(out, {type.shape[0]}, {type.shape[0] + 1}), 1);
+    return out;
+  }
+};
+
+}  // namespace
+
+TensorType checked_type(std::string_view op, const Shape& shape, const TensorOptions& options,
+                        DType default_dtype) {
   check_shape(op, shape);
   const DType dtype = options.dtype.value_or(default_dtype);
   if (options.requires_grad && !is_differentiable(dtype)) {
     fail("{}: only a floating or complex tensor can require a gradient, not {}", op, dtype);
   }
-  Tensor out = allocate(shape, dtype, options.device.value_or(Device::cpu()));
-  if (options.requires_grad) out.set_requires_grad(true);
-  return out;
+  return {shape, dtype, options.device.value_or(Device::cpu())};
 }
 
 Tensor from_host(const void* values, std::size_t count, DType dtype, const Shape& shape,
                  const TensorOptions& options) {
-  const OpScope scope("tensor");
-  check_shape("tensor", shape);
+  const TensorType type = checked_type("tensor", shape, options, dtype);
   if (static_cast<std::int64_t>(count) != shape.numel()) {
     fail("tensor: shape {} has {} elements, but {} values were given", shape, shape.numel(), count);
   }
-  Tensor out = blank("tensor", shape, options, dtype);
-  if (count == 0) return out;
-  const std::int64_t bytes = shape.numel() * size_of(dtype);
-  const Device device = out.device();
-  const Tensor landing = out.dtype() == dtype ? out : allocate(shape, dtype, device);
-  backend(device).runtime.upload(Stream::current(device), landing.raw_data(), values, bytes);
-  if (!landing.is(out)) copy(out, landing);
-  return out;
+  return as_leaf(apply(UploadOp{type, dtype}, values), options);
 }
 
 Tensor filled(const char* op, const Shape& shape, Scalar value, const TensorOptions& options) {
-  const OpScope scope(op);
-  const bool is_real = !is_complex(value.dtype());
-  Tensor out = blank(op, shape, options, is_real ? DType::float32 : DType::complex64);
-  fill(out, value);
-  return out;
+  const DType usual = is_complex(value.dtype()) ? DType::complex64 : DType::float32;
+  return as_leaf(constant(op, checked_type(op, shape, options, usual), value), options);
 }
 
 TensorOptions like(const Tensor& model, TensorOptions options) {
@@ -76,7 +119,7 @@ double step_count(const Scalar& start, const Scalar& stop, const Scalar& step, b
 }  // namespace
 
 Tensor empty(const Shape& shape, const TensorOptions& options) {
-  return blank("empty", shape, options, DType::float32);
+  return as_leaf(apply(EmptyOp{checked_type("empty", shape, options, DType::float32)}), options);
 }
 
 Tensor zeros(const Shape& shape, const TensorOptions& options) {
@@ -93,7 +136,9 @@ Tensor full(const Shape& shape, Scalar value, const TensorOptions& options) {
 
 Tensor empty_like(const Tensor& model, const TensorOptions& options) {
   check_defined("empty_like", "the model", model);
-  return blank("empty_like", model.shape(), like(model, options), model.dtype());
+  const TensorType type =
+      checked_type("empty_like", model.shape(), like(model, options), model.dtype());
+  return as_leaf(apply(EmptyOp{type}), options);
 }
 
 Tensor zeros_like(const Tensor& model, const TensorOptions& options) {
@@ -121,13 +166,10 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, const TensorOptions& optio
   if (count >= 0x1p53) fail("arange: {} elements are too many", count);
 
   const Shape shape{static_cast<std::int64_t>(count)};
-  Tensor out = blank("arange", shape, options, is_exact ? DType::int64 : DType::float32);
-  if (count == 0) return out;
-  const DType wide = is_exact ? DType::int64 : DType::float64;
-  const Tensor values = out.dtype() == wide ? out : allocate(shape, wide, out.device());
-  backend(out.device()).core.sequence(values, start, step);
-  if (!values.is(out)) copy(out, values);
-  return out;
+  const TensorType type =
+      checked_type("arange", shape, options, is_exact ? DType::int64 : DType::float32);
+  return as_leaf(apply(ArangeOp{type, is_exact ? DType::int64 : DType::float64}, start, step),
+                 options);
 }
 
 Tensor arange(Scalar start, Scalar stop, const TensorOptions& options) {
@@ -137,9 +179,7 @@ Tensor arange(Scalar start, Scalar stop, const TensorOptions& options) {
 Tensor arange(Scalar stop, const TensorOptions& options) { return arange(0, stop, 1, options); }
 
 Tensor eye(std::int64_t size, const TensorOptions& options) {
-  Tensor out = filled("eye", {size, size}, 0, options);
-  fill(view(out, {size}, {size + 1}), 1);
-  return out;
+  return as_leaf(apply(EyeOp{checked_type("eye", {size, size}, options, DType::float32)}), options);
 }
 
 }  // namespace spool

@@ -5,35 +5,10 @@
 
 #include <cstdint>
 
+#include <spool/core/random_state.h>
 #include <spool/ops/create/create.h>
 
 namespace spool {
-
-struct RandomState {
-  std::uint64_t seed = 0;
-  std::uint64_t draws = 0;  ///< Each call below is one draw, whatever its size.
-
-  friend bool operator==(const RandomState&, const RandomState&) = default;
-};
-
-/// The state is the process's, shared by all threads, except inside a RandomScope.
-RandomState random_state();
-void set_random_state(RandomState state);
-/// Sets the seed and restarts the count. A process starts with seed 0.
-void manual_seed(std::uint64_t seed);
-
-/// Gives this thread a state of its own until the end of the scope.
-class RandomScope {
- public:
-  [[nodiscard]] explicit RandomScope(RandomState state);
-  RandomScope(const RandomScope&) = delete;
-  RandomScope& operator=(const RandomScope&) = delete;
-  ~RandomScope();
-
- private:
-  RandomState state_;
-  RandomState* outer_;
-};
 
 /// Uniform on [0, 1); for a complex dtype, each part is.
 Tensor rand(const Shape& shape, const TensorOptions& options = {});

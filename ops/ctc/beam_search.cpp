@@ -7,10 +7,10 @@
 #include <vector>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
-#include <spool/core/op_scope.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/create/detail/factory.h>
 #include <spool/ops/ctc/decode.h>
@@ -266,11 +266,8 @@ CtcHypotheses to_tensors(const std::vector<Hypothesis>& found, int64_t top_paths
           tensor(log_probs, shape, like(logits, {})), tensor(scores, shape, like(logits, {}))};
 }
 
-}  // namespace
-
-CtcHypotheses ctc_beam_search(const Tensor& logits, const Tensor& logit_lengths,
-                              const CtcBeamOptions& options) {
-  const OpScope scope("ctc_beam_search");
+CtcHypotheses search_batch(const Tensor& logits, const Tensor& logit_lengths,
+                           const CtcBeamOptions& options) {
   const CheckedFrames frames =
       check_frames(op, logits, logit_lengths, options.blank, options.time_major);
   check_options(options);
@@ -292,6 +289,13 @@ CtcHypotheses ctc_beam_search(const Tensor& logits, const Tensor& logit_lengths,
     parallel_for(batch, log_probs.size(0) * frame_cost, search_samples);
   }
   return to_tensors(found, options.top_paths, logits);
+}
+
+}  // namespace
+
+CtcHypotheses ctc_beam_search(const Tensor& logits, const Tensor& logit_lengths,
+                              const CtcBeamOptions& options) {
+  return compose(op, {}, [&] { return search_batch(logits, logit_lengths, options); });
 }
 
 }  // namespace spool

@@ -1,9 +1,10 @@
+#include <array>
 #include <limits>
 
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/ctc/ctc.h>
 #include <spool/ops/ctc/detail/arguments.h>
@@ -22,75 +23,108 @@ constexpr double infinity = std::numeric_limits<double>::infinity();
 
 const CtcKernels& kernels_for(const Tensor& x) { return backend(x.device()).ctc; }
 
+/// The parameters of a loss. Its inputs are the logits and the table of the CtcTargets.
+struct CtcLoss {
+  static constexpr const char* name = op;
+  bool time_major;
+  bool from_logits;
+  std::int64_t longest;
+  std::int64_t most_slots;
+  /// Whether to give the by-products that the rule needs.
+  bool has_gradient;
+
+  Tensor scores_of(const Tensor& logits) const {
+    return with_adjacent_classes(time_first(logits, time_major));
+  }
+  CtcProblem problem(const Tensor& scores, const Tensor& table) const {
+    return {scores, {table, longest, most_slots}, from_logits};
+  }
+};
+
+struct CtcBackwardOp : CtcLoss {
+  Tensor forward(const Tensor& g, const Tensor& scores, const Tensor& table, const Tensor& losses,
+                 const Tensor& normalizers, const Tensor& posteriors) const {
+    Tensor dx = allocate(time_first(scores, time_major).shape(), scores);
+    if (dx.numel() > 0) {
+      kernels_for(dx).loss_backward(time_first(dx, time_major), packed(g),
+                                    {losses, normalizers, posteriors}, problem(scores, table));
+    }
+    return dx;
+  }
+};
+
 /// The lattice is solved in both directions at once, so that only its posteriors wait for the
 /// backward pass: far less than the lattice, or than a gradient over all the classes.
-Tensor native_loss(const Tensor& logits, CtcProblem problem, bool time_major) {
-  const std::int64_t frames = problem.scores.size(0);
-  const std::int64_t batch = problem.scores.size(1);
-  CtcTargets& targets = problem.targets;
-  targets.table = to(targets.table, logits.device());
-  CtcSolution solution{allocate({batch}, logits)};
-  if (is_recorded(logits)) {
-    solution.normalizers = allocate({batch, frames, 2}, logits);
-    solution.posteriors = allocate({batch, frames, targets.most_slots}, logits);
-  }
-  kernels_for(logits).loss(solution, problem);
-  if (!is_recorded(logits)) return solution.losses;
+struct CtcLossOp : CtcLoss {
+  static constexpr std::size_t by_products = 3;
+  using Results = std::array<Tensor, 4>;
 
-  const auto rule = [time_major, from_logits = problem.from_logits, longest = targets.longest,
-                     most_slots = targets.most_slots](Backward& tape) {
-    const CtcProblem saved{tape.saved(0), {tape.saved(1), longest, most_slots}, from_logits};
-    Tensor dx = allocate(tape.input(0).shape, saved.scores);
-    if (dx.numel() > 0) {
-      kernels_for(dx).loss_backward(time_first(dx, time_major), packed(tape.grad()),
-                                    {tape.saved(2), tape.saved(3), tape.saved(4)}, saved);
+  Results forward(const Tensor& logits, const Tensor& table) const {
+    const Tensor scores = scores_of(logits);
+    const std::int64_t frames = scores.size(0);
+    const std::int64_t batch = scores.size(1);
+    CtcSolution solution{allocate({batch}, logits)};
+    if (has_gradient) {
+      solution.normalizers = allocate({batch, frames, 2}, logits);
+      solution.posteriors = allocate({batch, frames, most_slots}, logits);
     }
-    tape.set(0, std::move(dx));
-  };
-  record(op, {logits}, solution.losses, rule)
-      .save(problem.scores, targets.table, solution.losses, solution.normalizers,
-            solution.posteriors)
-      .once_differentiable();
-  return solution.losses;
-}
+    kernels_for(logits).loss(solution, problem(scores, table));
+    return {solution.losses, scores, solution.normalizers, solution.posteriors};
+  }
+  static void save(Node& node, const Results& results, const Tensor& /*logits*/,
+                   const Tensor& table) {
+    const auto& [losses, scores, normalizers, posteriors] = results;
+    node.save(scores, table, losses, normalizers, posteriors).once_differentiable();
+  }
+  void vjp(Backward& tape) const {
+    tape.set(0, apply(CtcBackwardOp{*this}, tape.grad(), tape.saved(0), tape.saved(1),
+                      tape.saved(2), tape.saved(3), tape.saved(4)));
+  }
+};
 
-/// Unset if cuDNN cannot do it.
-Tensor cudnn_loss(const Tensor& logits, const CtcProblem& problem, const CheckedFrames& frames,
-                  bool time_major) {
-  Tensor losses = allocate({problem.scores.size(1)}, logits);
-  const Tensor gradient = kernels_for(logits).try_cudnn_loss(losses, problem);
-  if (!gradient.defined()) return {};
-  if (!is_recorded(logits)) return losses;
+/// Gives the losses, their gradient and where that counts. All are unset if cuDNN cannot do it.
+struct CudnnCtcLossOp : CtcLoss {
+  static constexpr std::size_t by_products = 2;
+  using Results = std::array<Tensor, 3>;
 
-  const Tensor counts = unsqueeze(logical_and(used_frames(frames), losses != infinity), 2);
-  const auto rule = [time_major](Backward& tape) {
+  Results forward(const Tensor& logits, const Tensor& table, const CheckedFrames& frames) const {
+    const Tensor losses = allocate({frames.scores.size(1)}, logits);
+    const Tensor gradient =
+        kernels_for(logits).try_cudnn_loss(losses, problem(scores_of(logits), table));
+    if (!gradient.defined()) return {};
+    if (!has_gradient) return {losses};
+    return {losses, gradient, unsqueeze(logical_and(used_frames(frames), losses != infinity), 2)};
+  }
+  static void save(Node& node, const Results& results, const Tensor& /*logits*/,
+                   const Tensor& /*table*/, const CheckedFrames& /*frames*/) {
+    node.save(results[1], results[2]).once_differentiable();
+  }
+  void vjp(Backward& tape) const {
     const Tensor dx = where(tape.saved(1), tape.saved(0) * unsqueeze(tape.grad(), 1), 0);
     tape.set(0, time_major ? dx : transpose(dx, 0, 1));
-  };
-  record(op, {logits}, losses, rule).save(gradient, counts).once_differentiable();
-  return losses;
-}
+  }
+};
 
 }  // namespace
 
 Tensor ctc_loss(const Tensor& logits, const Tensor& labels, const Tensor& logit_lengths,
                 const Tensor& label_lengths, const CtcLossOptions& options) {
-  const OpScope scope(op);
-  const bool time_major = options.time_major;
-  const CheckedFrames frames =
-      check_frames(op, logits, logit_lengths, options.blank.value_or(0), time_major);
-  CtcTargets targets = check_targets(op, frames, labels, label_lengths);
-  const Tensor wide = astype(logits, compute_dtype(logits.dtype()));
-  CtcProblem problem{with_adjacent_classes(time_first(wide, time_major)), std::move(targets),
-                     options.from_logits};
+  return compose(op, {logits}, [&] {
+    const CheckedFrames frames =
+        check_frames(op, logits, logit_lengths, options.blank.value_or(0), options.time_major);
+    const CtcTargets targets = check_targets(op, frames, labels, label_lengths);
+    const CtcLoss loss{options.time_major, options.from_logits, targets.longest, targets.most_slots,
+                       is_recorded(logits)};
 
-  Tensor losses;
-  if (options.algorithm == CtcAlgorithm::cudnn) {
-    losses = cudnn_loss(wide, problem, frames, time_major);
-  }
-  if (!losses.defined()) losses = native_loss(wide, std::move(problem), time_major);
-  if (options.zero_infinity) losses = where(losses == infinity, 0, losses);
-  return scope.checked(astype(losses, logits.dtype()), logits);
+    const Tensor wide = widened(logits);
+    Tensor losses;
+    if (options.algorithm == CtcAlgorithm::cudnn)
+      losses = apply(CudnnCtcLossOp{loss}, wide, targets.table, frames)[0];
+    if (!losses.defined())
+      losses = apply(CtcLossOp{loss}, wide, to(targets.table, wide.device()))[0];
+    if (options.zero_infinity) losses = where(losses == infinity, 0, losses);
+    return astype(losses, logits.dtype());
+  });
 }
 
 Tensor ctc_loss(const Tensor& logits, const CsrMatrix& labels, const Tensor& logit_lengths,

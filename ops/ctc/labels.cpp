@@ -4,8 +4,8 @@
 #include <vector>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/ctc/detail/arguments.h>
@@ -60,6 +60,32 @@ std::vector<int64_t> read_rows(const char* op, const char* name, const Tensor& r
   return values;
 }
 
+struct EditDistanceOp {
+  static constexpr const char* name = "edit_distance";
+
+  static Tensor forward(const Tensor& first, const Tensor& first_lengths, const Tensor& second,
+                        const Tensor& second_lengths) {
+    Tensor distances = allocate(first_lengths.shape(), first_lengths);
+    if (distances.numel() > 0) {
+      backend(first.device())
+          .ctc.edit_distance(distances, {packed(first, DType::int64), first_lengths},
+                             {packed(second, DType::int64), second_lengths});
+    }
+    return distances;
+  }
+};
+
+struct FindFirstOp {
+  static constexpr const char* name = "ctc_unique_labels";
+
+  static Tensor forward(const Tensor& labels) {
+    Tensor firsts = allocate(labels.shape(), DType::int64, labels.device());
+    if (labels.numel() > 0)
+      backend(labels.device()).ctc.find_first(firsts, packed(labels, DType::int64));
+    return firsts;
+  }
+};
+
 /// Pools `states` [T, B, S] into [T, B, width]. `groups` has each state's place in [B, width], or
 /// -1. Each round pools a few neighbours within their groups, so memory stays a small multiple of
 /// the states', where a mask of states against groups would square it.
@@ -105,23 +131,22 @@ Tensor pool_states(const Tensor& states, std::vector<int64_t> groups, int64_t wi
 Tensor edit_distance(const Tensor& hypotheses, const Tensor& references,
                      const Tensor& hypothesis_lengths, const Tensor& reference_lengths) {
   const char* op = "edit_distance";
-  const OpScope scope("edit_distance");
   const auto checked = [&](const char* name, const Tensor& labels, const char* lengths_name,
                            const Tensor& lengths) {
     const auto values = row_lengths(op, name, labels, lengths_name, lengths);
-    return LabelRows{packed(labels, DType::int64), upload(values, {values.size()}, labels)};
+    return upload(values, {values.size()}, labels);
   };
-  const auto first = checked("hypotheses", hypotheses, "hypothesis_lengths", hypothesis_lengths);
-  const auto second = checked("references", references, "reference_lengths", reference_lengths);
-  check_same_device(op, "references", references, "hypotheses", hypotheses);
-  if (hypotheses.size(0) != references.size(0)) {
-    fail("edit_distance: there are {} hypotheses, but {} references", hypotheses.size(0),
-         references.size(0));
-  }
-  Tensor distances = allocate({hypotheses.size(0)}, first.labels);
-  if (distances.numel() > 0)
-    backend(distances.device()).ctc.edit_distance(distances, first, second);
-  return distances;
+  return compose(op, {}, [&] {
+    const Tensor first =
+        checked("hypotheses", hypotheses, "hypothesis_lengths", hypothesis_lengths);
+    const Tensor second = checked("references", references, "reference_lengths", reference_lengths);
+    check_same_device(op, "references", references, "hypotheses", hypotheses);
+    if (hypotheses.size(0) != references.size(0)) {
+      fail("edit_distance: there are {} hypotheses, but {} references", hypotheses.size(0),
+           references.size(0));
+    }
+    return apply(EditDistanceOp(), hypotheses, first, references, second);
+  });
 }
 
 PaddedLabels collapse_repeated(const Tensor& labels, const Tensor& lengths) {
@@ -150,9 +175,8 @@ CsrMatrix dense_labels_to_sparse(const Tensor& labels, const Tensor& lengths) {
 
 UniqueLabels ctc_unique_labels(const Tensor& labels) {
   check_rows("ctc_unique_labels", "labels", labels);
-  const Tensor firsts = allocate(labels.shape(), DType::int64, labels.device());
+  const Tensor firsts = apply(FindFirstOp(), labels);
   if (labels.numel() == 0) return {empty_like(labels), firsts};
-  backend(labels.device()).ctc.find_first(firsts, packed(labels, DType::int64));
   const Tensor is_first = firsts == arange(labels.size(1), {.device = labels.device()});
   const Tensor distinct = compact_rows(labels, is_first, 0).values;
   return {pad(distinct, 0, labels.size(1) - distinct.size(1)),

@@ -3,27 +3,9 @@
 // Operands broadcast, and dtypes promote, as in PyTorch: a C++ number or a tensor of rank 0 never
 // widens a tensor of its own kind. Results are contiguous. Integer arithmetic wraps.
 #pragma once
-
-#include <spool/core/scalar.h>
-#include <spool/core/tensor.h>
+#include <spool/core/operand.h>
 
 namespace spool {
-
-/// A parameter type that borrows a tensor or holds a C++ number. An op needs one to be a tensor.
-class Operand {
- public:
-  Operand(const Tensor& tensor) : tensor_(&tensor) {}
-  template <std::convertible_to<Scalar> T>
-  Operand(const T& number) : scalar_(number) {}
-
-  /// Null for a number.
-  const Tensor* tensor() const { return tensor_; }
-  const Scalar& scalar() const { return scalar_; }
-
- private:
-  const Tensor* tensor_ = nullptr;
-  Scalar scalar_ = false;
-};
 
 Tensor add(const Operand& a, const Operand& b);
 Tensor subtract(const Operand& a, const Operand& b);

@@ -32,40 +32,58 @@ Operand as_stored(const Operand& x, DType dtype) {
 
 Tensor compare(const char* op, Function function, const Operand& a, const Operand& b) {
   const DType dtype = comparison_dtype(op, function, a, b);
-  return map(op, function, dtype,
-             {Argument(as_stored(a, dtype), dtype), Argument(as_stored(b, dtype), dtype)});
+  return apply_converted(MapOp{op, function, dtype}, as_stored(a, dtype), as_stored(b, dtype));
 }
 
 Tensor logical(const char* op, Function function, const Tensor& a, const Tensor& b) {
   check_defined(op, "operand 0", a);
   check_same_device(op, "operand 1", b, "operand 0", a);
-  return map(op, function, DType::boolean, {astype(a, DType::boolean), astype(b, DType::boolean)});
+  return apply_converted(MapOp{op, function, DType::boolean}, Operand(a), Operand(b));
 }
 
-/// `loses(a, b)` tells where a is passed over for b.
-Tensor extremum(const char* op, Function function, const Operand& a, const Operand& b,
-                Tensor (*loses)(const Operand&, const Operand&)) {
-  BinaryCall call(op, function, a, b);
-  check_in_range(op, {a, b}, call.y.dtype());
-  if (call.is_recorded()) {
-    call.record([loses, number = call.number()](Backward& tape) {
-          const Argument a(tape.saved(0), number);
-          const Argument b(tape.saved(1), number);
-          const Tensor share = where(equal(a, b), tape.grad() * 0.5, tape.grad());
-          if (tape.needs(0)) set_summed(tape, 0, where(loses(a, b), 0, share));
-          if (tape.needs(1)) set_summed(tape, 1, where(loses(b, a), 0, share));
-        })
-        .save(call.a.input(), call.b.input());
+struct ExtremumOp : MapOp {
+  /// Tells where a is passed over for b.
+  Tensor (*loses)(const Operand& a, const Operand& b);
+
+  static void save(Node& node, const Tensor& /*y*/, const Operand& a, const Operand& b) {
+    node.save(a, b);
   }
-  return std::move(call).result();
-}
+  void vjp(Backward& tape) const {
+    const Operand a = tape.saved_operand(0);
+    const Operand b = tape.saved_operand(1);
+    const Tensor share = where(equal(a, b), tape.grad() * 0.5, tape.grad());
+    if (tape.needs(0)) set_summed(tape, 0, where(loses(a, b), 0, share));
+    if (tape.needs(1)) set_summed(tape, 1, where(loses(b, a), 0, share));
+  }
+};
 
-void clamp_rule(Backward& tape, const Tensor& x, const Operand& low, const Operand& high) {
-  const Tensor& g = tape.grad();
-  if (tape.needs(0)) set_summed(tape, 0, where(logical_and(x >= low, x <= high), g, 0));
-  if (tape.needs(1)) set_summed(tape, 1, where(logical_and(x < low, less_equal(low, high)), g, 0));
-  if (tape.needs(2)) set_summed(tape, 2, where(logical_or(x > high, greater(low, high)), g, 0));
-}
+struct ClampOp : MapOp {
+  static void save(Node& node, const Tensor& /*y*/, const Operand& x, const Operand& low,
+                   const Operand& high) {
+    node.save(x, low, high);
+  }
+  static void vjp(Backward& tape) {
+    const Tensor& g = tape.grad();
+    const Tensor& x = tape.saved(0);
+    const Operand low = tape.saved_operand(1);
+    const Operand high = tape.saved_operand(2);
+    if (tape.needs(0)) set_summed(tape, 0, where(logical_and(x >= low, x <= high), g, 0));
+    if (tape.needs(1))
+      set_summed(tape, 1, where(logical_and(x < low, less_equal(low, high)), g, 0));
+    if (tape.needs(2)) set_summed(tape, 2, where(logical_or(x > high, greater(low, high)), g, 0));
+  }
+};
+
+struct WhereOp : MapOp {
+  static void save(Node& node, const Tensor& /*y*/, const Operand& condition, const Operand& /*a*/,
+                   const Operand& /*b*/) {
+    node.save(condition);
+  }
+  static void vjp(Backward& tape) {
+    if (tape.needs(1)) set_summed(tape, 1, where(tape.saved(0), tape.grad(), 0));
+    if (tape.needs(2)) set_summed(tape, 2, where(tape.saved(0), 0, tape.grad()));
+  }
+};
 
 }  // namespace
 
@@ -101,49 +119,23 @@ Tensor logical_not(const Tensor& x) {
 }
 
 Tensor maximum(const Operand& a, const Operand& b) {
-  return extremum("maximum", function_of<fn::Maximum>, a, b, less);
+  return apply_in_range(ExtremumOp{{"maximum", function_of<fn::Maximum>}, less}, a, b);
 }
 Tensor minimum(const Operand& a, const Operand& b) {
-  return extremum("minimum", function_of<fn::Minimum>, a, b, greater);
+  return apply_in_range(ExtremumOp{{"minimum", function_of<fn::Minimum>}, greater}, a, b);
 }
 
 Tensor clamp(const Tensor& x, const Operand& low, const Operand& high) {
-  constexpr Function function = function_of<fn::Clamp>;
-  const DType promoted = dtype_for("clamp", function, {x, low, high});
-  const DType dtype = working_dtype(promoted, {x, low, high});
-  check_in_range("clamp", {low, high}, dtype);
-  const Argument value(x, dtype);
-  const Argument floor(low, dtype);
-  const Argument ceiling(high, dtype);
-  Tensor y = map("clamp", function, dtype, {value, floor, ceiling});
-  if (is_recorded(value.input(), floor.input(), ceiling.input())) {
-    record("clamp", {value.input(), floor.input(), ceiling.input()}, y,
-           [low = low.scalar(), high = high.scalar()](Backward& tape) {
-             clamp_rule(tape, tape.saved(0), Argument(tape.saved(1), low),
-                        Argument(tape.saved(2), high));
-           })
-        .save(value.input(), floor.input(), ceiling.input());
-  }
-  return rounded(std::move(y), promoted);
+  return apply_in_range(ClampOp{{"clamp", function_of<fn::Clamp>}}, Operand(x), low, high);
 }
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
-  const DType promoted = common_dtype_of_rest("where", {condition, a, b});
-  const DType dtype = working_dtype(promoted, {a, b});
+  const DType dtype = common_dtype_of_rest("where", {condition, a, b});
   if (condition.dtype() != DType::boolean) {
     fail("where: the condition must be boolean, but is {}", condition.dtype());
   }
   check_in_range("where", {a, b}, dtype);
-  const Argument chosen(a, dtype);
-  const Argument other(b, dtype);
-  Tensor y = map("where", function_of<fn::Where>, dtype, {condition, chosen, other});
-  if (is_recorded(chosen.input(), other.input())) {
-    record("where", {chosen.input(), other.input()}, y, [](Backward& tape) {
-      if (tape.needs(0)) set_summed(tape, 0, where(tape.saved(0), tape.grad(), 0));
-      if (tape.needs(1)) set_summed(tape, 1, where(tape.saved(0), 0, tape.grad()));
-    }).save(condition);
-  }
-  return rounded(std::move(y), promoted);
+  return apply_as(dtype, WhereOp{{"where", function_of<fn::Where>}}, Operand(condition), a, b);
 }
 
 }  // namespace spool

@@ -1,7 +1,6 @@
 // The in-place writes of arithmetic.h.
 #include <spool/core/check.h>
 #include <spool/core/extent.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/detail/map.h>
@@ -46,29 +45,57 @@ bool same_elements(const Tensor& a, const Tensor& b) {
 }
 
 // NOLINTBEGIN(bugprone-return-const-ref-from-parameter): an assignment gives its left side.
+struct UpdateOp : MapOp {
+  const Tensor& forward(const Tensor& destination, const Operand& operand) const {
+    if (destination.numel() == 0) return destination;
+    const Tensor converted =
+        is_readable(operand, dtype) ? Tensor() : astype(*operand.tensor(), dtype);
+    const Operand b = replaced(operand, converted);
+    const bool collides = b.tensor() != nullptr && may_overlap(destination, *b.tensor()) &&
+                          !same_elements(destination, *b.tensor());
+    if (dtype == destination.dtype() && destination.is_contiguous() && !collides) {
+      backend(destination.device()).elementwise.map(function, dtype, destination, {destination, b});
+    } else {
+      copy(destination, map({astype(destination, dtype), b}));
+    }
+    mark_written(destination);
+    return destination;
+  }
+};
+
+struct AssignOp {
+  static constexpr const char* name = "assign";
+  static constexpr Role role = Role::moves;
+
+  static const Tensor& forward(const Tensor& destination, const Operand& source) {
+    const Tensor* from = source.tensor();
+    if (destination.numel() == 0) return destination;
+    if (from == nullptr) {
+      fill(destination, source.scalar());
+    } else {
+      // A source that is stretched crosses between devices at its own, smaller size.
+      const bool crosses =
+          from->device() != destination.device() && from->numel() < destination.numel();
+      const bool is_staged = crosses || may_overlap(destination, *from);
+      const Tensor values = is_staged ? copy_of(*from, from->dtype(), destination.device()) : *from;
+      copy(destination, broadcast_view(values, destination.shape()));
+    }
+    mark_written(destination);
+    return destination;
+  }
+};
+
 const Tensor& update(const char* op, Function function, const Tensor& destination,
                      const Operand& operand) {
-  const OpScope scope(op);
   check_write(op, destination, operand.tensor());
+
   const DType own = destination.dtype();
   const DType promoted = dtype_for(op, function, {destination, operand});
   if (kind_of(promoted) > kind_of(own)) {
     fail("{}: the result is {}, which a destination of {} cannot hold", op, promoted, own);
   }
-  if (destination.numel() == 0) return destination;
-
-  const DType dtype = working_dtype(promoted, {destination, operand});
-  const Argument b(operand, dtype);
-  const bool collides = b.tensor() != nullptr && may_overlap(destination, *b.tensor()) &&
-                        !same_elements(destination, *b.tensor());
-  if (dtype == own && destination.is_contiguous() && !collides) {
-    backend(destination.device()).elementwise.map(function, dtype, destination, {destination, b});
-  } else {
-    copy(destination, map(op, function, dtype, {Argument(destination, dtype), b}));
-  }
-  mark_written(destination);
-  scope.check(destination, Tensor(), b.input());
-  return destination;
+  return apply(UpdateOp{{op, function, working_dtype(promoted, {destination, operand})}},
+               destination, operand);
 }
 
 }  // namespace
@@ -87,22 +114,8 @@ const Tensor& operator/=(const Tensor& destination, const Operand& operand) {
 }
 
 const Tensor& assign(const Tensor& destination, const Operand& source) {
-  const OpScope scope("assign");
-  const Tensor* from = source.tensor();
-  check_write("assign", destination, from);
-  if (destination.numel() == 0) return destination;
-  if (from == nullptr) {
-    fill(destination, source.scalar());
-  } else {
-    // A source that is stretched crosses between devices at its own, smaller size.
-    const bool crosses =
-        from->device() != destination.device() && from->numel() < destination.numel();
-    const bool is_staged = crosses || may_overlap(destination, *from);
-    const Tensor values = is_staged ? copy_of(*from, from->dtype(), destination.device()) : *from;
-    copy(destination, broadcast_view(values, destination.shape()));
-  }
-  mark_written(destination);
-  return destination;
+  check_write("assign", destination, source.tensor());
+  return apply(AssignOp(), destination, source);
 }
 // NOLINTEND(bugprone-return-const-ref-from-parameter)
 

@@ -3,7 +3,6 @@
 #include <numbers>
 
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/detail/map.h>
@@ -14,8 +13,10 @@ using namespace detail;
 
 namespace {
 
-/// The parameters of a UnaryRule: g is the gradient of y, which is the function of x.
-using In = const Tensor&;
+Tensor unary(const char* op, Function function, const Tensor& x, Keep keep,
+             Tensor (*rule)(Gradient g, In kept)) {
+  return apply_unary(UnaryOp{{op, function}, keep, rule}, x);
+}
 
 DType checked_dtype(const char* op, const Tensor& x) {
   check_defined(op, "the input", x);
@@ -26,9 +27,7 @@ DType checked_dtype(const char* op, const Tensor& x) {
 Tensor stepped(const char* op, Function function, const Tensor& x) {
   const DType dtype = checked_dtype(op, x);
   if (!function.takes(dtype) && !is_complex(dtype)) return clone(x);
-  Tensor y = map_unary(op, function, x);
-  if (is_recorded(x)) record(op, {x}, y, [](Backward& tape) { set_zeros(tape, 0); });
-  return y;
+  return apply_unary(FlatOp{{op, function}}, x);
 }
 
 /// For dividing by a distance, in rules whose gradient is 0 at the origin.
@@ -40,16 +39,65 @@ Tensor part_view(const Tensor& z, std::int64_t part) {
   return view(parts, z.shape(), parts.strides().sub(0, z.rank()), part);
 }
 
-Tensor part_of(const char* op, const Tensor& z, std::int64_t part) {
-  Tensor y = part_view(z, part);
-  if (is_recorded(z)) {
-    record(op, {z}, y, [part](Backward& tape) {
-      const Tensor& g = tape.grad();
-      const Tensor zero = zeros({}, {.dtype = g.dtype(), .device = g.device()});
-      tape.set(0, part == 0 ? make_complex(g, zero) : make_complex(zero, g));
-    });
+struct PartOp {
+  static constexpr Role role = Role::views;
+  const char* name;
+  std::int64_t part;
+
+  Tensor forward(const Tensor& z) const { return part_view(z, part); }
+  void vjp(Backward& tape) const {
+    const Tensor& g = tape.grad();
+    const Tensor zero = zeros({}, {.dtype = g.dtype(), .device = g.device()});
+    tape.set(0, part == 0 ? make_complex(g, zero) : make_complex(zero, g));
   }
-  return y;
+};
+
+/// The imaginary part of a real tensor.
+struct ZeroPartOp {
+  static constexpr const char* name = "imag";
+  static constexpr Role role = Role::moves;
+
+  static Tensor forward(const Tensor& x) { return zeros_like(x); }
+  static void vjp(Backward& tape) { set_zeros(tape, 0); }
+};
+
+struct MakeComplexOp {
+  static constexpr const char* name = "make_complex";
+  static constexpr Role role = Role::moves;
+
+  static Tensor forward(const Tensor& re, const Tensor& im) {
+    Tensor z = allocate(broadcast_shapes(name, re.shape(), im.shape()),
+                        promote(re.dtype(), DType::complex64), re.device());
+    copy(part_view(z, 0), broadcast_view(re, z.shape()));
+    copy(part_view(z, 1), broadcast_view(im, z.shape()));
+    return z;
+  }
+  static void vjp(Backward& tape) {
+    if (tape.needs(0)) set_summed(tape, 0, real(tape.grad()));
+    if (tape.needs(1)) set_summed(tape, 1, imag(tape.grad()));
+  }
+};
+
+struct SquareOp : MapOp {
+  Tensor forward(const Tensor& x) const { return map({x, x}); }
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& x) { node.save(x); }
+  static void vjp(Backward& tape) {
+    set_summed(tape, 0, widened(tape.grad()) * conj(tape.saved(0)) * 2);
+  }
+};
+
+void atan2_rule(Backward& tape, In g, const Operand& y, const Operand& x) {
+  // Dividing twice by the distance cannot overflow as its square would.
+  const Tensor distance = zero_to_one(hypot(x, y));
+  const Tensor share = g / distance;
+  if (tape.needs(0)) set_summed(tape, 0, share * divide(x, distance));
+  if (tape.needs(1)) set_summed(tape, 1, share * -divide(y, distance));
+}
+
+void hypot_rule(Backward& tape, In g, const Operand& x, const Operand& y) {
+  const Tensor distance = zero_to_one(hypot(x, y));
+  if (tape.needs(0)) set_summed(tape, 0, g * divide(x, distance));
+  if (tape.needs(1)) set_summed(tape, 1, g * divide(y, distance));
 }
 
 /// `test` of both parts of a complex tensor, joined by `join`.
@@ -57,34 +105,36 @@ Tensor test_parts(const Tensor& z, Tensor (*test)(In), Tensor (*join)(In, In)) {
   return join(test(part_view(z, 0)), test(part_view(z, 1)));
 }
 
-constexpr Activation real_tanh{"tanh", function_of<fn::Tanh>, function_of<fn::TanhBackward>,
-                               [](In x, In slope) { return -2 * tanh(x) * slope; }};
+constexpr ActivationOp real_tanh{
+    {"tanh", function_of<fn::Tanh>},
+    function_of<fn::TanhBackward>,
+    [](const ActivationOp& op, In g, In x) { return -2 * tanh(x) * op.gradient(g, x); }};
 
 }  // namespace
 
 Tensor exp(const Tensor& x) {
-  return unary("exp", function_of<fn::Exp>, x, Keep::output, [](In g, In y) {
-    return grad_enabled() ? g * conj(y) : map_gradient(function_of<fn::Multiply>, {g, conj(y)});
-  });
+  return unary("exp", function_of<fn::Exp>, x, Keep::output,
+               [](Gradient g, In y) { return scaled(std::move(g), conj(y)); });
 }
 Tensor log(const Tensor& x) {
-  return unary("log", function_of<fn::Log>, x, Keep::input, [](In g, In x) { return g / conj(x); });
+  return unary("log", function_of<fn::Log>, x, Keep::input,
+               [](Gradient g, In x) { return g / conj(x); });
 }
 Tensor sqrt(const Tensor& x) {
   return unary("sqrt", function_of<fn::Sqrt>, x, Keep::output,
-               [](In g, In y) { return g / (2 * conj(y)); });
+               [](Gradient g, In y) { return g / (2 * conj(y)); });
 }
 Tensor sin(const Tensor& x) {
   return unary("sin", function_of<fn::Sin>, x, Keep::input,
-               [](In g, In x) { return g * conj(cos(x)); });
+               [](Gradient g, In x) { return g * conj(cos(x)); });
 }
 Tensor cos(const Tensor& x) {
   return unary("cos", function_of<fn::Cos>, x, Keep::input,
-               [](In g, In x) { return g * -conj(sin(x)); });
+               [](Gradient g, In x) { return g * -conj(sin(x)); });
 }
 Tensor tanh(const Tensor& x) {
-  if (!is_complex(checked_dtype("tanh", x))) return real_tanh(x);
-  return unary("tanh", function_of<fn::Tanh>, x, Keep::input, [](In g, In z) {
+  if (!is_complex(checked_dtype("tanh", x))) return apply_unary(real_tanh, x);
+  return unary("tanh", function_of<fn::Tanh>, x, Keep::input, [](Gradient g, In z) {
     // 1 - tanh(z)^2, without the cancellation.
     const Tensor small = exp(-2 * where(real(z) < 0, -z, z));
     return g * conj(4 * small / square(1 + small));
@@ -92,94 +142,78 @@ Tensor tanh(const Tensor& x) {
 }
 Tensor reciprocal(const Tensor& x) {
   return unary("reciprocal", function_of<fn::Reciprocal>, x, Keep::output,
-               [](In g, In y) { return -g * conj(y) * conj(y); });
+               [](Gradient g, In y) { return -g * conj(y) * conj(y); });
 }
 
 Tensor expm1(const Tensor& x) {
   // y + 1 would lose all its digits where x is far below zero.
   return unary("expm1", function_of<fn::Expm1>, x, Keep::input,
-               [](In g, In x) { return g * exp(x); });
+               [](Gradient g, In x) { return g * exp(x); });
 }
 Tensor log1p(const Tensor& x) {
   return unary("log1p", function_of<fn::Log1p>, x, Keep::input,
-               [](In g, In x) { return g / (1 + x); });
+               [](Gradient g, In x) { return g / (1 + x); });
 }
 Tensor log2(const Tensor& x) {
   return unary("log2", function_of<fn::Log2>, x, Keep::input,
-               [](In g, In x) { return g / x * std::numbers::log2e; });
+               [](Gradient g, In x) { return g / x * std::numbers::log2e; });
 }
 Tensor log10(const Tensor& x) {
   return unary("log10", function_of<fn::Log10>, x, Keep::input,
-               [](In g, In x) { return g / x * std::numbers::log10e; });
+               [](Gradient g, In x) { return g / x * std::numbers::log10e; });
 }
 Tensor rsqrt(const Tensor& x) {
   return unary("rsqrt", function_of<fn::Rsqrt>, x, Keep::output,
-               [](In g, In y) { return -0.5 * g * y * y * y; });
+               [](Gradient g, In y) { return -0.5 * g * y * y * y; });
 }
 Tensor tan(const Tensor& x) {
   return unary("tan", function_of<fn::Tan>, x, Keep::output,
-               [](In g, In y) { return g * (1 + square(y)); });
+               [](Gradient g, In y) { return g * (1 + square(y)); });
 }
 Tensor asin(const Tensor& x) {
   return unary("asin", function_of<fn::Asin>, x, Keep::input,
-               [](In g, In x) { return g * rsqrt((1 - x) * (1 + x)); });
+               [](Gradient g, In x) { return g * rsqrt((1 - x) * (1 + x)); });
 }
 Tensor acos(const Tensor& x) {
   return unary("acos", function_of<fn::Acos>, x, Keep::input,
-               [](In g, In x) { return g * -rsqrt((1 - x) * (1 + x)); });
+               [](Gradient g, In x) { return g * -rsqrt((1 - x) * (1 + x)); });
 }
 Tensor atan(const Tensor& x) {
   return unary("atan", function_of<fn::Atan>, x, Keep::input,
-               [](In g, In x) { return g / (1 + square(x)); });
+               [](Gradient g, In x) { return g / (1 + square(x)); });
 }
 Tensor sinh(const Tensor& x) {
   return unary("sinh", function_of<fn::Sinh>, x, Keep::input,
-               [](In g, In x) { return g * cosh(x); });
+               [](Gradient g, In x) { return g * cosh(x); });
 }
 Tensor cosh(const Tensor& x) {
   return unary("cosh", function_of<fn::Cosh>, x, Keep::input,
-               [](In g, In x) { return g * sinh(x); });
+               [](Gradient g, In x) { return g * sinh(x); });
 }
 Tensor erf(const Tensor& x) {
-  return unary("erf", function_of<fn::Erf>, x, Keep::input,
-               [](In g, In x) { return g * (2 * std::numbers::inv_sqrtpi * exp(-square(x))); });
+  return unary("erf", function_of<fn::Erf>, x, Keep::input, [](Gradient g, In x) {
+    return g * (2 * std::numbers::inv_sqrtpi * exp(-square(x)));
+  });
 }
 
 Tensor atan2(const Operand& y, const Operand& x) {
-  return BinaryCall("atan2", function_of<fn::Atan2>, y, x)
-      .with_rule([](Backward& tape, In g, const Operand& y, const Operand& x) {
-        // Dividing twice by the distance cannot overflow as its square would.
-        const Tensor distance = zero_to_one(hypot(x, y));
-        const Tensor share = g / distance;
-        if (tape.needs(0)) set_summed(tape, 0, share * divide(x, distance));
-        if (tape.needs(1)) set_summed(tape, 1, share * -divide(y, distance));
-      });
+  return apply_promoted(BinaryOp{{"atan2", function_of<fn::Atan2>}, atan2_rule}, y, x);
 }
 
 Tensor hypot(const Operand& x, const Operand& y) {
-  return BinaryCall("hypot", function_of<fn::Hypot>, x, y)
-      .with_rule([](Backward& tape, In g, const Operand& x, const Operand& y) {
-        const Tensor distance = zero_to_one(hypot(x, y));
-        if (tape.needs(0)) set_summed(tape, 0, g * divide(x, distance));
-        if (tape.needs(1)) set_summed(tape, 1, g * divide(y, distance));
-      });
+  return apply_promoted(BinaryOp{{"hypot", function_of<fn::Hypot>}, hypot_rule}, x, y);
 }
 
 Tensor square(const Tensor& x) {
-  Tensor y = map("square", function_of<fn::Multiply>, checked_dtype("square", x), {x, x});
-  if (is_recorded(x)) {
-    record("square", {x}, y, [](Backward& tape) {
-      set_summed(tape, 0, widened(tape.grad()) * conj(tape.saved(0)) * 2);
-    }).save(x);
-  }
-  return y;
+  return apply_unary(SquareOp{{"square", function_of<fn::Multiply>}}, x);
 }
 
 Tensor abs(const Tensor& x) {
   const DType dtype = checked_dtype("abs", x);
   if (dtype == DType::boolean) return clone(x);
   if (is_complex(dtype)) return hypot(real(x), imag(x));
-  return unary("abs", function_of<fn::Abs>, x, Keep::input, [](In g, In x) { return g * sign(x); });
+  return unary("abs", function_of<fn::Abs>, x, Keep::input,
+               [](Gradient g, In x) { return g * sign(x); });
 }
 
 Tensor sign(const Tensor& x) { return stepped("sign", function_of<fn::Sign>, x); }
@@ -188,41 +222,35 @@ Tensor ceil(const Tensor& x) { return stepped("ceil", function_of<fn::Ceil>, x);
 Tensor round(const Tensor& x) { return stepped("round", function_of<fn::Round>, x); }
 
 Tensor isnan(const Tensor& x) {
-  return map("isnan", function_of<fn::NotEqual>, checked_dtype("isnan", x), {x, x});
+  return apply(MapOp{"isnan", function_of<fn::NotEqual>, checked_dtype("isnan", x)}, x, x);
 }
 
 Tensor isinf(const Tensor& x) {
   const DType dtype = checked_dtype("isinf", x);
   if (is_complex(dtype)) return test_parts(x, isinf, logical_or);
   if (!is_floating(dtype)) return zeros_like(x, {.dtype = DType::boolean});
-  return map("isinf", function_of<fn::IsInf>, dtype, {x});
+  return apply(MapOp{"isinf", function_of<fn::IsInf>, dtype}, x);
 }
 
 Tensor isfinite(const Tensor& x) {
   const DType dtype = checked_dtype("isfinite", x);
   if (is_complex(dtype)) return test_parts(x, isfinite, logical_and);
   if (!is_floating(dtype)) return ones_like(x, {.dtype = DType::boolean});
-  return map("isfinite", function_of<fn::IsFinite>, dtype, {x});
+  return apply(MapOp{"isfinite", function_of<fn::IsFinite>, dtype}, x);
 }
 
 Tensor real(const Tensor& z) {
-  return is_complex(checked_dtype("real", z)) ? part_of("real", z, 0) : z;
+  return is_complex(checked_dtype("real", z)) ? apply(PartOp{"real", 0}, z) : z;
 }
 
 Tensor imag(const Tensor& z) {
-  if (is_complex(checked_dtype("imag", z))) return part_of("imag", z, 1);
-  Tensor y = zeros_like(z);
-  if (is_recorded(z)) record("imag", {z}, y, [](Backward& tape) { set_zeros(tape, 0); });
-  return y;
+  return is_complex(checked_dtype("imag", z)) ? apply(PartOp{"imag", 1}, z)
+                                              : apply(ZeroPartOp(), z);
 }
 
 Tensor conj(const Tensor& z) {
   if (!is_complex(checked_dtype("conj", z))) return z;
-  Tensor y = map_unary("conj", function_of<fn::Conj>, z);
-  if (is_recorded(z)) {
-    record("conj", {z}, y, [](Backward& tape) { tape.set(0, conj(tape.grad())); });
-  }
-  return y;
+  return apply_unary(SelfAdjointOp{{"conj", function_of<fn::Conj>}}, z);
 }
 
 Tensor angle(const Tensor& z) {
@@ -232,20 +260,11 @@ Tensor angle(const Tensor& z) {
 
 Tensor make_complex(const Tensor& re, const Tensor& im) {
   constexpr const char* op = "make_complex";
-  const OpScope scope(op);
+
   check_floating(op, "the real part", re);
   check_floating(op, "the imaginary part", im);
-  const DType dtype = promote(common_dtype(op, {re, im}), DType::complex64);
-  const Tensor parts[] = {astype(re, real_dtype(dtype)), astype(im, real_dtype(dtype))};
-  Tensor z = allocate(broadcast_shapes(op, re.shape(), im.shape()), dtype, re.device());
-  for (const int part : {0, 1}) copy(part_view(z, part), broadcast_view(parts[part], z.shape()));
-  if (is_recorded(parts[0], parts[1])) {
-    record(op, {parts[0], parts[1]}, z, [](Backward& tape) {
-      if (tape.needs(0)) set_summed(tape, 0, real(tape.grad()));
-      if (tape.needs(1)) set_summed(tape, 1, imag(tape.grad()));
-    });
-  }
-  return z;
+  const DType dtype = real_dtype(promote(common_dtype(op, {re, im}), DType::complex64));
+  return apply(MakeComplexOp(), astype(re, dtype), astype(im, dtype));
 }
 
 }  // namespace spool

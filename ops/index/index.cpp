@@ -4,12 +4,11 @@
 #include <memory>
 
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/extent.h>
 #include <spool/core/kernels.h>
 #include <spool/core/layout.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
@@ -21,7 +20,7 @@ namespace {
 
 using namespace detail;
 
-// `take` and `add_at` are each other's adjoint, and all the ops here are one or the other.
+// TakeOp and AddAtOp are each other's adjoint, and all the ops here are one or the other.
 
 /// A lookup in a strided table, restated as one of single elements in the memory that it spans.
 struct FlatLookup {
@@ -91,70 +90,117 @@ void add_looked_up(const Tensor& sums, const Tensor& values, const Tensor& indic
   if (!out.is(sums)) copy(sums, out);
 }
 
-Tensor take(const char* op, const Tensor& table, const Tensor& indices, const Shape& shape,
-            const Lookup& lookup, bool sparse_grad = false);
+/// The same in place, as an op.
+struct AddAtIntoOp {
+  static constexpr Role role = Role::moves;
+  const char* name;
+  Lookup lookup;
 
-class LookedUp final : public Subset {
- public:
-  LookedUp(const char* op, Tensor indices, Shape shape, const Lookup& lookup)
-      : op_(op), indices_(std::move(indices)), shape_(std::move(shape)), lookup_(lookup) {}
-
-  Tensor read(const Tensor& whole) const override {
-    return take(op_, whole, indices_, shape_, lookup_);
+  const Tensor& forward(const Tensor& sums, const Tensor& indices, const Tensor& values) const {
+    add_looked_up(sums, values, indices, lookup);
+    return sums;  // NOLINT(bugprone-return-const-ref-from-parameter)
   }
+};
+
+struct TakeOp {
+  static constexpr Role role = Role::moves;
+  const char* name;
+  Shape shape;
+  Lookup lookup;
+  bool sparse_grad = false;
+
+  Tensor forward(const Tensor& table, const Tensor& indices) const {
+    Tensor y = allocate(shape, table);
+    look_up(y, table, indices, lookup);
+    return y;
+  }
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& /*table*/,
+                   const Tensor& indices) {
+    node.save(indices);
+  }
+  void vjp(Backward& tape) const;
+};
+
+class Taken final : public Subset {
+ public:
+  Taken(TakeOp op, Tensor indices) : op_(std::move(op)), indices_(std::move(indices)) {
+    op_.sparse_grad = false;
+  }
+
+  Tensor read(const Tensor& whole) const override { return apply(op_, whole, indices_); }
   void scatter_add(const Tensor& whole, const Tensor& part) const override {
-    add_looked_up(whole, part, indices_, lookup_);
+    apply(AddAtIntoOp{op_.name, op_.lookup}, whole, indices_, part);
   }
   bool may_repeat() const override { return true; }
 
  private:
-  const char* op_;
+  TakeOp op_;
   Tensor indices_;
-  Shape shape_;
-  Lookup lookup_;
 };
 
-Tensor take(const char* op, const Tensor& table, const Tensor& indices, const Shape& shape,
-            const Lookup& lookup, bool sparse_grad) {
-  Tensor y = allocate(shape, table);
-  look_up(y, table, indices, lookup);
-  if (is_recorded(table)) {
-    record(op, {table}, y, [op, lookup, sparse_grad](Backward& tape) {
-      if (sparse_grad && !grad_enabled()) {
-        const Shape& table_shape = tape.input(0).shape;
-        Shape blocks = table_shape;
-        blocks[0] = lookup.count;
-        return tape.set(0, RowSparse{view(tape.saved(0), {lookup.count}),
-                                     reshape(tape.grad(), blocks), table_shape});
-      }
-      // A recorded pass outlives this check of the caller's indices, so it gets its own.
-      Tensor kept = grad_enabled() ? copy_of(tape.saved(0)) : tape.saved(0);
-      tape.pass_back(std::make_unique<LookedUp>(op, std::move(kept), tape.output(0).shape, lookup));
-    }).save(indices);
+void TakeOp::vjp(Backward& tape) const {
+  const Tensor& indices = tape.saved(0);
+  if (sparse_grad && !grad_enabled()) {
+    const Shape& table = tape.input(0).shape;
+    Shape blocks = table;
+    blocks[0] = lookup.count;
+    return tape.set(0,
+                    RowSparse{view(indices, {lookup.count}), reshape(tape.grad(), blocks), table});
   }
-  return y;
+  // A recorded pass outlives this check of the caller's indices, so it gets its own.
+  tape.pass_back(std::make_unique<Taken>(*this, grad_enabled() ? clone(indices) : indices));
 }
 
-/// An unset `base` stands for zeros of that shape.
-Tensor add_at(const char* op, const Tensor& base, const Shape& shape, const Tensor& indices,
-              const Tensor& values, const Lookup& lookup) {
-  const Device device = values.device();
-  const DType dtype =
-      is_differentiable(values.dtype()) ? compute_dtype(values.dtype()) : DType::int64;
-  const Tensor sums = base.defined() ? copy_of(base, dtype, device)
-                                     : zeros(shape, {.dtype = dtype, .device = device});
-  add_looked_up(sums, values, indices, lookup);
-  Tensor y = packed(sums, values.dtype());
-  if (is_recorded(base, values)) {
-    record(op, {base, values}, y, [op, lookup](Backward& tape) {
-      if (tape.needs(1)) {
-        tape.set(1, take(op, tape.grad(), tape.saved(0), tape.input(1).shape, lookup));
-      }
-      tape.set(0, tape.grad());
-    }).save(indices);
+/// An unset base stands for zeros.
+struct AddAtOp {
+  const char* name;
+  Shape shape;
+  Lookup lookup;
+
+  Tensor forward(const Tensor& base, const Tensor& indices, const Tensor& values) const {
+    const Device device = values.device();
+    const DType dtype =
+        is_differentiable(values.dtype()) ? compute_dtype(values.dtype()) : DType::int64;
+    const Tensor sums = base.defined() ? copy_of(base, dtype, device)
+                                       : zeros(shape, {.dtype = dtype, .device = device});
+    add_looked_up(sums, values, indices, lookup);
+    return packed(sums, values.dtype());
   }
-  return y;
-}
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& /*base*/, const Tensor& indices,
+                   const Tensor& /*values*/) {
+    node.save(indices);
+  }
+  void vjp(Backward& tape) const {
+    if (tape.needs(2)) {
+      tape.set(2, apply(TakeOp{name, tape.input(2).shape, lookup}, tape.grad(), tape.saved(0)));
+    }
+    tape.set(0, tape.grad());
+  }
+};
+
+/// An op, since it reads the indices on their device.
+struct CheckIndicesOp {
+  static constexpr Role role = Role::moves;
+  const char* name;
+  const char* noun;
+  IndexRule rule;
+
+  CheckedIndices forward(const Tensor& indices) const {
+    Tensor wide = packed(indices, DType::int64);
+    if (wide.numel() == 0) return {std::move(wide), 0};
+    const IndexSurvey found = backend(wide.device()).index.survey(wide, rule);
+    if (found.first_invalid == IndexSurvey::none) return {std::move(wide), found.ignored};
+
+    const auto index = view(wide, {}, {}, found.first_invalid).item<std::int64_t>();
+    const std::string text = indices.dtype() == DType::uint64
+                                 ? std::to_string(static_cast<std::uint64_t>(index))
+                                 : std::to_string(index);
+    fail(
+        "{}: {} {} at position {} is outside [0, {}){}", name, noun, text,
+        position_of(found.first_invalid, wide.shape()), rule.limit,
+        rule.can_ignore ? fmt::format(", and is not the ignore_index, {}", rule.ignore_index) : "");
+  }
+};
 
 /// Returns the axis, counted from the front.
 std::int64_t check_arguments(const char* op, const char* name, const Tensor& table,
@@ -179,6 +225,11 @@ Shape gathered_shape(const Shape& table, const Shape& indices, std::int64_t axis
   for (const std::int64_t size : indices) shape.push_back(size);
   for (std::int64_t i = axis + 1; i < table.rank(); ++i) shape.push_back(table[i]);
   return shape;
+}
+
+TakeOp gathering(const char* op, const Tensor& table, const Tensor& indices, std::int64_t axis) {
+  return {op, gathered_shape(table.shape(), indices.shape(), axis),
+          lookup_along(table.shape(), axis, indices.numel(), false)};
 }
 
 /// The shape to which `indices` broadcasts against `table` off the axis.
@@ -222,56 +273,43 @@ Shape detail::position_of(std::int64_t flat, const Shape& shape) {
 
 CheckedIndices detail::check_indices(const char* op, const char* noun, const Tensor& indices,
                                      const IndexRule& rule) {
-  Tensor wide = packed(indices, DType::int64);
-  if (wide.numel() == 0) return {std::move(wide), 0};
-  const IndexSurvey found = backend(wide.device()).index.survey(wide, rule);
-  if (found.first_invalid == IndexSurvey::none) return {std::move(wide), found.ignored};
-
-  const auto index = view(wide, {}, {}, found.first_invalid).item<std::int64_t>();
-  const std::string text = indices.dtype() == DType::uint64
-                               ? std::to_string(static_cast<std::uint64_t>(index))
-                               : std::to_string(index);
-  fail("{}: {} {} at position {} is outside [0, {}){}", op, noun, text,
-       position_of(found.first_invalid, wide.shape()), rule.limit,
-       rule.can_ignore ? fmt::format(", and is not the ignore_index, {}", rule.ignore_index) : "");
+  return apply(CheckIndicesOp{op, noun, rule}, indices);
 }
 
 Tensor detail::gather_checked(const char* op, const Tensor& table, const Tensor& indices,
                               std::int64_t axis) {
-  return take(op, table, indices, gathered_shape(table.shape(), indices.shape(), axis),
-              lookup_along(table.shape(), axis, indices.numel(), false));
+  return apply(gathering(op, table, indices, axis), table, indices);
 }
 
 Tensor detail::spread_checked(const char* op, const Tensor& values, const Tensor& indices,
                               std::int64_t rows) {
   const Shape shape = with_size(values.shape(), 0, rows);
-  return add_at(op, Tensor(), shape, indices, values,
-                lookup_along(shape, 0, indices.numel(), false));
+  return apply(AddAtOp{op, shape, lookup_along(shape, 0, indices.numel(), false)}, Tensor(),
+               indices, values);
 }
 
 Tensor detail::take_checked(const char* op, const Tensor& x, const Tensor& indices,
                             std::int64_t axis) {
-  return take(op, x, packed(indices), indices.shape(),
-              lookup_along(x.shape(), axis, indices.size(axis), true));
+  const Lookup lookup = lookup_along(x.shape(), axis, indices.size(axis), true);
+  return apply(TakeOp{op, indices.shape(), lookup}, x, contiguous(indices));
 }
 
 Tensor gather(const Tensor& table, const Tensor& indices, const GatherOptions& options) {
   const char* op = "gather";
-  const OpScope scope(op);
   const std::int64_t axis = check_arguments(op, "the table", table, indices, options.axis.value);
   if (options.sparse_grad && axis != 0) {
     fail("gather: sparse_grad gives a gradient by rows and so needs axis 0, but the axis is {}",
          options.axis.value);
   }
-  return take(op, table, in_range(op, indices, table.size(axis)),
-              gathered_shape(table.shape(), indices.shape(), axis),
-              lookup_along(table.shape(), axis, indices.numel(), false), options.sparse_grad);
+  TakeOp take = gathering(op, table, indices, axis);
+  take.sparse_grad = options.sparse_grad;
+  return compose({op, Role::moves}, {table},
+                 [&] { return apply(take, table, in_range(op, indices, table.size(axis))); });
 }
 
 Tensor index_add(const Tensor& base, const Tensor& indices, const Tensor& updates,
                  std::int64_t axis) {
   const char* op = "index_add";
-  const OpScope scope(op);
   axis = check_arguments(op, "the base", base, indices, axis);
   check_same_type(op, "the update tensor", updates, "the base", base);
   const Shape expected = gathered_shape(base.shape(), indices.shape(), axis);
@@ -279,25 +317,24 @@ Tensor index_add(const Tensor& base, const Tensor& indices, const Tensor& update
     fail("index_add: the updates have shape {}, but indices {} on axis {} of a base {} need {}",
          updates.shape(), indices.shape(), axis, base.shape(), expected);
   }
-  Tensor y = add_at(op, base, base.shape(), in_range(op, indices, base.size(axis)), updates,
-                    lookup_along(base.shape(), axis, indices.numel(), false));
-  scope.check(y, base, indices, updates);
-  return y;
+  const AddAtOp add{op, base.shape(), lookup_along(base.shape(), axis, indices.numel(), false)};
+  return compose(op, {base, indices, updates},
+                 [&] { return apply(add, base, in_range(op, indices, base.size(axis)), updates); });
 }
 
 Tensor take_along_axis(const Tensor& x, const Tensor& indices, std::int64_t axis) {
   const char* op = "take_along_axis";
-  const OpScope scope(op);
   axis = check_arguments(op, "the input", x, indices, axis);
   const Shape shape = shape_along(op, "the input", x.shape(), indices.shape(), axis);
-  return take_checked(op, stretched(x, with_size(shape, axis, x.size(axis))),
-                      stretched(in_range(op, indices, x.size(axis)), shape), axis);
+  return compose({op, Role::moves}, {x}, [&] {
+    return take_checked(op, stretched(x, with_size(shape, axis, x.size(axis))),
+                        stretched(in_range(op, indices, x.size(axis)), shape), axis);
+  });
 }
 
 Tensor scatter_add(const Tensor& base, const Tensor& indices, const Tensor& updates,
                    std::int64_t axis) {
   const char* op = "scatter_add";
-  const OpScope scope(op);
   axis = check_arguments(op, "the base", base, indices, axis);
   check_same_type(op, "the update tensor", updates, "the base", base);
   const Shape shape = shape_along(op, "the base", base.shape(), indices.shape(), axis);
@@ -309,24 +346,25 @@ Tensor scatter_add(const Tensor& base, const Tensor& indices, const Tensor& upda
     fail("scatter_add: the updates have shape {}, and must broadcast to {}", updates.shape(),
          shape);
   }
-  Tensor y = add_at(op, base, base.shape(),
-                    packed(stretched(in_range(op, indices, base.size(axis)), shape)),
-                    stretched(updates, shape), lookup_along(base.shape(), axis, shape[axis], true));
-  scope.check(y, base, indices, updates);
-  return y;
+  const AddAtOp add{op, base.shape(), lookup_along(base.shape(), axis, shape[axis], true)};
+  return compose(op, {base, indices, updates}, [&] {
+    const Tensor places = contiguous(stretched(in_range(op, indices, base.size(axis)), shape));
+    return apply(add, base, places, stretched(updates, shape));
+  });
 }
 
 Tensor one_hot(const Tensor& indices, std::int64_t classes, const OneHotOptions& options) {
-  const OpScope scope("one_hot");
   check_integer("one_hot", "the index tensor", indices);
   if (classes < 0) fail("one_hot: the number of classes is {}, and must not be negative", classes);
-  const Tensor column = unsqueeze(in_range("one_hot", indices, classes), -1);
-  if (!is_floating(options.dtype)) {
-    return astype(column == arange(classes, {.device = indices.device()}), options.dtype);
-  }
-  const Shape shape = with_size(column.shape(), indices.rank(), classes);
-  return add_at("one_hot", Tensor(), shape, column, ones_like(column, {.dtype = options.dtype}),
-                lookup_along(shape, indices.rank(), 1, true));
+  return compose({"one_hot", Role::moves}, {}, [&] {
+    const Tensor column = unsqueeze(in_range("one_hot", indices, classes), -1);
+    if (!is_floating(options.dtype)) {
+      return astype(column == arange(classes, {.device = indices.device()}), options.dtype);
+    }
+    const Shape shape = with_size(column.shape(), indices.rank(), classes);
+    return apply(AddAtOp{"one_hot", shape, lookup_along(shape, indices.rank(), 1, true)}, Tensor(),
+                 column, ones_like(column, {.dtype = options.dtype}));
+  });
 }
 
 }  // namespace spool

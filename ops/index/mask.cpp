@@ -1,10 +1,10 @@
 #include <spool/ops/index/mask.h>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
 #include <spool/core/numbers.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/create/detail/factory.h>
@@ -17,6 +17,15 @@ namespace spool {
 namespace {
 
 using namespace detail;
+
+struct FindTrueOp {
+  static constexpr const char* name = "nonzero";
+
+  static Tensor forward(const Tensor& mask) {
+    if (mask.numel() == 0) return allocate({0}, DType::int64, mask.device());
+    return backend(mask.device()).index.find_true(packed(mask));
+  }
+};
 
 void check_mask(const char* op, const Tensor& x, const Tensor& mask) {
   check_defined(op, "the input", x);
@@ -32,13 +41,9 @@ void check_mask(const char* op, const Tensor& x, const Tensor& mask) {
 
 }  // namespace
 
-Tensor detail::find_true(const Tensor& mask) {
-  if (mask.numel() == 0) return allocate({0}, DType::int64, mask.device());
-  return backend(mask.device()).index.find_true(packed(mask));
-}
+Tensor detail::find_true(const Tensor& mask) { return apply(FindTrueOp(), mask); }
 
 Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
-  const OpScope scope("masked_fill");
   check_mask("masked_fill", x, mask);
   const auto whole_part = convert<std::int64_t>(value.real());
   const bool is_whole = value.real() == static_cast<double>(whole_part);
@@ -48,25 +53,27 @@ Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
          value.imag() != 0 ? fmt::format("{:+}i", value.imag()) : "", x.dtype());
   }
   check_in_range("masked_fill", {whole_part}, x.dtype());
-  return scope.checked(where(mask, full({}, value, like(x, {})), x), x);
+  return compose("masked_fill", {x}, [&] { return where(mask, full({}, value, like(x, {})), x); });
 }
 
 Tensor masked_select(const Tensor& x, const Tensor& mask) {
-  const OpScope scope("masked_select");
   check_mask("masked_select", x, mask);
-  const Tensor positions = find_true(broadcast_to(mask, x.shape()));
-  return scope.checked(gather_checked("masked_select", flatten(x), positions), x);
+  return compose("masked_select", {x}, [&] {
+    return gather_checked("masked_select", flatten(x), find_true(broadcast_to(mask, x.shape())));
+  });
 }
 
 Tensor nonzero(const Tensor& x) {
-  const OpScope scope("nonzero");
   check_defined("nonzero", "the input", x);
-  Tensor flat = unsqueeze(find_true(astype(detach(x), DType::boolean)), 1);
-  if (x.rank() == 1) return flat;
-  const auto row = [&](const Shape& sizes) {
-    return from_host(sizes.begin(), sizes.size(), DType::int64, {x.rank()}, {.device = x.device()});
-  };
-  return remainder(floor_divide(flat, row(contiguous_strides(x.shape()))), row(x.shape()));
+  return compose("nonzero", {x}, [&] {
+    Tensor flat = unsqueeze(find_true(astype(x, DType::boolean)), 1);
+    if (x.rank() == 1) return flat;
+    const auto row = [&](const Shape& sizes) {
+      return from_host(sizes.begin(), sizes.size(), DType::int64, {x.rank()},
+                       {.device = x.device()});
+    };
+    return remainder(floor_divide(flat, row(contiguous_strides(x.shape()))), row(x.shape()));
+  });
 }
 
 }  // namespace spool

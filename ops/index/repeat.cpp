@@ -3,9 +3,9 @@
 #include <vector>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
-#include <spool/core/op_scope.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/shape/shape.h>
 
@@ -17,7 +17,6 @@ using std::int64_t;
 
 /// Makes each axis counts[axis] times as long, from copies of the whole axis or of each entry.
 Tensor repeated(const char* op, const Tensor& x, const Shape& counts, bool interleaves) {
-  const OpScope scope(op);
   Shape once;
   Shape stretched;
   Shape result = x.shape();
@@ -32,7 +31,8 @@ Tensor repeated(const char* op, const Tensor& x, const Shape& counts, bool inter
     check_shape(op, stretched);
     result[axis] *= counts[axis];
   }
-  return scope.checked(reshape(clone(broadcast_to(reshape(x, once), stretched)), result), x);
+  return compose(op, {x},
+                 [&] { return reshape(clone(broadcast_to(reshape(x, once), stretched)), result); });
 }
 
 }  // namespace
@@ -56,12 +56,13 @@ Tensor repeat_interleave(const Tensor& x, int64_t count, int64_t axis) {
 }
 
 Tensor roll(const Tensor& x, int64_t shift, int64_t axis) {
-  const OpScope scope("roll");
   check_defined("roll", "the input", x);
   const int64_t size = x.size(normalize_axis("roll", axis, x.rank()));
   const int64_t leaving = size > 0 ? wrapped(shift, size) : 0;
-  const std::vector<Tensor> parts = split(x, {size - leaving, leaving}, axis);
-  return scope.checked(concat({parts[1], parts[0]}, axis), x);
+  return compose("roll", {x}, [&] {
+    const std::vector<Tensor> parts = split(x, {size - leaving, leaving}, axis);
+    return concat({parts[1], parts[0]}, axis);
+  });
 }
 
 }  // namespace spool

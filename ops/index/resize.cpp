@@ -9,10 +9,9 @@
 #include <vector>
 
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
 #include <spool/ops/common/detail/geometry.h>
@@ -106,31 +105,35 @@ Blend upload(const Taps& taps, int64_t size, const Tensor& model) {
           tensor(weights, {weights.size()}, like(model, {}))};
 }
 
-Tensor blend(const Tensor& x, int64_t axis, int64_t size, Taps taps) {
-  // Shrinking a long axis to a few cells, or the adjoint of the reverse, makes long sums.
-  if (x.dtype() == DType::float32 && std::ssize(taps) > size * longest_serial_sum) {
-    return astype(blend(astype(x, DType::float64), axis, size, std::move(taps)), x.dtype());
+/// The map along one axis, to `size` cells.
+struct BlendOp {
+  static constexpr const char* name = "resize";
+  int64_t axis;
+  int64_t size;
+  Taps taps;
+
+  Tensor forward(const Tensor& x) const {
+    // Shrinking a long axis to a few cells, or the adjoint of the reverse, makes long sums.
+    const bool is_long = std::ssize(taps) > size * longest_serial_sum;
+    Shape shape = x.shape();
+    shape[axis] = size;
+    const Tensor y = allocate(shape, is_long ? DType::float64 : x.dtype(), x.device());
+    if (y.numel() > 0) {
+      const AxisSplit split = split_at(x.shape(), axis);
+      backend(x.device())
+          .index.blend(y, packed(x, y.dtype()), upload(taps, size, y),
+                       {split.outer, split.size, size, split.inner, false});
+    }
+    return packed(y, x.dtype());
   }
-  Shape shape = x.shape();
-  shape[axis] = size;
-  Tensor y = allocate(shape, x);
-  if (y.numel() > 0) {
-    const AxisSplit split = split_at(x.shape(), axis);
-    backend(x.device())
-        .index.blend(y, packed(x), upload(taps, size, x),
-                     {split.outer, split.size, size, split.inner, false});
+  void vjp(Backward& tape) const {
+    tape.set(0, apply(BlendOp{axis, tape.input(0).shape[axis], adjoint(taps)}, tape.grad()));
   }
-  if (is_recorded(x)) {
-    record("resize", {x}, y, [axis, terms = std::move(taps)](Backward& tape) {
-      tape.set(0, blend(tape.grad(), axis, tape.input(0).shape[axis], adjoint(terms)));
-    });
-  }
-  return y;
-}
+};
 
 Tensor resize_axis(const Tensor& x, int64_t axis, int64_t size, const ResizeOptions& options) {
   Taps taps = taps_for(x.size(axis), size, options);
-  if (is_floating(x.dtype())) return blend(x, axis, size, std::move(taps));
+  if (is_floating(x.dtype())) return apply(BlendOp{axis, size, std::move(taps)}, x);
   std::vector<int64_t> cells(size);
   std::ranges::transform(taps, cells.begin(), &Tap::from);
   return gather_checked("resize", x, tensor(cells, {size}, {.device = x.device()}), axis);
@@ -151,7 +154,6 @@ void check_mode(const Tensor& x, const ResizeOptions& options) {
 }  // namespace
 
 Tensor resize(const Tensor& x, const Ints& size, const ResizeOptions& options) {
-  const OpScope scope("resize");
   check_defined("resize", "the input", x);
   check_mode(x, options);
   const int64_t rank = describe_input("resize", x.shape(), options.layout).rank;
@@ -163,17 +165,19 @@ Tensor resize(const Tensor& x, const Ints& size, const ResizeOptions& options) {
     shape[first + i] = sizes[i];
   }
   check_shape("resize", shape);
-  if (shape == x.shape()) return scope.checked(clone(x), x);
+  return compose("resize", {x}, [&] {
+    if (shape == x.shape()) return clone(x);
 
-  // Inner axes cost most for each element, so they are done while there are fewest.
-  Tensor y = astype(x, compute_dtype(x.dtype()));
-  for (int64_t axis = first; axis < first + rank; ++axis) {
-    if (shape[axis] < y.size(axis)) y = resize_axis(y, axis, shape[axis], options);
-  }
-  for (int64_t axis = first + rank - 1; axis >= first; --axis) {
-    if (shape[axis] > y.size(axis)) y = resize_axis(y, axis, shape[axis], options);
-  }
-  return scope.checked(astype(y, x.dtype()), x);
+    // Inner axes cost most for each element, so they are done while there are fewest.
+    Tensor y = astype(x, compute_dtype(x.dtype()));
+    for (int64_t axis = first; axis < first + rank; ++axis) {
+      if (shape[axis] < y.size(axis)) y = resize_axis(y, axis, shape[axis], options);
+    }
+    for (int64_t axis = first + rank - 1; axis >= first; --axis) {
+      if (shape[axis] > y.size(axis)) y = resize_axis(y, axis, shape[axis], options);
+    }
+    return astype(y, x.dtype());
+  });
 }
 
 }  // namespace spool

@@ -1,7 +1,9 @@
 #include <spool/ops/index/sort.h>
 
+#include <array>
+
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/index/detail/sort_key.h>
@@ -25,26 +27,35 @@ DType sorted_dtype(DType dtype) {
 }
 
 /// The positions along `axis` of the first `count` elements in order.
-Tensor leading_positions(const Tensor& x, std::int64_t axis, std::int64_t count, bool descending) {
-  const Tensor rows = transpose(alias(x), axis, -1);
-  Shape shape = rows.shape();
-  shape.back() = count;
-  const Tensor positions = allocate(shape, DType::int64, x.device());
-  if (positions.numel() > 0) {
-    const std::int64_t row_count = positions.numel() / count;
-    backend(x.device())
-        .index.order(view(positions, {row_count, count}),
-                     view(packed(rows, sorted_dtype(x.dtype())), {row_count, x.size(axis)}),
-                     descending);
+struct ArgsortOp {
+  static constexpr const char* name = "argsort";
+  std::int64_t axis;
+  std::int64_t count;
+  bool descending;
+
+  Tensor forward(const Tensor& x) const {
+    const Tensor rows = transpose(x, axis, -1);
+    Shape shape = rows.shape();
+    shape.back() = count;
+    const Tensor positions = allocate(shape, DType::int64, x.device());
+    if (positions.numel() > 0) {
+      const std::int64_t row_count = positions.numel() / count;
+      backend(x.device())
+          .index.order(view(positions, {row_count, count}),
+                       view(packed(rows, sorted_dtype(x.dtype())), {row_count, x.size(axis)}),
+                       descending);
+    }
+    return packed(transpose(positions, axis, -1));
   }
-  return packed(transpose(positions, axis, -1));
-}
+};
 
 Sorted leading(const char* op, const Tensor& x, std::int64_t axis, std::int64_t count,
                bool descending) {
-  const OpScope scope(op);
-  const Tensor indices = leading_positions(x, axis, count, descending);
-  return {scope.checked(take_checked(op, x, indices, axis), x), indices};
+  const auto [values, indices] = compose(op, {x}, [&] {
+    const Tensor order = apply(ArgsortOp{axis, count, descending}, x);
+    return std::array{take_checked(op, x, order, axis), order};
+  });
+  return {values, indices};
 }
 
 }  // namespace
@@ -55,9 +66,8 @@ Sorted sort(const Tensor& x, const SortOptions& options) {
 }
 
 Tensor argsort(const Tensor& x, const SortOptions& options) {
-  const OpScope scope("argsort");
   const std::int64_t axis = check_input("argsort", x, options.axis.value);
-  return leading_positions(x, axis, x.size(axis), options.descending);
+  return apply(ArgsortOp{axis, x.size(axis), options.descending}, x);
 }
 
 Sorted topk(const Tensor& x, std::int64_t k, const TopkOptions& options) {

@@ -1,11 +1,11 @@
 // Losses over classes. Class indices without weights take the fused kernels; the other cases are
 // built from log_softmax.
+#include <array>
 #include <limits>
 
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/op_scope.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/index/detail/lookup.h>
@@ -61,55 +61,71 @@ CheckedIndices check_classes(const char* op, const Tensor& scores, const Tensor&
       {.limit = scores.size(class_axis(scores)), .can_ignore = true, .ignore_index = ignore_index});
 }
 
-/// The gradient of the fused op, from recorded ops.
-Tensor recorded_gradient(const Classification& problem, const Tensor& incoming) {
-  const Tensor logits = astype(problem.logits, incoming.dtype());
-  const std::int64_t axis = class_axis(logits);
-  const std::int64_t classes = problem.split.size;
-  const Tensor targets = unsqueeze(problem.targets, axis);
-  const Tensor counts = targets != problem.ignore_index;
-  const Tensor numbers = along_classes(arange(classes, {.device = logits.device()}), logits);
-  const Tensor wanted = astype(targets == numbers, logits.dtype()) * (1 - problem.smoothing) +
-                        problem.smoothing / static_cast<double>(classes);
-  // An ignored slice may hold anything, and must not send NaN back.
-  const Tensor predicted = softmax(where(counts, logits, 0), axis);
-  const Tensor error =
-      balanced(Softmax::plain, predicted - wanted, predicted,
-               [&](const Tensor& x) { return sum(x, {.axes = axis, .keepdims = true}); });
-  const Tensor factor = incoming.rank() == 0 ? incoming : unsqueeze(incoming, axis);
-  return astype(where(counts, error * factor, 0), problem.logits.dtype());
-}
+/// The parameters of cross entropy against class indices.
+struct CrossEntropy {
+  static constexpr const char* name = "cross_entropy";
+  Reduction reduction;
+  std::int64_t ignore_index;
+  double smoothing;
 
-Tensor fused_cross_entropy(const Tensor& logits, const CheckedIndices& targets,
-                           const CrossEntropyOptions& options) {
-  const DType dtype = compute_dtype(logits.dtype());
-  const Tensor losses = allocate(targets.indices.shape(), dtype, logits.device());
-  const Classification problem{.logits = packed(logits),
-                               .targets = targets.indices,
-                               .statistics = allocate({2, losses.numel()}, losses),
-                               .split = split_at(logits.shape(), class_axis(logits)),
-                               .ignore_index = options.ignore_index,
-                               .smoothing = options.label_smoothing};
-  if (losses.numel() > 0) kernels_for(logits).cross_entropy(losses, problem);
-  const LossReduction reduction{options.reduction, losses.numel() - targets.ignored};
-  Tensor y = reduction.apply(losses);
-  if (is_recorded(logits)) {
-    const auto rule = [split = problem.split, ignore_index = problem.ignore_index,
-                       smoothing = problem.smoothing, slope = reduction.slope()](Backward& tape) {
-      Classification saved{tape.saved(0), tape.saved(1), tape.saved(2),
-                           split,         ignore_index,  smoothing};
-      if (grad_enabled()) return tape.set(0, recorded_gradient(saved, tape.grad() * slope));
-      saved.logits = packed(saved.logits);
-      Tensor dx = allocate(saved.logits.shape(), saved.logits);
-      if (dx.numel() > 0) {
-        kernels_for(dx).cross_entropy_backward(dx, {packed(tape.grad()), slope}, saved);
-      }
-      tape.set(0, std::move(dx));
-    };
-    record("cross_entropy", {logits}, y, rule).save(logits, problem.targets, problem.statistics);
+  Classification problem(const Tensor& logits, const Tensor& targets,
+                         const Tensor& statistics) const {
+    return {packed(logits), targets,  statistics, split_at(logits.shape(), class_axis(logits)),
+            ignore_index,   smoothing};
   }
-  return y;
-}
+};
+
+struct CrossEntropyBackwardOp : CrossEntropy {
+  Tensor forward(const Tensor& g, const Tensor& logits, const Tensor& targets,
+                 const Tensor& statistics, const Operand& count) const {
+    Tensor dx = allocate(logits.shape(), logits);
+    if (dx.numel() > 0) {
+      kernels_for(dx).cross_entropy_backward(dx, {packed(g), reduction_slope(reduction, count)},
+                                             problem(logits, targets, statistics));
+    }
+    return dx;
+  }
+
+  Tensor composite(const Tensor& g, const Tensor& logits, const Tensor& targets,
+                   const Tensor& /*statistics*/, const Operand& count) const {
+    const std::int64_t axis = class_axis(logits);
+    const std::int64_t classes = logits.size(axis);
+    const Tensor labels = unsqueeze(targets, axis);
+    const Tensor counts = labels != ignore_index;
+    const Tensor numbers = along_classes(arange(classes, {.device = logits.device()}), logits);
+    const Tensor wanted = astype(labels == numbers, g.dtype()) * (1 - smoothing) +
+                          smoothing / static_cast<double>(classes);
+    // An ignored slice may hold anything, and must not send NaN back.
+    const Tensor predicted = softmax(where(counts, widened(logits), 0), axis);
+    const auto sums = [&](const Tensor& x) { return sum(x, {.axes = axis, .keepdims = true}); };
+    const Tensor error = balanced(Softmax::plain, predicted - wanted, predicted, sums);
+    const Tensor factor =
+        (g.rank() == 0 ? g : unsqueeze(g, axis)) * reduction_slope(reduction, count);
+    return astype(where(counts, error * factor, 0), logits.dtype());
+  }
+};
+
+/// `count` is the number of targets that are not ignored. The result has the compute dtype.
+struct CrossEntropyOp : CrossEntropy {
+  static constexpr std::size_t by_products = 1;
+  using Results = std::array<Tensor, 2>;
+
+  Results forward(const Tensor& logits, const Tensor& targets, const Operand& count) const {
+    const Tensor losses = allocate(targets.shape(), compute_dtype(logits.dtype()), logits.device());
+    const Tensor statistics = allocate({2, losses.numel()}, losses);
+    if (losses.numel() > 0)
+      kernels_for(logits).cross_entropy(losses, problem(logits, targets, statistics));
+    return {reduce_losses(losses, reduction, count), statistics};
+  }
+  static void save(Node& node, const Results& results, const Tensor& logits, const Tensor& targets,
+                   const Operand& count) {
+    node.save(logits, targets, results[1], count);
+  }
+  void vjp(Backward& tape) const {
+    tape.set(0, apply(CrossEntropyBackwardOp{*this}, tape.grad(), tape.saved(0), tape.saved(1),
+                      tape.saved(2), tape.saved_operand(3)));
+  }
+};
 
 /// factors * log_probs, where a factor of 0 silences a log probability of -inf.
 Tensor weighted(const Tensor& factors, const Tensor& log_probs) {
@@ -163,7 +179,7 @@ Tensor probability_loss(const Tensor& logits, const Tensor& targets,
   if (options.weight.defined()) factors = factors * along_classes(widened(options.weight), logits);
   const Tensor total =
       fused_pointwise("cross_entropy", PointwiseLoss::surprise, log_softmax(widened(logits), axis),
-                      factors, {options.reduction, logits.numel() / logits.size(axis)});
+                      factors, options.reduction, logits.numel() / logits.size(axis));
   return options.reduction == Reduction::none ? sum(total, {.axes = axis}) : total;
 }
 
@@ -172,7 +188,9 @@ Tensor class_loss(const char* op, const Tensor& logits, const Tensor& targets,
   const CheckedIndices classes = check_classes(op, logits, targets, options.ignore_index);
   if (!options.weight.defined()) {
     const bool is_readable = kernels_for(logits).reads_half_precision();
-    return fused_cross_entropy(is_readable ? logits : widened(logits), classes, options);
+    const CrossEntropyOp fused{{options.reduction, options.ignore_index, options.label_smoothing}};
+    return apply(fused, is_readable ? logits : widened(logits), classes.indices,
+                 Operand(targets.numel() - classes.ignored))[0];
   }
   const std::int64_t axis = class_axis(logits);
   Tensor scores = widened(logits);
@@ -187,25 +205,25 @@ Tensor class_loss(const char* op, const Tensor& logits, const Tensor& targets,
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets,
                      const CrossEntropyOptions& options) {
   const char* op = "cross_entropy";
-  const OpScope scope(op);
   check_scores(op, logits, targets, options.weight);
   check_fraction("cross_entropy", "label_smoothing", options.label_smoothing);
-  const Tensor loss = is_floating(targets.dtype()) ? probability_loss(logits, targets, options)
-                                                   : class_loss(op, logits, targets, options);
-  return scope.checked(astype(loss, logits.dtype()), logits, targets);
+  return compose(op, {logits, targets}, [&] {
+    const Tensor loss = is_floating(targets.dtype()) ? probability_loss(logits, targets, options)
+                                                     : class_loss(op, logits, targets, options);
+    return astype(loss, logits.dtype());
+  });
 }
 
 Tensor nll_loss(const Tensor& log_probs, const Tensor& targets, const NllLossOptions& options) {
   const char* op = "nll_loss";
-  const OpScope scope(op);
   check_scores(op, log_probs, targets, options.weight);
-  const CheckedIndices classes = check_classes(op, log_probs, targets, options.ignore_index);
-  return scope.checked(
-      astype(
-          likelihood_loss(op, widened(log_probs), classes, widened(options.weight),
-                          {.reduction = options.reduction, .ignore_index = options.ignore_index}),
-          log_probs.dtype()),
-      log_probs, targets);
+  return compose(op, {log_probs, targets}, [&] {
+    const CheckedIndices classes = check_classes(op, log_probs, targets, options.ignore_index);
+    const Tensor loss =
+        likelihood_loss(op, widened(log_probs), classes, widened(options.weight),
+                        {.reduction = options.reduction, .ignore_index = options.ignore_index});
+    return astype(loss, log_probs.dtype());
+  });
 }
 
 }  // namespace spool

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/op_scope.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/loss/detail/shared.h>
 #include <spool/ops/reduce/reduce.h>
@@ -15,14 +15,16 @@ namespace {
 
 using namespace detail;
 
-Tensor difference(const char* op, const Tensor& predictions, const Tensor& targets) {
+/// The reduction of `loss(predictions - targets)`.
+Tensor distance_loss(const char* op, const Tensor& predictions, const Tensor& targets,
+                     Reduction reduction, FunctionRef<Tensor(const Tensor&)> loss) {
   check_pointwise(op, predictions, targets);
-  return widened(predictions) - astype(targets, compute_dtype(predictions.dtype()));
-}
-
-Tensor reduced(const Tensor& losses, Reduction reduction, DType dtype) {
-  if (reduction == Reduction::none) return astype(losses, dtype);
-  return astype(reduction == Reduction::sum ? sum(losses) : mean(losses), dtype);
+  const DType dtype = predictions.dtype();
+  return compose(op, {predictions, targets}, [&] {
+    const Tensor losses = loss(widened(predictions) - astype(targets, compute_dtype(dtype)));
+    if (reduction == Reduction::none) return astype(losses, dtype);
+    return astype(reduction == Reduction::sum ? sum(losses) : mean(losses), dtype);
+  });
 }
 
 /// In x's compute_dtype.
@@ -36,10 +38,8 @@ Tensor directions(const char* op, const Tensor& x, const DirectionOptions& optio
 }  // namespace
 
 Tensor l1_loss(const Tensor& predictions, const Tensor& targets, const LossOptions& options) {
-  const OpScope scope("l1_loss");
-  const Tensor d = difference("l1_loss", predictions, targets);
-  return scope.checked(reduced(abs(d), options.reduction, predictions.dtype()), predictions,
-                       targets);
+  return distance_loss("l1_loss", predictions, targets, options.reduction,
+                       [](const Tensor& d) { return abs(d); });
 }
 
 Tensor huber_loss(const Tensor& predictions, const Tensor& targets,
@@ -47,22 +47,20 @@ Tensor huber_loss(const Tensor& predictions, const Tensor& targets,
   if (!std::isfinite(options.delta) || options.delta <= 0) {
     fail("huber_loss: delta is {}, but must be finite and positive", options.delta);
   }
-  const OpScope scope("huber_loss");
-  const Tensor d = difference("huber_loss", predictions, targets);
-  const Tensor slope = clamp(d, -options.delta, options.delta);
-  return scope.checked(reduced(slope * (d - slope / 2), options.reduction, predictions.dtype()),
-                       predictions, targets);
+  return distance_loss("huber_loss", predictions, targets, options.reduction, [&](const Tensor& d) {
+    const Tensor slope = clamp(d, -options.delta, options.delta);
+    return slope * (d - slope / 2);
+  });
 }
 
 Tensor normalize(const Tensor& x, const DirectionOptions& options) {
-  const OpScope scope("normalize");
   check_floating("normalize", "the input", x);
-  return scope.checked(astype(directions("normalize", x, options), x.dtype()), x);
+  return compose("normalize", {x},
+                 [&] { return astype(directions("normalize", x, options), x.dtype()); });
 }
 
 Tensor cosine_similarity(const Tensor& a, const Tensor& b, const DirectionOptions& options) {
   constexpr const char* op = "cosine_similarity";
-  const OpScope scope(op);
   check_floating(op, "a", a);
   check_same_type(op, "b", b, "a", a);
   const Shape shape = broadcast_shapes(op, a.shape(), b.shape());
@@ -74,10 +72,12 @@ Tensor cosine_similarity(const Tensor& a, const Tensor& b, const DirectionOption
     own[axis] = shape[axis];
     return directions(op, broadcast_to(x, own), options);
   };
-  const Tensor cosines = sum(unit(a) * unit(b), {.axes = axis});
-  // Rounding may leave [-1, 1]. Only the value is clamped, since the derivatives there are not 0.
-  const Tensor overshoot = detach(cosines) - clamp(detach(cosines), -1, 1);
-  return scope.checked(astype(cosines - overshoot, a.dtype()), a, b);
+  return compose(op, {a, b}, [&] {
+    const Tensor cosines = sum(unit(a) * unit(b), {.axes = axis});
+    // Rounding may leave [-1, 1]. Only the value is clamped, since the derivatives there are not 0.
+    const Tensor overshoot = detach(cosines) - clamp(detach(cosines), -1, 1);
+    return astype(cosines - overshoot, a.dtype());
+  });
 }
 
 }  // namespace spool

@@ -1,9 +1,8 @@
 // Losses that compare element by element.
 #include <cfloat>
 
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/index/detail/lookup.h>
@@ -54,6 +53,48 @@ Tensor slope_for_target(PointwiseLoss kind, const Tensor& x, const Tensor& targe
   return limited_log(1 - x) - limited_log(x);
 }
 
+/// The parameters of a loss that compares element by element.
+struct Pointwise {
+  const char* name;
+  PointwiseLoss kind;
+  Reduction reduction;
+  std::int64_t count;
+  CertainVariance certain;
+
+  double slope() const { return reduction_slope(reduction, count); }
+};
+
+struct PointwiseBackwardOp : Pointwise {
+  Tensor forward(const Tensor& g, const Tensor& x, const Tensor& targets) const {
+    Tensor dx = allocate(x.shape(), x);
+    if (x.numel() > 0) {
+      kernels_for(x).pointwise_backward(kind, dx, {packed(g), slope()}, packed(x), packed(targets),
+                                        certain);
+    }
+    return dx;
+  }
+  Tensor composite(const Tensor& g, const Tensor& x, const Tensor& targets) const {
+    return g * slope() * slope_for_prediction(kind, x, targets, certain);
+  }
+};
+
+struct PointwiseOp : Pointwise {
+  Tensor forward(const Tensor& x, const Tensor& targets) const {
+    const Tensor losses = allocate(x.shape(), x);
+    if (x.numel() > 0) kernels_for(x).pointwise(kind, losses, packed(x), packed(targets));
+    return reduce_losses(losses, reduction, count);
+  }
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& x, const Tensor& targets) {
+    node.save(x, targets);
+  }
+  void vjp(Backward& tape) const {
+    const Tensor& x = tape.saved(0);
+    const Tensor& targets = tape.saved(1);
+    if (tape.needs(1)) tape.set(1, tape.grad() * slope() * slope_for_target(kind, x, targets));
+    if (tape.needs(0)) tape.set(0, apply(PointwiseBackwardOp{*this}, tape.grad(), x, targets));
+  }
+};
+
 void check_probabilities(const Tensor& x) {
   const Tensor p = detach(x);
   const Tensor is_valid = logical_and(p >= 0, p <= 1);
@@ -67,14 +108,15 @@ void check_probabilities(const Tensor& x) {
 
 Tensor pointwise_loss(const char* op, PointwiseLoss kind, const Tensor& predictions,
                       const Tensor& targets, const LossOptions& options) {
-  const OpScope scope(op);
   check_pointwise(op, predictions, targets);
-  if (kind == PointwiseLoss::binary) check_probabilities(predictions);
-  const DType dtype = compute_dtype(predictions.dtype());
-  const Tensor y =
-      fused_pointwise(op, kind, astype(predictions, dtype), astype(targets, dtype),
-                      {options.reduction, predictions.numel()}, certain_variance(predictions));
-  return scope.checked(astype(y, predictions.dtype()), predictions, targets);
+  return compose(op, {predictions, targets}, [&] {
+    if (kind == PointwiseLoss::binary) check_probabilities(predictions);
+    const DType dtype = compute_dtype(predictions.dtype());
+    const Tensor y =
+        fused_pointwise(op, kind, astype(predictions, dtype), astype(targets, dtype),
+                        options.reduction, predictions.numel(), certain_variance(predictions));
+    return astype(y, predictions.dtype());
+  });
 }
 
 }  // namespace
@@ -92,28 +134,9 @@ void detail::check_pointwise(const char* op, const Tensor& predictions, const Te
 }
 
 Tensor detail::fused_pointwise(const char* op, PointwiseLoss kind, const Tensor& x,
-                               const Tensor& targets, const LossReduction& reduction,
+                               const Tensor& targets, Reduction reduction, std::int64_t count,
                                const CertainVariance& certain) {
-  const Tensor losses = allocate(x.shape(), x);
-  if (x.numel() > 0) kernels_for(x).pointwise(kind, losses, packed(x), packed(targets));
-  Tensor y = reduction.apply(losses);
-  if (is_recorded(x, targets)) {
-    record(op, {x, targets}, y, [kind, certain, slope = reduction.slope()](Backward& tape) {
-      const Tensor input = tape.saved(0);
-      const Tensor target = tape.saved(1);
-      if (tape.needs(1)) tape.set(1, tape.grad() * slope * slope_for_target(kind, input, target));
-      if (!tape.needs(0)) return;
-      if (grad_enabled() || input.numel() == 0) {
-        return tape.set(0,
-                        tape.grad() * slope * slope_for_prediction(kind, input, target, certain));
-      }
-      Tensor dx = allocate(input.shape(), input);
-      kernels_for(dx).pointwise_backward(kind, dx, {packed(tape.grad()), slope}, packed(input),
-                                         packed(target), certain);
-      tape.set(0, std::move(dx));
-    }).save(x, targets);
-  }
-  return y;
+  return apply(PointwiseOp{{op, kind, reduction, count, certain}}, x, targets);
 }
 
 Tensor mse_loss(const Tensor& predictions, const Tensor& targets, const LossOptions& options) {

@@ -1,9 +1,8 @@
 #include <spool/ops/matmul/matmul.h>
 
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/ops/common/detail/matrices.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/detail/product.h>
@@ -37,7 +36,27 @@ Tensor as_rows(const Tensor& x) {
   return reshape(x, {x.shape().sub(0, x.rank() - 1).numel(), x.shape().back()});
 }
 
-Tensor multiply_matrices(const char* op, Matrices a, Matrices b, const Tensor& bias = {});
+/// a b + bias, to which the public functions come down. Its derivatives are again such products.
+struct MatmulOp {
+  const char* name;
+  bool a_adjoint;
+  bool b_adjoint;
+
+  Tensor forward(const Tensor& a, const Tensor& b, const Tensor& bias) const {
+    const Matrices left{a, a_adjoint};
+    const Matrices right{b, b_adjoint};
+    return compute_product(product_shape(left, right), left, right, bias);
+  }
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& a, const Tensor& b,
+                   const Tensor& /*bias*/) {
+    node.save_factors(a, b);
+  }
+  void vjp(Backward& tape) const;
+};
+
+Tensor multiply_matrices(const char* op, Matrices a, Matrices b, const Tensor& bias = {}) {
+  return apply(MatmulOp{op, a.adjoint, b.adjoint}, a.tensor, b.tensor, bias);
+}
 
 /// The product of a and b, summed over the batch axes that `shape` lacks.
 Tensor multiply_to(const Shape& shape, Matrices a, Matrices b) {
@@ -55,32 +74,21 @@ Tensor multiply_to(const Shape& shape, Matrices a, Matrices b) {
   return sum_to(multiply_matrices("matmul", a, b), shape);
 }
 
-/// The product that the public functions come down to. Its derivatives are again such products.
-Tensor multiply_matrices(const char* op, Matrices a, Matrices b, const Tensor& bias) {
-  Tensor y = compute_product(product_shape(a, b), a, b, bias);
-  if (!is_recorded(a.tensor, b.tensor, bias)) return y;
-
-  const auto rule = [a_adjoint = a.adjoint, b_adjoint = b.adjoint](Backward& tape) {
-    const Tensor& grad = tape.grad();
-    if (tape.needs(0)) {
-      const Shape& shape = tape.input(0).shape;
-      const Tensor right = tape.saved(1);
-      tape.set(0, a_adjoint ? multiply_to(shape, {right, b_adjoint}, {grad, true})
-                            : multiply_to(shape, {grad, false}, {right, !b_adjoint}));
-    }
-    if (tape.needs(1)) {
-      const Shape& shape = tape.input(1).shape;
-      const Tensor left = tape.saved(0);
-      tape.set(1, b_adjoint ? multiply_to(shape, {grad, true}, {left, a_adjoint})
-                            : multiply_to(shape, {left, !a_adjoint}, {grad, false}));
-    }
-    if (tape.needs(2)) tape.set(2, sum_to(grad, tape.input(2).shape));
-  };
-  const Tensor unused;
-  record(op, {a.tensor, b.tensor, bias}, y, rule)
-      .save(b.tensor.requires_grad() ? a.tensor : unused,
-            a.tensor.requires_grad() ? b.tensor : unused);
-  return y;
+void MatmulOp::vjp(Backward& tape) const {
+  const Tensor& grad = tape.grad();
+  if (tape.needs(0)) {
+    const Shape& shape = tape.input(0).shape;
+    const Tensor& right = tape.saved(1);
+    tape.set(0, a_adjoint ? multiply_to(shape, {right, b_adjoint}, {grad, true})
+                          : multiply_to(shape, {grad, false}, {right, !b_adjoint}));
+  }
+  if (tape.needs(1)) {
+    const Shape& shape = tape.input(1).shape;
+    const Tensor& left = tape.saved(0);
+    tape.set(1, b_adjoint ? multiply_to(shape, {grad, true}, {left, a_adjoint})
+                          : multiply_to(shape, {left, !a_adjoint}, {grad, false}));
+  }
+  if (tape.needs(2)) tape.set(2, sum_to(grad, tape.input(2).shape));
 }
 
 /// An operand of matmul as matrices, with a vector lying along `vector_axis` of them.
@@ -117,7 +125,6 @@ void check_batches(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 Tensor matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) {
-  const OpScope scope("matmul");
   check_dtype("matmul", "a", a);
   check_same_type("matmul", "b", b, "a", a);
   if (a.rank() == 0 || b.rank() == 0) {
@@ -125,21 +132,22 @@ Tensor matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) {
          a.shape(), b.shape());
   }
   check_batches(a, b);
-  const MatrixOperand left(a, options.a, 1);
-  const MatrixOperand right(b, options.b, 0);
-  if (left.matrices().columns() != right.matrices().rows()) {
-    const auto note = [](Transform transform) {
-      return transform == Transform::none ? "" : " before it is transposed";
-    };
-    fail("matmul: a has shape {}{} and b has {}{}, but the inner sizes {} and {} must be equal",
-         a.shape(), note(options.a), b.shape(), note(options.b), left.matrices().columns(),
-         right.matrices().rows());
-  }
-  Tensor y = multiply_matrices("matmul", left.matrices(), right.matrices());
-  if (a.rank() == 1) y = squeeze(y, -2);
-  if (b.rank() == 1) y = squeeze(y, -1);
-  scope.check(y, a, b);
-  return y;
+  return compose("matmul", {a, b}, [&] {
+    const MatrixOperand left(a, options.a, 1);
+    const MatrixOperand right(b, options.b, 0);
+    if (left.matrices().columns() != right.matrices().rows()) {
+      const auto note = [](Transform transform) {
+        return transform == Transform::none ? "" : " before it is transposed";
+      };
+      fail("matmul: a has shape {}{} and b has {}{}, but the inner sizes {} and {} must be equal",
+           a.shape(), note(options.a), b.shape(), note(options.b), left.matrices().columns(),
+           right.matrices().rows());
+    }
+    Tensor y = multiply_matrices("matmul", left.matrices(), right.matrices());
+    if (a.rank() == 1) y = squeeze(y, -2);
+    if (b.rank() == 1) y = squeeze(y, -1);
+    return y;
+  });
 }
 
 Tensor adjoint(const Tensor& x) {
@@ -149,7 +157,6 @@ Tensor adjoint(const Tensor& x) {
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  const OpScope scope("linear");
   check_dtype("linear", "the input", x);
   check_same_type("linear", "the weight", weight, "the input", x);
   if (x.rank() == 0 || weight.rank() != 2 || x.shape().back() != weight.shape()[1]) {
@@ -165,10 +172,12 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
            weight.shape(), weight.shape()[0]);
     }
   }
-  const MatrixOperand left(x, Transform::none, 1);
-  const MatrixOperand right(weight, Transform::transpose, 0);
-  const Tensor y = multiply_matrices("linear", left.matrices(), right.matrices(), bias);
-  return scope.checked(x.rank() == 1 ? squeeze(y, 0) : y, x, weight, bias);
+  return compose("linear", {x, weight, bias}, [&] {
+    const MatrixOperand left(x, Transform::none, 1);
+    const MatrixOperand right(weight, Transform::transpose, 0);
+    const Tensor y = multiply_matrices("linear", left.matrices(), right.matrices(), bias);
+    return x.rank() == 1 ? squeeze(y, 0) : y;
+  });
 }
 
 }  // namespace spool

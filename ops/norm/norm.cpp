@@ -3,22 +3,20 @@
 #include <cfloat>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/autograd/recompute.h>
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/op_scope.h>
-#include <spool/core/raw.h>
 #include <spool/ops/elementwise/arithmetic.h>
-#include <spool/ops/norm/detail/derivative.h>
-#include <spool/ops/norm/detail/kernels.h>
+#include <spool/ops/norm/detail/norm_op.h>
 #include <spool/ops/shape/shape.h>
 
 namespace spool {
 namespace {
 
 using namespace detail;
-using Over = NormDerivative::Over;
+using Over = Normalization::Over;
 
 void check_input(std::string_view op, const Tensor& x, double eps) {
   check_floating(op, "the input", x);
@@ -34,23 +32,6 @@ void check_parameter(std::string_view op, std::string_view name, const Tensor& g
     fail("{}: {} has shape {}, but the input {} needs {}", op, name, given.shape(), x.shape(),
          shape);
   }
-}
-
-/// Checks a tensor that goes with x, and returns it as the kernels take it.
-Tensor parameter(std::string_view op, std::string_view name, const Tensor& given, const Tensor& x,
-                 const Shape& shape) {
-  check_parameter(op, name, given, x, shape);
-  return given.defined() ? packed(given, compute_dtype(x.dtype())) : given;
-}
-
-NormForward prepare(std::string_view op, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                    const Shape& parameter_shape, std::int64_t statistics, double eps) {
-  return {.x = packed(x),
-          .weight = parameter(op, "the weight", weight, x, parameter_shape),
-          .bias = parameter(op, "the bias", bias, x, parameter_shape),
-          .eps = eps,
-          .y = allocate(x.shape(), x),
-          .statistics = allocate({x.numel() > 0 ? statistics : 0, 2}, DType::float64, x.device())};
 }
 
 void check_running(const Tensor& mean, const Tensor& variance, const BatchNormOptions& options) {
@@ -79,14 +60,8 @@ void check_running(const Tensor& mean, const Tensor& variance, const BatchNormOp
   }
 }
 
-void store(const Tensor& running, const Tensor& updated) {
-  if (!updated.is(running)) copy(running, updated);
-  mark_written(running);
-}
-
 Tensor normalize_layers(const char* op, bool centers, const Tensor& x, const Tensor& weight,
                         const Tensor& bias, const LayerNormOptions& options) {
-  const OpScope scope(op);
   check_input(op, x, options.eps);
   if (options.normalized_rank < 1 || options.normalized_rank > x.rank()) {
     fail("{}: normalized_rank is {}, but must be from 1 to the rank of the input {}", op,
@@ -95,14 +70,10 @@ Tensor normalize_layers(const char* op, bool centers, const Tensor& x, const Ten
   const std::int64_t first_axis = x.rank() - options.normalized_rank;
   const Shape layer = x.shape().sub(first_axis, x.rank());
   const AxisSplit split{x.shape().sub(0, first_axis).numel(), layer.numel(), 1};
-  const NormForward pass = prepare(op, x, weight, bias, layer, split.outer, options.eps);
-  if (x.numel() > 0) backend(x.device()).norm.layer_norm(split.size, centers, pass);
-  if (is_recorded(x, weight, bias)) {
-    record(op, {x, weight, bias}, pass.y, NormDerivative{split, Over::layer, options.eps, centers})
-        .save(x, weight, pass.statistics);
-  }
-  scope.check(pass.y, x, weight, bias);
-  return pass.y;
+  check_parameter(op, "the weight", weight, x, layer);
+  check_parameter(op, "the bias", bias, x, layer);
+  return apply(NormOp{{op, split, Over::layer, options.eps, centers}}, x, weight, bias,
+               RunningStatistics())[0];
 }
 
 }  // namespace
@@ -114,7 +85,6 @@ Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
     return batch_norm(x, weight, bias, {}, {}, options);  // The first call counted this batch.
   }
   constexpr const char* op = "batch_norm";
-  const OpScope scope(op);
   check_input(op, x, options.eps);
   if (x.rank() < 2 || x.rank() > 5) {
     fail(
@@ -133,23 +103,15 @@ Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
         x.shape());
   }
   const Shape channels{split.size};
-  const NormForward pass = prepare(op, x, weight, bias, channels, split.size, options.eps);
-  const RunningStatistics running{parameter(op, "running_mean", running_mean, x, channels),
-                                  parameter(op, "running_var", running_var, x, channels),
-                                  options.momentum};
-  if (x.numel() > 0) {
-    backend(x.device()).norm.batch_norm(split, from_batch, pass, running);
-    if (options.training && running_mean.defined()) {
-      store(running_mean, running.mean);
-      store(running_var, running.variance);
-    }
-  }
-  if (is_recorded(x, weight, bias)) {
-    const NormDerivative rule{split, from_batch ? Over::batch : Over::nothing, options.eps};
-    record(op, {x, weight, bias}, pass.y, rule).save(x, weight, pass.statistics);
-  }
-  scope.check(pass.y, x, weight, bias, running_mean, running_var);
-  return pass.y;
+  check_parameter(op, "the weight", weight, x, channels);
+  check_parameter(op, "the bias", bias, x, channels);
+  check_parameter(op, "running_mean", running_mean, x, channels);
+  check_parameter(op, "running_var", running_var, x, channels);
+
+  const NormOp normalize{{op, split, from_batch ? Over::batch : Over::nothing, options.eps}};
+  const RunningStatistics running{running_mean, running_var, options.momentum};
+  return compose(op, {x, weight, bias, running_mean, running_var},
+                 [&] { return apply(normalize, x, weight, bias, running)[0]; });
 }
 
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
@@ -167,7 +129,6 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, const RmsNormOptions& opt
 Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight, const Tensor& bias,
                   const GroupNormOptions& options) {
   constexpr const char* op = "group_norm";
-  const OpScope scope(op);
   check_input(op, x, options.eps);
   if (x.rank() < 2) {
     fail("{}: the input has shape {}, but needs a batch axis and a channel axis", op, x.shape());
@@ -184,15 +145,18 @@ Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight, co
   // With the groups as axis 1, each is a layer.
   const std::int64_t run = channels / groups;
   const std::int64_t cells = x.shape().sub(is_last ? 1 : 2, x.rank() - (is_last ? 1 : 0)).numel();
-  const Tensor layers = is_last
-                            ? transpose(reshape(widened(x), {x.size(0), cells, groups, run}), 1, 2)
-                            : reshape(widened(x), {x.size(0), groups, run, cells});
-  Tensor y = normalize_layers(op, true, layers, {}, {}, {.normalized_rank = 2, .eps = options.eps});
-  if (is_last) y = transpose(y, 1, 2);
-  const Shape per_channel = is_last ? Shape{groups, run} : Shape{groups, run, 1};
-  if (weight.defined()) y = y * reshape(widened(weight), per_channel);
-  if (bias.defined()) y = y + reshape(widened(bias), per_channel);
-  return scope.checked(astype(reshape(y, x.shape()), x.dtype()), x, weight, bias);
+  return compose(op, {x, weight, bias}, [&] {
+    const Tensor layers =
+        is_last ? transpose(reshape(widened(x), {x.size(0), cells, groups, run}), 1, 2)
+                : reshape(widened(x), {x.size(0), groups, run, cells});
+    Tensor y =
+        normalize_layers(op, true, layers, {}, {}, {.normalized_rank = 2, .eps = options.eps});
+    if (is_last) y = transpose(y, 1, 2);
+    const Shape per_channel = is_last ? Shape{groups, run} : Shape{groups, run, 1};
+    if (weight.defined()) y = y * reshape(widened(weight), per_channel);
+    if (bias.defined()) y = y + reshape(widened(bias), per_channel);
+    return astype(reshape(y, x.shape()), x.dtype());
+  });
 }
 
 }  // namespace spool

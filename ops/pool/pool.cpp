@@ -1,13 +1,13 @@
 #include <spool/ops/pool/pool.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <string_view>
 
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/pool/detail/kernels.h>
 
@@ -73,84 +73,82 @@ PoolGeometry adaptive_windows(std::string_view op, const Tensor& x, const Shape&
 const PoolKernels& kernels(const Tensor& x) { return backend(x.device()).pool; }
 
 // Once the taps are chosen max pooling is linear, as average pooling is. Each map's derivative is
-// its adjoint, so these four functions give gradients of any order.
+// its adjoint, which gives gradients of any order.
 
-Tensor take_at_taps(const char* op, const Tensor& cells, const Tensor& taps,
-                    const PoolGeometry& pool);
+/// The parameters of the ops below. They map cells to windows, or as adjoints windows to cells.
+struct Pooling {
+  const char* name;
+  PoolGeometry pool;
+  bool is_adjoint = false;
 
-Tensor add_at_taps(const char* op, const Tensor& windows, const Tensor& taps,
-                   const PoolGeometry& pool) {
-  Tensor cells = allocate(pool.input_shape(), windows);
-  if (cells.numel() > 0) kernels(cells).add_at_taps(cells, packed(windows), taps, pool);
-  if (is_recorded(windows)) {
-    record(op, {windows}, cells, [op, pool](Backward& tape) {
-      tape.set(0, take_at_taps(op, tape.grad(), tape.saved(0), pool));
-    }).save(taps);
+  Pooling adjoint() const { return {name, pool, !is_adjoint}; }
+  Shape result_shape() const {
+    return is_adjoint ? pool.input_shape() : pool.output_shape(pool.channels);
   }
-  return cells;
-}
+};
 
-void record_taking(const char* op, const Tensor& windows, const Tensor& cells, const Tensor& taps,
-                   const PoolGeometry& pool) {
-  record(op, {cells}, windows, [op, pool](Backward& tape) {
-    tape.set(0, add_at_taps(op, tape.grad(), tape.saved(0), pool));
-  }).save(taps);
-}
-
-Tensor take_at_taps(const char* op, const Tensor& cells, const Tensor& taps,
-                    const PoolGeometry& pool) {
-  Tensor windows = allocate(taps.shape(), cells);
-  if (windows.numel() > 0) kernels(cells).take_at_taps(windows, packed(cells), taps, pool);
-  if (is_recorded(cells)) record_taking(op, windows, cells, taps, pool);
-  return windows;
-}
-
-Tensor average(const char* op, const Tensor& cells, const PoolGeometry& pool);
-
-Tensor spread(const char* op, const Tensor& windows, const PoolGeometry& pool) {
-  Tensor cells = allocate(pool.input_shape(), windows);
-  if (cells.numel() > 0) kernels(cells).spread(cells, packed(windows), pool);
-  if (is_recorded(windows)) {
-    record(op, {windows}, cells,
-           [op, pool](Backward& tape) { tape.set(0, average(op, tape.grad(), pool)); });
+struct AverageOp : Pooling {
+  Tensor forward(const Tensor& x) const {
+    Tensor y = allocate(result_shape(), x);
+    const auto kernel = is_adjoint ? &PoolKernels::spread : &PoolKernels::average;
+    if (y.numel() > 0) (kernels(x).*kernel)(y, packed(x), pool);
+    return y;
   }
-  return cells;
-}
+  void vjp(Backward& tape) const { tape.set(0, apply(AverageOp{adjoint()}, tape.grad())); }
+};
 
-Tensor average(const char* op, const Tensor& cells, const PoolGeometry& pool) {
-  const OpScope scope(op);
-  Tensor windows = allocate(pool.output_shape(pool.channels), cells);
-  if (windows.numel() > 0) kernels(cells).average(windows, packed(cells), pool);
-  if (is_recorded(cells)) {
-    record(op, {cells}, windows,
-           [op, pool](Backward& tape) { tape.set(0, spread(op, tape.grad(), pool)); });
+struct AtTapsOp : Pooling {
+  Tensor forward(const Tensor& x, const Tensor& taps) const {
+    Tensor y = allocate(result_shape(), x);
+    const auto kernel = is_adjoint ? &PoolKernels::add_at_taps : &PoolKernels::take_at_taps;
+    if (y.numel() > 0) (kernels(x).*kernel)(y, packed(x), taps, pool);
+    return y;
   }
-  scope.check(windows, cells);
-  return windows;
-}
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& /*x*/, const Tensor& taps) {
+    node.save(taps);
+  }
+  void vjp(Backward& tape) const {
+    tape.set(0, apply(AtTapsOp{adjoint()}, tape.grad(), tape.saved(0)));
+  }
+};
+
+/// Gives the values, the indices if they are wanted, and the taps if either they or a rule is.
+struct MaxPoolOp : Pooling {
+  using Results = std::array<Tensor, 3>;
+  bool gives_indices;
+  bool gives_taps;
+
+  Results forward(const Tensor& x) const {
+    const Tensor values = allocate(result_shape(), x);
+    const auto room = [&](bool is_given, DType dtype) {
+      return is_given ? allocate(values.shape(), dtype, x.device()) : Tensor();
+    };
+    const Tensor indices = room(gives_indices, DType::int64);
+    const Tensor taps = room(gives_taps, pool.tap_dtype());
+    if (x.numel() > 0) {
+      kernels(x).max(values, taps, packed(x), pool);
+      if (gives_indices) kernels(x).locate_taps(indices, taps, pool);
+    }
+    return {values, indices, taps};
+  }
+  static void save(Node& node, const Results& results, const Tensor& /*x*/) {
+    node.save(results[2]);
+  }
+  void vjp(Backward& tape) const { AtTapsOp{*this}.vjp(tape); }
+};
 
 enum class Indices { omit, give };
 
 MaxPoolResult largest(const char* op, const Tensor& x, const PoolGeometry& pool, Indices indices) {
-  const OpScope scope(op);
   const auto& [depth, height, width] = pool.axes;
   if (static_cast<double>(depth.kernel) * height.kernel * width.kernel > INT32_MAX) {
     fail("{}: the window is {}, but must have fewer than 2^31 cells", op,
          Shape{depth.kernel, height.kernel, width.kernel}.sub(3 - pool.rank, 3));
   }
-  const Shape shape = pool.output_shape(pool.channels);
-  const bool recorded = is_recorded(x);
-  MaxPoolResult result{allocate(shape, x), Tensor()};
-  Tensor taps;
-  if (recorded || indices == Indices::give) taps = allocate(shape, pool.tap_dtype(), x.device());
-  if (x.numel() > 0) kernels(x).max(result.values, taps, packed(x), pool);
-  if (indices == Indices::give) {
-    result.indices = allocate(shape, DType::int64, x.device());
-    if (x.numel() > 0) kernels(x).locate_taps(result.indices, taps, pool);
-  }
-  if (recorded) record_taking(op, result.values, x, taps, pool);
-  scope.check(result.values, x);
-  return result;
+  const bool gives_indices = indices == Indices::give;
+  const auto results =
+      apply(MaxPoolOp{{op, pool}, gives_indices, gives_indices || is_recorded(x)}, x);
+  return {results[0], results[1]};
 }
 
 }  // namespace
@@ -169,13 +167,13 @@ Tensor avg_pool(const Tensor& x, const AvgPoolOptions& options) {
   const char* op = "avg_pool";
   PoolGeometry pool = sliding_windows(op, x, options);
   pool.counts_padding = options.count_include_pad;
-  return average(op, x, pool);
+  return apply(AverageOp{{op, pool}}, x);
 }
 
 Tensor adaptive_avg_pool(const Tensor& x, const Ints& output_size,
                          const AdaptivePoolOptions& options) {
   const char* op = "adaptive_avg_pool";
-  return average(op, x, adaptive_windows(op, x, output_size, options.layout));
+  return apply(AverageOp{{op, adaptive_windows(op, x, output_size, options.layout)}}, x);
 }
 
 Tensor adaptive_max_pool(const Tensor& x, const Ints& output_size,

@@ -1,12 +1,13 @@
 #include <spool/ops/recurrent/recurrent.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <vector>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/ops/common/detail/lengths.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/index/detail/lookup.h>
@@ -125,30 +126,36 @@ Tensor converted(const Tensor& x, DType dtype) { return x.defined() ? astype(x, 
 
 LstmResult run(const char* op, Cell cell, const Tensor& input, const RecurrentWeights& weights,
                const RecurrentOptions& options) {
-  const OpScope scope(op);
   const int64_t units = check_arguments(op, cell, input, weights, options);
   const auto swapped = [&](const Tensor& x) {
     return options.batch_first ? transpose(x, 0, 1) : x;
   };
-  const Tensor x = swapped(input);
-  const Packing packing(op, x, options);
-  const DType wide = compute_dtype(x.dtype());
-  const auto initial = [&](const Tensor& given) {
-    if (given.defined()) return packing.pack_state(astype(given, wide));
-    return zeros({x.size(1), units}, {.dtype = wide, .device = x.device()});
+
+  const auto layer = [&]() -> std::array<Tensor, 3> {
+    const Tensor x = swapped(input);
+    const Packing packing(op, x, options);
+    const DType wide = compute_dtype(x.dtype());
+    const auto initial = [&](const Tensor& given) {
+      if (given.defined()) return packing.pack_state(astype(given, wide));
+      return zeros({x.size(1), units}, {.dtype = wide, .device = x.device()});
+    };
+    const LstmResult result =
+        run_packed(op, {cell, units, packing.starts()},
+                   {.x = astype(packing.pack(x), wide),
+                    .weights = {astype(weights.weight_ih, wide), astype(weights.weight_hh, wide),
+                                converted(weights.bias_ih, wide), converted(weights.bias_hh, wide)},
+                    .hidden = initial(options.hidden),
+                    .cell = cell == Cell::lstm ? initial(options.cell) : Tensor()});
+
+    return {swapped(packing.unpack(astype(result.output, x.dtype()))),
+            packing.unpack_state(astype(result.hidden, x.dtype())),
+            packing.unpack_state(converted(result.cell, x.dtype()))};
   };
-  const LstmResult result =
-      run_packed(op, {cell, units, packing.starts()},
-                 {.x = astype(packing.pack(x), wide),
-                  .weights = {astype(weights.weight_ih, wide), astype(weights.weight_hh, wide),
-                              converted(weights.bias_ih, wide), converted(weights.bias_hh, wide)},
-                  .hidden = initial(options.hidden),
-                  .cell = cell == Cell::lstm ? initial(options.cell) : Tensor()});
-  scope.check(result.output, input, weights.weight_ih, weights.weight_hh, weights.bias_ih,
-              weights.bias_hh, options.hidden, options.cell);
-  return {swapped(packing.unpack(astype(result.output, x.dtype()))),
-          packing.unpack_state(astype(result.hidden, x.dtype())),
-          packing.unpack_state(converted(result.cell, x.dtype()))};
+  const auto results = compose(op,
+                               {input, weights.weight_ih, weights.weight_hh, weights.bias_ih,
+                                weights.bias_hh, options.hidden, options.cell},
+                               layer);
+  return {results[0], results[1], results[2]};
 }
 
 }  // namespace

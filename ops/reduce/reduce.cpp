@@ -6,10 +6,10 @@
 #include <span>
 
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/dispatch.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/math.h>
@@ -22,12 +22,6 @@ namespace {
 using namespace detail;
 
 DType sum_dtype(DType dtype) { return is_differentiable(dtype) ? dtype : DType::int64; }
-
-Tensor folded(const FoldTask& task, const Tensor& x, const ReducedAxes& axes, DType dtype) {
-  Tensor y = allocate(axes.result, dtype, x.device());
-  fold_into(task, y, x, axes.kept);
-  return y;
-}
 
 /// A gradient with its reduced axes put back, over `divisor`, which 16 bits may not hold.
 Tensor shared_out(const Tensor& gradient, const Shape& kept, const Operand& divisor) {
@@ -81,102 +75,111 @@ ReducedAxes ordered_axes(const char* op, const Tensor& x, const ReduceOptions& o
   return axes;
 }
 
-Tensor extreme(const char* op, Fold fold, const Tensor& x, const ReduceOptions& options) {
-  const OpScope scope(op);
-  const ReducedAxes axes = ordered_axes(op, x, options);
-  Tensor y = folded({.fold = fold}, x, axes, x.dtype());
-  if (is_recorded(x)) {
-    record(op, {x}, y, [kept = axes.kept](Backward& tape) {
-      const Tensor input = tape.saved(0);
-      const Tensor is_extreme = logical_or(input == reshape(tape.saved(1), kept), isnan(input));
-      const Tensor ties = allocate(kept, DType::int64, input.device());
-      fold_into({.fold = Fold::sum}, ties, is_extreme, kept);
-      tape.set(0, where(is_extreme, shared_out(tape.grad(), kept, ties), 0));
-    }).save(x, y);
+struct SumOp : FoldOp {
+  void vjp(Backward& tape) const {
+    const Tensor& g = tape.grad();
+    tape.set(0, broadcast_to(g.rank() == 0 ? g : reshape(g, axes.kept), tape.input(0).shape));
   }
-  scope.check(y, x);
-  return y;
+};
+
+struct MeanOp : FoldOp {
+  void vjp(Backward& tape) const {
+    tape.set(0, broadcast_to(shared_out(tape.grad(), axes.kept, divisor), tape.input(0).shape));
+  }
+};
+
+/// For each element of x, the product of the others that went into its result y.
+struct OtherFactorsOp {
+  static constexpr const char* name = "prod";
+  Shape kept;
+
+  Tensor forward(const Tensor& x, const Tensor& y) const {
+    return can_divide(y) ? reshape(y, kept) / x : composite(x, y);
+  }
+  Tensor composite(const Tensor& x, const Tensor& /*y*/) const {
+    return product_of_others(widened(x), kept);
+  }
+};
+
+struct ProdOp : FoldOp {
+  static void save(Node& node, const Tensor& y, const Tensor& x) { node.save(x, y); }
+  void vjp(Backward& tape) const {
+    const Tensor others = apply(OtherFactorsOp{axes.kept}, tape.saved(0), tape.saved(1));
+    tape.set(0, astype(reshape(tape.grad(), axes.kept) * conj(others), dtype));
+  }
+};
+
+struct ExtremeOp : FoldOp {
+  static void save(Node& node, const Tensor& y, const Tensor& x) { node.save(x, y); }
+  void vjp(Backward& tape) const {
+    const Tensor& x = tape.saved(0);
+    const Tensor is_extreme = logical_or(x == reshape(tape.saved(1), axes.kept), isnan(x));
+    const Tensor ties = sum_to(is_extreme, axes.kept);
+    tape.set(0, where(is_extreme, shared_out(tape.grad(), axes.kept, ties), 0));
+  }
+};
+
+struct CumsumOp {
+  static constexpr const char* name = "cumsum";
+  std::int64_t axis;
+  bool exclusive;
+  bool reverse;
+
+  Tensor forward(const Tensor& x) const {
+    const DType dtype = sum_dtype(x.dtype());
+    const Tensor input = packed(x, compute_dtype(dtype));
+    const Tensor sums = allocate(x.shape(), input);
+    if (x.numel() > 0) {
+      const Tensor out = as_reals(sums);
+      backend(x.device())
+          .reduce.cumsum(out, as_reals(input), split_at(out.shape(), axis), exclusive, reverse);
+    }
+    return packed(sums, dtype);
+  }
+  void vjp(Backward& tape) const {
+    tape.set(0, apply(CumsumOp{axis, exclusive, !reverse}, tape.grad()));
+  }
+};
+
+Tensor extreme(const char* op, Fold fold, const Tensor& x, const ReduceOptions& options) {
+  const ReducedAxes axes = ordered_axes(op, x, options);
+  return apply(ExtremeOp{{op, fold, axes, x.dtype()}}, x);
 }
 
 Tensor truth(const char* op, Fold fold, const Tensor& x, const ReduceOptions& options) {
-  const OpScope scope(op);
   const ReducedAxes axes(op, x, options.axes, options.keepdims);
   if (axes.count == 0) {
     return full(axes.result, fold == Fold::min, {.dtype = DType::boolean, .device = x.device()});
   }
-  return folded({.fold = fold}, astype(x, DType::boolean), axes, DType::boolean);
+  return apply(FoldOp{op, fold, axes, DType::boolean}, astype(x, DType::boolean));
 }
 
 }  // namespace
 
 Tensor sum(const Tensor& x, const ReduceOptions& options) {
-  const OpScope scope("sum");
   const ReducedAxes axes("sum", x, options.axes, options.keepdims);
-  Tensor y = folded({.fold = Fold::sum}, x, axes, sum_dtype(x.dtype()));
-  if (is_recorded(x)) {
-    record("sum", {x}, y, [kept = axes.kept](Backward& tape) {
-      const Tensor& gradient = tape.grad();
-      const Shape& shape = tape.input(0).shape;
-      tape.set(0, broadcast_to(gradient.rank() == 0 ? gradient : reshape(gradient, kept), shape));
-    });
-  }
-  scope.check(y, x);
-  return y;
+  return apply(SumOp{{"sum", Fold::sum, axes, sum_dtype(x.dtype())}}, x);
 }
 
 Tensor mean(const Tensor& x, const ReduceOptions& options) {
-  const OpScope scope("mean");
   const ReducedAxes axes("mean", x, options.axes, options.keepdims);
-  const auto count = static_cast<double>(axes.count);
-  const FoldTask task{.fold = Fold::sum, .divisor = count};
-  if (!is_differentiable(x.dtype())) {
-    return scope.checked(folded(task, astype(x, DType::float32), axes, DType::float32), x);
-  }
-  Tensor y = folded(task, x, axes, x.dtype());
-  if (is_recorded(x)) {
-    record("mean", {x}, y, [kept = axes.kept, count](Backward& tape) {
-      tape.set(0, broadcast_to(shared_out(tape.grad(), kept, count), tape.input(0).shape));
-    });
-  }
-  scope.check(y, x);
-  return y;
+  const DType dtype = is_differentiable(x.dtype()) ? x.dtype() : DType::float32;
+  return apply(MeanOp{{"mean", Fold::sum, axes, dtype, static_cast<double>(axes.count)}},
+               astype(x, dtype));
 }
 
 Tensor prod(const Tensor& x, const ReduceOptions& options) {
-  const OpScope scope("prod");
   const ReducedAxes axes("prod", x, options.axes, options.keepdims);
-  Tensor y = folded({.fold = Fold::prod}, x, axes, sum_dtype(x.dtype()));
-  if (is_recorded(x)) {
-    record("prod", {x}, y, [kept = axes.kept](Backward& tape) {
-      const DType dtype = tape.input(0).dtype;
-      const Tensor input = astype(tape.saved(0), compute_dtype(dtype));
-      const Tensor others = !grad_enabled() && can_divide(tape.saved(1))
-                                ? reshape(tape.saved(1), kept) / input
-                                : product_of_others(input, kept);
-      tape.set(0, astype(reshape(tape.grad(), kept) * conj(others), dtype));
-    }).save(x, y);
-  }
-  scope.check(y, x);
-  return y;
+  return apply(ProdOp{{"prod", Fold::prod, axes, sum_dtype(x.dtype())}}, x);
 }
 
 Tensor sum_to(const Tensor& x, const Shape& shape) {
-  const OpScope scope("sum_to");
   check_defined("sum_to", "the input", x);
   if (x.shape() == shape) return x;
   if (!broadcasts_to(shape, x.shape())) {
     fail("sum_to: the shape {} does not broadcast to the input's, {}", shape, x.shape());
   }
-  Shape kept = Shape::filled(x.rank() - shape.rank(), 1);
-  for (const std::int64_t size : shape) kept.push_back(size);
-  Tensor y = allocate(shape, sum_dtype(x.dtype()), x.device());
-  fold_into({.fold = Fold::sum}, y, x, kept);
-  if (is_recorded(x)) {
-    record("sum_to", {x}, y,
-           [](Backward& tape) { tape.set(0, broadcast_to(tape.grad(), tape.input(0).shape)); });
-  }
-  scope.check(y, x);
-  return y;
+  return apply(SumOp{{"sum_to", Fold::sum, {x.shape(), shape}, sum_dtype(x.dtype())}}, x);
 }
 
 Tensor max(const Tensor& x, const ReduceOptions& options) {
@@ -188,13 +191,11 @@ Tensor min(const Tensor& x, const ReduceOptions& options) {
 }
 
 Tensor argmax(const Tensor& x, const ReduceOptions& options) {
-  const OpScope scope("argmax");
-  return folded({.fold = Fold::argmax}, x, ordered_axes("argmax", x, options), DType::int64);
+  return apply(FoldOp{"argmax", Fold::argmax, ordered_axes("argmax", x, options), DType::int64}, x);
 }
 
 Tensor argmin(const Tensor& x, const ReduceOptions& options) {
-  const OpScope scope("argmin");
-  return folded({.fold = Fold::argmin}, x, ordered_axes("argmin", x, options), DType::int64);
+  return apply(FoldOp{"argmin", Fold::argmin, ordered_axes("argmin", x, options), DType::int64}, x);
 }
 
 Tensor all(const Tensor& x, const ReduceOptions& options) {
@@ -206,27 +207,9 @@ Tensor any(const Tensor& x, const ReduceOptions& options) {
 }
 
 Tensor cumsum(const Tensor& x, std::int64_t axis, const CumsumOptions& options) {
-  const OpScope scope("cumsum");
   check_defined("cumsum", "the input", x);
   axis = normalize_axis("cumsum", axis, x.rank());
-  const DType dtype = sum_dtype(x.dtype());
-  const Tensor input = packed(x, compute_dtype(dtype));
-  const Tensor sums = allocate(x.shape(), input);
-  if (x.numel() > 0) {
-    const auto reals = [](const Tensor& z) { return is_complex(z.dtype()) ? parts_view(z) : z; };
-    const Tensor out = reals(sums);
-    backend(x.device())
-        .reduce.cumsum(out, reals(input), split_at(out.shape(), axis), options.exclusive,
-                       options.reverse);
-  }
-  Tensor y = packed(sums, dtype);
-  if (is_recorded(x)) {
-    const CumsumOptions adjoint{.exclusive = options.exclusive, .reverse = !options.reverse};
-    record("cumsum", {x}, y,
-           [axis, adjoint](Backward& tape) { tape.set(0, cumsum(tape.grad(), axis, adjoint)); });
-  }
-  scope.check(y, x);
-  return y;
+  return apply(CumsumOp{axis, options.exclusive, options.reverse}, x);
 }
 
 }  // namespace spool

@@ -1,15 +1,14 @@
 // The reductions that are built from others: logsumexp, var, stddev and norm.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/op_scope.h>
-#include <spool/core/raw.h>
 #include <spool/ops/elementwise/detail/map.h>
 #include <spool/ops/reduce/detail/fold.h>
 #include <spool/ops/reduce/reduce.h>
@@ -44,23 +43,47 @@ Tensor root(const Tensor& x) {
   return except_at_zero(x, 0, [](const Tensor& value) { return sqrt(value); });
 }
 
-/// The float64 means, with the shape `axes.kept`. Not recorded.
+/// A fold to float64, with the shape `axes.kept`.
+FoldOp wide_fold(const char* op, Fold fold, ReducedAxes axes, double divisor) {
+  axes.result = axes.kept;
+  return {op, fold, std::move(axes), DType::float64, divisor};
+}
+
+/// They have no graph.
 Tensor means(const Tensor& x, const ReducedAxes& axes) {
-  Tensor result = allocate(axes.kept, DType::float64, x.device());
-  fold_into({.fold = Fold::sum, .divisor = static_cast<double>(axes.count)}, result, x, axes.kept);
-  return result;
+  return apply(wide_fold("mean", Fold::sum, axes, static_cast<double>(axes.count)), x);
 }
 
 /// scale * (x - its mean), given that mean in float64. Rounded to x's dtype, the mean may be off by
 /// as much as x deviates from it, so what the rounding left is subtracted too.
-Tensor scaled_deviations(const Tensor& scale, const Tensor& x, const Tensor& centers,
-                         double count) {
-  const Tensor head = astype(centers, x.dtype());
-  const Tensor rough = x - head;
-  if (grad_enabled()) return scale * (rough - sum_to(rough, centers.shape()) / count);
-  const Tensor tail = astype(centers - astype(head, DType::float64), x.dtype());
-  return map("var", function_of<fn::ScaledDifference>, x.dtype(), {scale, rough, tail});
-}
+struct ScaledDeviationsOp {
+  static constexpr const char* name = "var";
+  double count;
+
+  static Tensor forward(const Tensor& scale, const Tensor& x, const Tensor& centers) {
+    const Tensor head = astype(centers, x.dtype());
+    const Tensor tail = astype(centers - astype(head, DType::float64), x.dtype());
+    return MapOp{name, function_of<fn::ScaledDifference>, x.dtype()}.map({scale, x - head, tail});
+  }
+  Tensor composite(const Tensor& scale, const Tensor& x, const Tensor& centers) const {
+    const Tensor rough = x - astype(centers, x.dtype());
+    return scale * (rough - sum_to(rough, centers.shape()) / count);
+  }
+};
+
+/// The centers are x's means, or unset.
+struct SquaresOp : FoldOp {
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& x, const Tensor& centers) {
+    node.save(x, centers);
+  }
+  void vjp(Backward& tape) const {
+    const Tensor x = widened(tape.saved(0));
+    const Tensor& centers = tape.saved(1);
+    const Tensor scale = astype(tape.grad() * (2 / divisor), x.dtype());
+    const ScaledDeviationsOp deviations{static_cast<double>(axes.count)};
+    set_summed(tape, 0, centers.defined() ? apply(deviations, scale, x, centers) : scale * x);
+  }
+};
 
 enum class About : std::uint8_t { zero, mean };
 
@@ -74,23 +97,8 @@ Tensor squares(const Tensor& input, const ReducedAxes& axes, About center, doubl
   // those deviations is exact (the corrected two-pass algorithm).
   const bool needs_shift = center == About::mean && input.dtype() == DType::float64;
   const Tensor x = needs_shift ? input - means(input, axes) : input;
-  FoldTask task{.fold = Fold::squares, .divisor = divisor};
-  if (center == About::mean) task.centers = means(x, axes);
-  Tensor y = allocate(axes.kept, DType::float64, x.device());
-  fold_into(task, y, x, axes.kept);
-  if (is_recorded(x)) {
-    record("sum of squares", {x}, y,
-           [count = static_cast<double>(axes.count), divisor](Backward& tape) {
-             const Tensor values = widened(tape.saved(0));
-             const Tensor centers = tape.saved(1);
-             const Tensor scale = astype(tape.grad() * (2 / divisor), values.dtype());
-             set_summed(tape, 0,
-                        centers.defined() ? scaled_deviations(scale, values, centers, count)
-                                          : scale * values);
-           })
-        .save(x, task.centers);
-  }
-  return y;
+  return apply(SquaresOp{wide_fold("sum of squares", Fold::squares, axes, divisor)}, x,
+               center == About::mean ? means(x, axes) : Tensor());
 }
 
 Tensor variance(const char* op, const Tensor& x, const ReducedAxes& axes, double correction) {
@@ -128,66 +136,89 @@ Tensor kept_norm(const Tensor& x, const ReducedAxes& axes, const ReduceOptions& 
   return scaled_norm(widened(x), axes, along, p);
 }
 
-/// scale * exp(x - shift), not recorded.
+/// scale * exp(x - shift)
 Tensor scaled_exp(const Tensor& scale, const Tensor& x, const Tensor& shift) {
-  return map("logsumexp", function_of<fn::ScaledExp>, x.dtype(), {scale, x, shift});
+  return apply(MapOp{"logsumexp", function_of<fn::ScaledExp>, x.dtype()}, scale, x, shift);
 }
 
-/// logsumexp of float32 or float64, over at least one element, with `along.keepdims` set.
-Tensor kept_logsumexp(const Tensor& x, const ReduceOptions& along, std::int64_t count) {
-  const Tensor peak = max(detach(x), along);
-  const Tensor shift = where(isfinite(peak), peak, 0);
-  // The peak's own term is 1, and would round away the digits of a sum that it dominates.
-  const Tensor is_below = detach(x) != shift;
-  const Tensor excess =
-      sum(scaled_exp(is_below, x, shift), along) + (count - 1 - sum(is_below, along));
-  Tensor y = log1p(excess) + shift;
-  if (is_recorded(x)) {
-    record("logsumexp", {x}, y, [along](Backward& tape) {
-      const auto share = [&](const Tensor& total) {
-        return tape.grad() / where(total == 0, infinity, total);
-      };
-      if (!grad_enabled()) {
-        return tape.set(0, scaled_exp(share(1 + tape.saved(2)), tape.saved(0), tape.saved(1)));
-      }
-      // The gradient is the same for any shift, so the shift needs none.
-      const Tensor terms = exp(tape.saved(0) - tape.saved(1));
-      tape.set(0, share(sum(terms, along)) * terms);
-    }).save(x, shift, excess);
+struct LogSumExpBackwardOp {
+  static constexpr const char* name = "logsumexp";
+  ReduceOptions along;
+
+  static Tensor share(const Tensor& g, const Tensor& total) {
+    return g / where(total == 0, infinity, total);
   }
-  return y;
-}
+  static Tensor forward(const Tensor& g, const Tensor& x, const Tensor& shift,
+                        const Tensor& excess) {
+    return scaled_exp(share(g, 1 + excess), x, shift);
+  }
+  /// The gradient is the same for any shift, so the shift needs none.
+  Tensor composite(const Tensor& g, const Tensor& x, const Tensor& shift,
+                   const Tensor& /*excess*/) const {
+    const Tensor terms = exp(x - shift);
+    return share(g, sum(terms, along)) * terms;
+  }
+};
+
+/// For float32 or float64, over `count` elements, at least one, with `along.keepdims` set.
+struct LogSumExpOp {
+  static constexpr const char* name = "logsumexp";
+  static constexpr std::size_t by_products = 2;
+  using Results = std::array<Tensor, 3>;
+  ReduceOptions along;
+  std::int64_t count;
+
+  Results forward(const Tensor& x) const {
+    const Tensor peak = max(x, along);
+    const Tensor shift = where(isfinite(peak), peak, 0);
+    // The peak's own term is 1, and would round away the digits of a sum that it dominates.
+    const Tensor is_below = x != shift;
+    const Tensor excess =
+        sum(scaled_exp(is_below, x, shift), along) + (count - 1 - sum(is_below, along));
+    return {log1p(excess) + shift, shift, excess};
+  }
+  static void save(Node& node, const Results& results, const Tensor& x) {
+    node.save(x, results[1], results[2]);
+  }
+  void vjp(Backward& tape) const {
+    tape.set(0, apply(LogSumExpBackwardOp{along}, tape.grad(), tape.saved(0), tape.saved(1),
+                      tape.saved(2)));
+  }
+};
 
 }  // namespace
 
 Tensor logsumexp(const Tensor& x, const ReduceOptions& options) {
-  const OpScope scope("logsumexp");
   const ReducedAxes axes("logsumexp", x, options.axes, options.keepdims);
   if (is_complex(x.dtype())) fail("logsumexp: the input is {}, and must be real", x.dtype());
   const ReduceOptions along{.axes = options.axes, .keepdims = true};
-  const Tensor values = widened(differentiable(x));
-  if (axes.count == 0) return finished(sum(values, along) - infinity, x, axes);
-  return scope.checked(finished(kept_logsumexp(values, along, axes.count), x, axes), x);
+  return compose("logsumexp", {x}, [&] {
+    const Tensor values = widened(differentiable(x));
+    if (axes.count == 0) return finished(sum(values, along) - infinity, x, axes);
+    return finished(apply(LogSumExpOp{along, axes.count}, values)[0], x, axes);
+  });
 }
 
 Tensor var(const Tensor& x, const VarianceOptions& options) {
-  const OpScope scope("var");
   const ReducedAxes axes("var", x, options.axes, options.keepdims);
-  return scope.checked(finished(variance("var", x, axes, options.correction), x, axes), x);
+  return compose("var", {x},
+                 [&] { return finished(variance("var", x, axes, options.correction), x, axes); });
 }
 
 Tensor stddev(const Tensor& x, const VarianceOptions& options) {
-  const OpScope scope("stddev");
   const ReducedAxes axes("stddev", x, options.axes, options.keepdims);
-  return scope.checked(finished(root(variance("stddev", x, axes, options.correction)), x, axes), x);
+  return compose("stddev", {x}, [&] {
+    return finished(root(variance("stddev", x, axes, options.correction)), x, axes);
+  });
 }
 
 Tensor norm(const Tensor& x, const NormOptions& options) {
-  const OpScope scope("norm");
   const ReducedAxes axes("norm", x, options.axes, options.keepdims);
   if (std::isnan(options.p)) fail("norm: p is NaN, and must be a number or an infinity");
   const ReduceOptions along{.axes = options.axes, .keepdims = true};
-  return scope.checked(finished(kept_norm(differentiable(x), axes, along, options.p), x, axes), x);
+  return compose("norm", {x}, [&] {
+    return finished(kept_norm(differentiable(x), axes, along, options.p), x, axes);
+  });
 }
 
 }  // namespace spool

@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
-#include <spool/core/op_scope.h>
 #include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/shape/detail/selection.h>
 #include <spool/ops/shape/shape.h>
@@ -76,15 +76,14 @@ Tensor pad_with_own_cells(const Tensor& x, const Box& frame, PadMode mode) {
 }  // namespace
 
 Tensor pad(const Tensor& x, const Ints& before, const Ints& after, const PadOptions& options) {
-  const OpScope scope("pad");
   const Box frame = checked_frame(x, before, after);
   if (options.mode == PadMode::constant) {
-    return embed("pad", x, frame.shape, Box{frame.corner, x.shape()}, options.value);
+    return apply(EmbedOp<Box>{"pad", frame.shape, {frame.corner, x.shape()}, options.value}, x);
   }
   if (options.value.real() != 0 || options.value.imag() != 0) {
     fail("pad: a value is given, but only the constant mode has one");
   }
-  return scope.checked(pad_with_own_cells(x, frame, options.mode), x);
+  return compose("pad", {x}, [&] { return pad_with_own_cells(x, frame, options.mode); });
 }
 
 }  // namespace spool

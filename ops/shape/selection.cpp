@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/shape/shape.h>
@@ -42,37 +42,38 @@ void check_matrices(const char* op, const Tensor& x) {
 }
 
 /// x with the picked elements replaced by `update`, or by zeros if that is unset.
-Tensor overwritten(const Tensor& x, const Tensor& update, const PickSlice& pick) {
-  Tensor y = copy_of(x);
-  if (update.defined()) {
-    copy(pick(y), update);
-  } else {
-    fill(pick(y), 0);
+struct SliceUpdateOp {
+  static constexpr const char* name = "slice_update";
+  static constexpr Role role = Role::moves;
+  PickSlice pick;
+
+  Tensor forward(Tensor x, const Tensor& update) const {
+    Tensor y = !x.requires_grad() && is_exclusive(x) ? std::move(x) : copy_of(x);
+    if (update.defined()) {
+      copy(pick(y), update);
+    } else {
+      fill(pick(y), 0);
+    }
+    return y;
   }
-  if (is_recorded(x, update)) {
-    record("slice_update", {x, update}, y, [pick](Backward& tape) {
-      const Tensor& g = tape.grad();
-      // A copy, since a view that waits in a long chain would keep all of g alive.
-      if (tape.needs(1)) tape.set(1, clone(take_view("slice_update", g, pick)));
-      if (!tape.needs(0)) return;
-      if (grad_enabled() || !is_exclusive(g)) return tape.set(0, overwritten(g, {}, pick));
-      fill(pick(g), 0);
-      tape.set(0, g);
-    });
+  void vjp(Backward& tape) const {
+    // A copy, since a view that waits in a long chain would keep all of the gradient alive.
+    if (tape.needs(1)) tape.set(1, clone(apply(ViewOp<PickSlice>{name, pick}, tape.grad())));
+    if (tape.needs(0)) tape.set(0, apply(*this, tape.take_grad(), Tensor()));
   }
-  return y;
-}
+};
 
 /// Keeps the entries (i, j) for which `keeps(j, i + offset)`.
 Tensor triangle(const char* op, const Tensor& x, std::int64_t offset,
                 Tensor (*keeps)(const Operand&, const Operand&)) {
-  const OpScope scope(op);
   check_matrices(op, x);
   const std::int64_t rows = x.size(-2);
   const std::int64_t columns = x.size(-1);
   const std::int64_t shift = std::clamp(offset, -rows, columns);
-  const Tensor boundary = view(arange(shift, shift + rows, 1, {.device = x.device()}), {rows, 1});
-  return where(keeps(arange(columns, {.device = x.device()}), boundary), x, false);
+  return compose({op, Role::moves}, {x}, [&] {
+    const Tensor boundary = view(arange(shift, shift + rows, 1, {.device = x.device()}), {rows, 1});
+    return where(keeps(arange(columns, {.device = x.device()}), boundary), x, false);
+  });
 }
 
 }  // namespace
@@ -88,7 +89,7 @@ Tensor slice(const Tensor& x, std::int64_t axis, std::int64_t start, std::int64_
   };
   const std::int64_t span = clip(stop) - clip(start);
   const std::int64_t length = span > 0 ? (span - 1) / step + 1 : 0;
-  return take_view("slice", x, PickSlice{axis, clip(start), length, step});
+  return apply(ViewOp<PickSlice>{"slice", {axis, clip(start), length, step}}, x);
 }
 
 Tensor select(const Tensor& x, std::int64_t axis, std::int64_t index) {
@@ -99,18 +100,18 @@ Tensor select(const Tensor& x, std::int64_t axis, std::int64_t index) {
     fail("select: index {} is out of range for axis {} of shape {}", index, axis, x.shape());
   }
   const std::int64_t start = index < 0 ? index + size : index;
-  return take_view("select", x,
-                   PickSlice{.axis = axis, .start = start, .length = 1, .drops_axis = true});
+  return apply(
+      ViewOp<PickSlice>{"select", {.axis = axis, .start = start, .length = 1, .drops_axis = true}},
+      x);
 }
 
 Tensor diagonal(const Tensor& x, std::int64_t offset) {
   check_matrices("diagonal", x);
-  return take_view("diagonal", x, PickDiagonal{offset});
+  return apply(ViewOp<PickDiagonal>{"diagonal", {offset}}, x);
 }
 
 Tensor slice_update(const Tensor& x, const Tensor& update, std::int64_t axis, std::int64_t start) {
   constexpr const char* op = "slice_update";
-  const OpScope scope(op);
   check_defined(op, "the input", x);
   check_same_type(op, "the update", update, "the input", x);
   axis = normalize_axis(op, axis, x.rank());
@@ -127,11 +128,10 @@ Tensor slice_update(const Tensor& x, const Tensor& update, std::int64_t axis, st
     fail("{}: an update of length {} from {} does not fit in axis {}, of size {}", op, length,
          start, axis, size);
   }
-  return overwritten(x, update, {axis, first, length});
+  return apply(SliceUpdateOp{{axis, first, length}}, x, update);
 }
 
 Tensor diag_embed(const Tensor& x, std::int64_t offset) {
-  const OpScope scope("diag_embed");
   check_defined("diag_embed", "the input", x);
   if (x.rank() == 0) fail("diag_embed: the input needs an axis, but has shape []");
   Shape shape = x.shape();
@@ -142,7 +142,7 @@ Tensor diag_embed(const Tensor& x, std::int64_t offset) {
   }
   shape.push_back(side);
   check_shape("diag_embed", shape);
-  return embed("diag_embed", x, shape, PickDiagonal{offset});
+  return apply(EmbedOp<PickDiagonal>{"diag_embed", shape, {offset}}, x);
 }
 
 Tensor tril(const Tensor& x, std::int64_t offset) {

@@ -4,10 +4,10 @@
 #include <optional>
 #include <utility>
 
-#include <spool/autograd/record.h>
+#include <spool/autograd/basic_ops.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/detail/selection.h>
@@ -73,14 +73,6 @@ Tensor reshaped_view(const Tensor& x, const Shape& shape) {
   return strides ? view(x, shape, *strides) : Tensor();
 }
 
-Tensor reshaped_values(const Tensor& x, const Shape& shape) {
-  if (Tensor y = reshaped_view(x, shape); y.defined()) return y;
-  const OpScope scope("reshape");
-  Tensor y = allocate(shape, x);
-  copy(view(y, x.shape()), x);
-  return y;
-}
-
 Tensor reshaped(const char* op, const Tensor& x, const Shape& shape);
 
 class Reshaped final : public Subset {
@@ -89,7 +81,7 @@ class Reshaped final : public Subset {
   Tensor read(const Tensor& whole) const override { return reshaped(op_, whole, shape_); }
   Tensor view_of(const Tensor& whole) const override { return reshaped_view(whole, shape_); }
   void scatter_add(const Tensor& whole, const Tensor& part) const override {
-    add_into(whole, reshaped_values(part, whole.shape()));
+    add_into(whole, reshaped(op_, part, whole.shape()));
   }
 
  private:
@@ -97,18 +89,29 @@ class Reshaped final : public Subset {
   Shape shape_;
 };
 
+struct ReshapeOp {
+  const char* name;
+  Shape shape;
+  Role role;
+
+  Tensor forward(const Tensor& x) const {
+    if (role == Role::views) return reshaped_view(x, shape);
+    Tensor y = allocate(shape, x);
+    copy(view(y, x.shape()), x);
+    return y;
+  }
+  void vjp(Backward& tape) const {
+    if (role == Role::views && tape.is_mostly_zero()) {
+      return tape.pass_back(std::make_unique<Reshaped>(name, shape));
+    }
+    tape.set(0, reshaped(name, tape.grad(), tape.input(0).shape));
+  }
+};
+
 /// `shape` has as many elements as x.
 Tensor reshaped(const char* op, const Tensor& x, const Shape& shape) {
-  Tensor y = reshaped_values(x, shape);
-  if (is_recorded(x)) {
-    record(op, {x}, y, [op, is_view = shares_storage(x, y)](Backward& tape) {
-      if (is_view && tape.is_mostly_zero()) {
-        return tape.pass_back(std::make_unique<Reshaped>(op, tape.output(0).shape));
-      }
-      tape.set(0, reshaped(op, tape.grad(), tape.input(0).shape));
-    });
-  }
-  return y;
+  const bool is_view = x.is_contiguous() || x.numel() == 0 || strides_for(x, shape);
+  return apply(ReshapeOp{op, shape, is_view ? Role::views : Role::moves}, x);
 }
 
 struct PickPermuted {
@@ -128,6 +131,50 @@ struct PickTransposed {
     std::swap(strides[first], strides[second]);
     return view(x, shape, strides);
   }
+};
+
+// A whole gradient goes back through these two as a view, with nothing to sum.
+
+struct PermuteOp : ViewOp<PickPermuted> {
+  void vjp(Backward& tape) const {
+    if (tape.is_mostly_zero()) return ViewOp::vjp(tape);
+    Shape inverse = pick.order;
+    for (std::int64_t axis = 0; axis < inverse.rank(); ++axis) inverse[pick.order[axis]] = axis;
+    tape.set(0, permute(tape.grad(), inverse));
+  }
+};
+
+struct TransposeOp : ViewOp<PickTransposed> {
+  void vjp(Backward& tape) const {
+    if (tape.is_mostly_zero()) return ViewOp::vjp(tape);
+    tape.set(0, apply(*this, tape.grad()));
+  }
+};
+
+struct BroadcastOp {
+  static constexpr const char* name = "broadcast_to";
+  static constexpr Role role = Role::views;
+  Shape shape;
+
+  Tensor forward(const Tensor& x) const { return broadcast_view(x, shape); }
+  static void vjp(Backward& tape) { tape.set(0, sum_to(tape.grad(), tape.input(0).shape)); }
+};
+
+struct FlipOp {
+  static constexpr const char* name = "flip";
+  static constexpr Role role = Role::moves;
+  Shape axes;
+
+  Tensor forward(const Tensor& x) const {
+    Strides strides = x.strides();
+    std::int64_t offset = 0;
+    for (const std::int64_t axis : axes) {
+      offset += (x.shape()[axis] - 1) * strides[axis];
+      strides[axis] = -strides[axis];
+    }
+    return copy_of(view(x, x.shape(), strides, offset));
+  }
+  void vjp(Backward& tape) const { tape.set(0, apply(*this, tape.grad())); }
 };
 
 }  // namespace
@@ -174,17 +221,7 @@ Tensor permute(const Tensor& x, const Shape& axes) {
   if (axes.rank() != x.rank()) {
     fail("permute: {} must name each axis of shape {} once", axes, x.shape());
   }
-  const PickPermuted pick{normalize_axes("permute", axes, x.rank())};
-  Tensor y = pick(x);
-  if (is_recorded(x)) {
-    record("permute", {x}, y, [pick](Backward& tape) {
-      if (tape.is_mostly_zero()) return pass_back_view(tape, "permute", pick);
-      Shape inverse = pick.order;
-      for (std::int64_t axis = 0; axis < inverse.rank(); ++axis) inverse[pick.order[axis]] = axis;
-      tape.set(0, permute(tape.grad(), inverse));
-    });
-  }
-  return y;
+  return apply(PermuteOp{{"permute", {normalize_axes("permute", axes, x.rank())}}}, x);
 }
 
 Tensor transpose(const Tensor& x) {
@@ -197,14 +234,7 @@ Tensor transpose(const Tensor& x, std::int64_t first, std::int64_t second) {
   check_defined("transpose", "the input", x);
   const PickTransposed pick{normalize_axis("transpose", first, x.rank()),
                             normalize_axis("transpose", second, x.rank())};
-  Tensor y = pick(x);
-  if (is_recorded(x)) {
-    record("transpose", {x}, y, [pick](Backward& tape) {
-      if (tape.is_mostly_zero()) return pass_back_view(tape, "transpose", pick);
-      tape.set(0, transpose(tape.grad(), pick.first, pick.second));
-    });
-  }
-  return y;
+  return apply(TransposeOp{{"transpose", pick}}, x);
 }
 
 Tensor broadcast_to(const Tensor& x, const Shape& shape) {
@@ -214,32 +244,12 @@ Tensor broadcast_to(const Tensor& x, const Shape& shape) {
     fail("broadcast_to: shape {} does not broadcast to {}; only sizes of 1 stretch", x.shape(),
          shape);
   }
-  Tensor y = view(x, shape, broadcast_strides(x.shape(), x.strides(), shape));
-  if (is_recorded(x)) {
-    record("broadcast_to", {x}, y,
-           [](Backward& tape) { tape.set(0, sum_to(tape.grad(), tape.input(0).shape)); });
-  }
-  return y;
+  return apply(BroadcastOp{shape}, x);
 }
 
 Tensor flip(const Tensor& x, const Ints& axes) {
-  const OpScope scope("flip");
   check_defined("flip", "the input", x);
-  const Shape flipped = normalize_axes("flip", axes, x.rank());
-  Tensor y = allocate(x.shape(), x);
-  if (y.numel() > 0) {
-    Strides strides = x.strides();
-    std::int64_t offset = 0;
-    for (const std::int64_t axis : flipped) {
-      offset += (x.shape()[axis] - 1) * strides[axis];
-      strides[axis] = -strides[axis];
-    }
-    copy(y, view(x, x.shape(), strides, offset));
-  }
-  if (is_recorded(x)) {
-    record("flip", {x}, y, [flipped](Backward& tape) { tape.set(0, flip(tape.grad(), flipped)); });
-  }
-  return y;
+  return apply(FlipOp{normalize_axes("flip", axes, x.rank())}, x);
 }
 
 }  // namespace spool

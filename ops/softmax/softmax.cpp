@@ -1,9 +1,8 @@
 #include <spool/ops/softmax/softmax.h>
 
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/reduce/reduce.h>
@@ -16,33 +15,48 @@ using namespace detail;
 
 const SoftmaxKernels& kernels_for(const Tensor& x) { return backend(x.device()).softmax; }
 
-Tensor softmax_gradient(Softmax kind, const Tensor& dy, const Tensor& y, std::int64_t axis) {
-  if (is_recorded(dy, y)) {
-    return softmax_input_gradient(
-        kind, dy, y, [&](const Tensor& x) { return sum(x, {.axes = axis, .keepdims = true}); });
-  }
-  Tensor dx = allocate(y.shape(), y);
-  if (y.numel() > 0) {
-    kernels_for(y).softmax_backward(kind, dx, packed(dy), y, split_at(y.shape(), axis));
-  }
-  return dx;
-}
+struct SoftmaxBackwardOp {
+  static constexpr const char* name = "softmax gradient";
+  Softmax kind;
+  std::int64_t axis;
 
-Tensor normalized(const char* op, Softmax kind, const Tensor& input, std::int64_t axis) {
-  const OpScope scope(op);
-  check_floating(op, "the input", input);
-  axis = normalize_axis(op, axis, input.rank());
-  // The gradient is computed from the result, which must not be rounded to 16 bits.
-  const Tensor x =
-      is_recorded(input) || !kernels_for(input).reads_half_precision() ? widened(input) : input;
-  const Tensor y = allocate(x.shape(), x);
-  if (x.numel() > 0) kernels_for(x).softmax(kind, y, packed(x), split_at(x.shape(), axis));
-  if (is_recorded(x)) {
-    record(op, {x}, y, [kind, axis](Backward& tape) {
-      tape.set(0, softmax_gradient(kind, tape.grad(), tape.saved(0), axis));
-    }).save(y);
+  Tensor forward(const Tensor& dy, const Tensor& y) const {
+    Tensor dx = allocate(y.shape(), y);
+    if (y.numel() > 0) {
+      kernels_for(y).softmax_backward(kind, dx, packed(dy), y, split_at(y.shape(), axis));
+    }
+    return dx;
   }
-  return scope.checked(astype(y, input.dtype()), input);
+  Tensor composite(const Tensor& dy, const Tensor& y) const {
+    const auto sums = [&](const Tensor& x) { return sum(x, {.axes = axis, .keepdims = true}); };
+    return softmax_input_gradient(kind, dy, y, sums);
+  }
+};
+
+struct SoftmaxOp {
+  const char* name;
+  Softmax kind;
+  std::int64_t axis;
+
+  Tensor forward(const Tensor& x) const {
+    Tensor y = allocate(x.shape(), x);
+    if (x.numel() > 0) kernels_for(x).softmax(kind, y, packed(x), split_at(x.shape(), axis));
+    return y;
+  }
+  static void save(Node& node, const Tensor& y, const Tensor& /*x*/) { node.save(y); }
+  void vjp(Backward& tape) const {
+    tape.set(0, apply(SoftmaxBackwardOp{kind, axis}, tape.grad(), tape.saved(0)));
+  }
+};
+
+Tensor normalized(const char* name, Softmax kind, const Tensor& x, std::int64_t axis) {
+  check_floating(name, "the input", x);
+  const SoftmaxOp op{name, kind, normalize_axis(name, axis, x.rank())};
+  // The gradient is computed from the result, which must not be rounded to 16 bits.
+  if (is_half(x.dtype()) && (is_recorded(x) || !kernels_for(x).reads_half_precision())) {
+    return compose(name, {x}, [&] { return astype(apply(op, widened(x)), x.dtype()); });
+  }
+  return apply(op, x);
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 // Sums and elementwise products. The arithmetic itself is that of the dense tensors of values.
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
 #include <spool/ops/concat/concat.h>
@@ -16,20 +16,18 @@ namespace {
 
 using namespace detail;
 
-/// The patterns of one or more matrices of one shape and device.
-std::vector<CsrPattern> checked_patterns(const char* op, CsrList matrices) {
+/// Throws unless there are one or more matrices, of one shape and device.
+void check_operands(const char* op, CsrList matrices) {
   if (matrices.empty()) fail("{}: there are no matrices; at least one is needed", op);
-  std::vector<CsrPattern> patterns;
-  for (const CsrMatrix& s : matrices) {
-    if (!s.defined()) fail("{}: operand {} is an unset sparse matrix", op, patterns.size());
+  for (std::size_t i = 0; i < matrices.size(); ++i) {
+    const CsrMatrix& s = matrices[i];
+    if (!s.defined()) fail("{}: operand {} is an unset sparse matrix", op, i);
     check_same_device(op, matrices[0].pattern(), s.pattern());
     if (s.shape() != matrices[0].shape()) {
       fail("{}: operand {} has shape {}, but operand 0 has {}; sparse operands do not broadcast",
-           op, patterns.size(), s.shape(), matrices[0].shape());
+           op, i, s.shape(), matrices[0].shape());
     }
-    patterns.push_back(s.pattern());
   }
-  return patterns;
 }
 
 /// A structure that is contained in, or contains, each operand's is the same as any that has as
@@ -53,8 +51,9 @@ Assembly unite(const Structures& parts) {
   });
 }
 
-CsrMatrix sum_of(const char* op, CsrList matrices) {
-  std::vector<CsrPattern> patterns = checked_patterns(op, matrices);
+CsrMatrix sum_of(CsrList matrices) {
+  std::vector<CsrPattern> patterns;
+  for (const CsrMatrix& s : matrices) patterns.push_back(s.pattern());
   DType dtype = matrices[0].dtype();
   for (const CsrMatrix& s : matrices) dtype = promote(dtype, s.dtype());
   if (std::ranges::count(patterns, patterns[0]) == std::ssize(patterns)) {
@@ -118,59 +117,56 @@ Tensor at_entries(const char* op, const Tensor& x, const CsrPattern& pattern) {
   return spread(flatten(x), by_member(structure_of(pattern)), copies_of(pattern));
 }
 
-CsrMatrix scale(const char* op, Tensor (*apply)(const Operand&, const Operand&), const CsrMatrix& s,
-                const Operand& x) {
+CsrMatrix scale(const char* op, Tensor (*function)(const Operand&, const Operand&),
+                const CsrMatrix& s, const Operand& x) {
   check_defined(op, "the sparse operand", s);
-  if (x.tensor() == nullptr) return s.with_values(apply(s.values(), x));
+  if (x.tensor() == nullptr) return s.with_values(function(s.values(), x));
   const Tensor& dense = *x.tensor();
   check_same_device_as_pattern(op, "the dense operand", dense, s.pattern());
-  const OpScope scope(op);
   // Widened before it is spread, so that its gradient is not rounded until it has been summed.
   const DType dtype = promote(s.dtype(), dense.dtype());
   const bool is_widened = dense.rank() > 0 && is_half(dtype);
-  const Tensor factors =
-      at_entries(op, is_widened ? astype(dense, DType::float32) : dense, s.pattern());
-  const Tensor y = apply(s.values(), factors);
-  return s.with_values(scope.checked(is_widened ? astype(y, dtype) : y, s.values(), dense));
+  return compose(op, {s.values(), dense}, [&] {
+    const Tensor factors =
+        at_entries(op, is_widened ? astype(dense, DType::float32) : dense, s.pattern());
+    const Tensor y = function(s.values(), factors);
+    return s.with_values(is_widened ? astype(y, dtype) : y);
+  });
 }
 
 }  // namespace
 
 CsrMatrix add(const CsrMatrix& a, const CsrMatrix& b, const SparseAddOptions& options) {
-  const OpScope scope("add");
-  checked_patterns("add", {a, b});
-  CsrMatrix result = sum_of("add", {scaled(a, options.alpha), scaled(b, options.beta)});
-  if (is_half(a.dtype()) || is_half(b.dtype())) {
-    const auto scaled_dtype = [](const CsrMatrix& s, const Scalar& factor) {
-      return is_one(factor) ? s.dtype() : result_dtype(s.values(), factor);
-    };
-    result = astype(result, promote(scaled_dtype(a, options.alpha), scaled_dtype(b, options.beta)));
-  }
-  scope.check(result.values(), a.values(), b.values());
-  return result;
+  check_operands("add", {a, b});
+  return compose("add", {a.values(), b.values()}, [&] {
+    CsrMatrix result = sum_of({scaled(a, options.alpha), scaled(b, options.beta)});
+    if (is_half(a.dtype()) || is_half(b.dtype())) {
+      const auto scaled_dtype = [](const CsrMatrix& s, const Scalar& factor) {
+        return is_one(factor) ? s.dtype() : result_dtype(s.values(), factor);
+      };
+      result =
+          astype(result, promote(scaled_dtype(a, options.alpha), scaled_dtype(b, options.beta)));
+    }
+    return result;
+  });
 }
 
 CsrMatrix subtract(const CsrMatrix& a, const CsrMatrix& b) {
-  const OpScope scope("subtract");
-  checked_patterns("subtract", {a, b});
+  check_operands("subtract", {a, b});
   // An unsigned operand would wrap if it were negated before it is promoted.
   const DType dtype = promote(a.dtype(), b.dtype());
   if (dtype == DType::boolean) fail("subtract: both operands are boolean; convert with astype");
-  CsrMatrix result = sum_of("subtract", {a, -astype(b, dtype)});
-  scope.check(result.values(), a.values(), b.values());
-  return result;
+  return compose("subtract", {a.values(), b.values()},
+                 [&] { return sum_of({a, -astype(b, dtype)}); });
 }
 
 CsrMatrix add_n(CsrList matrices) {
-  const OpScope scope("add_n");
-  CsrMatrix result = sum_of("add_n", matrices);
-  scope.check(result.values());
-  return result;
+  check_operands("add_n", matrices);
+  return compose("add_n", {}, [&] { return sum_of(matrices); });
 }
 
 CsrMatrix add_diagonal(const CsrMatrix& s, const Operand& addend) {
   const char* op = "add_diagonal";
-  const OpScope scope(op);
   check_defined(op, "the input", s);
   Shape shape = s.shape().sub(0, s.rank() - 1);
   shape.back() = std::min(s.size(-2), s.size(-1));
@@ -181,21 +177,22 @@ CsrMatrix add_diagonal(const CsrMatrix& s, const Operand& addend) {
            shape);
     }
   }
-  const Structure& structure = structure_of(s.pattern());
-  const StructurePtr diagonal =
-      remembered({&structure}, 0, [&] { return diagonal_structure(structure.extent, s.device()); });
-  const Tensor values =
-      zeros(shape, {.dtype = compute_dtype(s.dtype()), .device = s.device()}) + addend;
-  CsrMatrix result = sum_of(op, {s, CsrMatrix({diagonal, s.shape()}, flatten(values))});
-  if (is_half(s.dtype())) result = astype(result, result_dtype(s.values(), addend));
-  scope.check(result.values(), s.values());
-  return result;
+  return compose(op, {s.values()}, [&] {
+    const Structure& structure = structure_of(s.pattern());
+    const StructurePtr diagonal = remembered(
+        {&structure}, 0, [&] { return diagonal_structure(structure.extent, s.device()); });
+    const Tensor values =
+        zeros(shape, {.dtype = compute_dtype(s.dtype()), .device = s.device()}) + addend;
+    CsrMatrix result = sum_of({s, CsrMatrix({diagonal, s.shape()}, flatten(values))});
+    if (is_half(s.dtype())) result = astype(result, result_dtype(s.values(), addend));
+    return result;
+  });
 }
 
 CsrMatrix multiply(const CsrMatrix& a, const CsrMatrix& b) {
-  std::vector<CsrPattern> patterns = checked_patterns("multiply", {a, b});
+  check_operands("multiply", {a, b});
   if (a.pattern() == b.pattern()) return a.with_values(a.values() * b.values());
-  patterns = stored_alike(std::move(patterns));
+  const std::vector<CsrPattern> patterns = stored_alike({a.pattern(), b.pattern()});
   const Structures both = structures_of(patterns);
   const Overlap common = overlap(*both[0], *both[1]);
   const StructurePtr structure = derived(
@@ -220,7 +217,6 @@ CsrMatrix operator-(const CsrMatrix& s) {
 
 CsrMatrix sampled_add(const CsrPattern& pattern, const Tensor& rows, const Tensor& columns) {
   const char* op = "sampled_add";
-  const OpScope scope(op);
   check_defined(op, "the pattern", pattern);
   Shape batch;
   join_batch(op, batch, pattern.shape());
@@ -235,9 +231,9 @@ CsrMatrix sampled_add(const CsrPattern& pattern, const Tensor& rows, const Tenso
   check("the row vector", rows, pattern.size(-2));
   check("the column vector", columns, pattern.size(-1));
   const CsrPattern all = over_batch(pattern, batch);
-  CsrMatrix result(all, spread_along_rows(rows, all) + spread_along_columns(columns, all));
-  scope.check(result.values(), rows, columns);
-  return result;
+  return compose(op, {rows, columns}, [&] {
+    return CsrMatrix(all, spread_along_rows(rows, all) + spread_along_columns(columns, all));
+  });
 }
 
 }  // namespace spool

@@ -1,7 +1,7 @@
 // Joining matrices into batches and block diagonals, and taking batches apart.
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/arithmetic.h>
@@ -62,7 +62,6 @@ void check_batch(const char* op, const CsrMatrix& batch) {
 }  // namespace
 
 CsrMatrix stack(CsrList matrices) {
-  const OpScope scope("stack");
   const Structures parts = checked_parts("stack", matrices);
   const Shape& shape = matrices[0].shape();
   std::vector<std::int64_t> starts{0};
@@ -73,16 +72,18 @@ CsrMatrix stack(CsrList matrices) {
     }
     starts.push_back(starts.back() + s.nnz());
   }
-  const auto count = std::ssize(parts);
-  if (std::ranges::count(parts, parts[0]) == count) {
-    return CsrMatrix(repeat(matrices[0].pattern(), count), joined_values(matrices));
-  }
-  const auto join = [&](int generation) {
-    return make_structure({count, shape[0], shape[1]}, joined_rows(parts, false), generation,
-                          starts);
-  };
-  return CsrMatrix({derived(parts, 0, join, batches_kept), {count, shape[0], shape[1]}},
-                   joined_values(matrices));
+  return compose({"stack", Role::moves}, {}, [&] {
+    const auto count = std::ssize(parts);
+    if (std::ranges::count(parts, parts[0]) == count) {
+      return CsrMatrix(repeat(matrices[0].pattern(), count), joined_values(matrices));
+    }
+    const auto join = [&](int generation) {
+      return make_structure({count, shape[0], shape[1]}, joined_rows(parts, false), generation,
+                            starts);
+    };
+    return CsrMatrix({derived(parts, 0, join, batches_kept), {count, shape[0], shape[1]}},
+                     joined_values(matrices));
+  });
 }
 
 std::vector<CsrMatrix> unstack(const CsrMatrix& batch) {
@@ -112,22 +113,22 @@ CsrMatrix repeat(const CsrMatrix& s, std::int64_t count) {
 }
 
 CsrMatrix block_diagonal(const CsrMatrix& batch) {
-  const OpScope scope("block_diagonal");
   check_batch("block_diagonal", batch);
   const Shape shape{batch.size(0) * batch.size(1), batch.size(0) * batch.size(2)};
   const Extent extent = checked_extent("block_diagonal", shape);
-  const CsrPattern pattern = unrolled(batch.pattern());
-  const Structure& members = structure_of(pattern);
-  StructurePtr structure = derived({&members}, 0, [&](int generation) {
-    return make_structure(
-        extent, {copy_of(members.offsets), astype(stacked_columns(members), DType::int32)},
-        generation);
+  return compose({"block_diagonal", Role::moves}, {}, [&] {
+    const CsrPattern pattern = unrolled(batch.pattern());
+    const Structure& members = structure_of(pattern);
+    StructurePtr structure = derived({&members}, 0, [&](int generation) {
+      return make_structure(
+          extent, {copy_of(members.offsets), astype(stacked_columns(members), DType::int32)},
+          generation);
+    });
+    return CsrMatrix({std::move(structure), shape}, batch.values());
   });
-  return CsrMatrix({std::move(structure), shape}, batch.values());
 }
 
 CsrMatrix block_diagonal(CsrList matrices) {
-  const OpScope scope("block_diagonal");
   const Structures parts = checked_parts("block_diagonal", matrices);
   Shape shape{0, 0};
   for (const Structure* part : parts) {
@@ -138,7 +139,9 @@ CsrMatrix block_diagonal(CsrList matrices) {
   const auto join = [&](int generation) {
     return make_structure(extent, joined_rows(parts, true), generation);
   };
-  return CsrMatrix({derived(parts, 0, join, batches_kept), shape}, joined_values(matrices));
+  return compose({"block_diagonal", Role::moves}, {}, [&] {
+    return CsrMatrix({derived(parts, 0, join, batches_kept), shape}, joined_values(matrices));
+  });
 }
 
 }  // namespace spool

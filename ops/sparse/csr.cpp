@@ -4,8 +4,8 @@
 #include <ostream>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/create/detail/factory.h>
 #include <spool/ops/elementwise/arithmetic.h>
@@ -133,7 +133,7 @@ Tensor dense_positions(const Structure& structure) {
 
 CsrMatrix no_entries(const char* op, const Shape& shape, const TensorOptions& options) {
   const Extent extent = checked_extent(op, shape);
-  const Tensor values = blank(op, {0}, options, DType::float32);
+  const Tensor values = filled(op, {0}, 0, options);
   return CsrMatrix({empty_structure(extent, values.device()), shape}, values);
 }
 
@@ -175,32 +175,31 @@ const CsrMatrix& CsrMatrix::set_requires_grad(bool required) const {
 }
 
 CsrMatrix csr_from_coo(const Tensor& indices, const Tensor& values, const Shape& shape) {
-  const OpScope scope("csr_from_coo");
-  const Assembly assembly = assemble_coordinates("csr_from_coo", indices, shape);
-  CsrMatrix result = assembled({assembly.structure, shape}, assembly.grouping, values);
-  scope.check(result.values(), values);
-  return result;
+  return compose("csr_from_coo", {values}, [&] {
+    const Assembly assembly = assemble_coordinates("csr_from_coo", indices, shape);
+    return assembled({assembly.structure, shape}, assembly.grouping, values);
+  });
 }
 
 CooPlan analyze_coo(const Tensor& indices, const Shape& shape) {
-  const OpScope scope("analyze_coo");
-  CooPlan plan;
-  plan.assembly_ = std::make_shared<Assembly>(assemble_coordinates("analyze_coo", indices, shape));
-  plan.pattern_ = {plan.assembly_->structure, shape};
-  return plan;
+  return compose("analyze_coo", {}, [&] {
+    CooPlan plan;
+    plan.assembly_ =
+        std::make_shared<Assembly>(assemble_coordinates("analyze_coo", indices, shape));
+    plan.pattern_ = {plan.assembly_->structure, shape};
+    return plan;
+  });
 }
 
 CsrMatrix csr_from_coo(const CooPlan& plan, const Tensor& values) {
-  const OpScope scope("csr_from_coo");
   if (!plan.defined()) fail("csr_from_coo: the plan is unset; make one with analyze_coo");
   plan.assembly_->structure->sharing.admit_current_stream();
   const Grouping& grouping = plan.assembly_->grouping;
   for (const Tensor& x : {grouping.offsets, grouping.order, grouping.group_of}) {
     record_stream(x, Stream::current(x.device()));
   }
-  CsrMatrix result = assembled(plan.pattern_, grouping, values);
-  scope.check(result.values(), values);
-  return result;
+  return compose("csr_from_coo", {values},
+                 [&] { return assembled(plan.pattern_, grouping, values); });
 }
 
 Coo to_coo(const CsrMatrix& s) {
@@ -211,7 +210,6 @@ Coo to_coo(const CsrMatrix& s) {
 CsrMatrix csr_from_components(const Tensor& row_offsets, const Tensor& columns,
                               const Tensor& values, const Shape& shape) {
   const char* op = "csr_from_components";
-  const OpScope scope("csr_from_components");
   const Extent extent = checked_extent(op, shape);
   check_defined(op, "the value tensor", values);
   for (const auto& [name, x] :
@@ -228,45 +226,50 @@ CsrMatrix csr_from_components(const Tensor& row_offsets, const Tensor& columns,
   if (columns.rank() != 1) fail("{}: the columns have shape {}, not [nnz]", op, columns.shape());
   check_values(op, values, columns.numel(), "the columns");
 
-  const std::vector<std::int64_t> offsets = row_offsets.to_vector<std::int64_t>();
-  ComponentReader reader(extent, shape.rank() == 3, columns);
-  for (std::int64_t b = 0; b < extent.members; ++b) {
-    reader.read_member(offsets.data() + b * (extent.rows + 1));
-  }
-  return CsrMatrix({reader.finish(values.device()), shape}, values);
+  return compose({op, Role::moves}, {}, [&] {
+    const std::vector<std::int64_t> offsets = row_offsets.to_vector<std::int64_t>();
+    ComponentReader reader(extent, shape.rank() == 3, columns);
+    for (std::int64_t b = 0; b < extent.members; ++b) {
+      reader.read_member(offsets.data() + b * (extent.rows + 1));
+    }
+    return CsrMatrix({reader.finish(values.device()), shape}, values);
+  });
 }
 
 CsrMatrix csr_from_dense(const Tensor& dense) {
-  const OpScope scope("csr_from_dense");
   check_defined("csr_from_dense", "the input", dense);
   const Extent extent = checked_extent("csr_from_dense", dense.shape());
-  const Tensor positions = find_true(astype(detach(dense), DType::boolean));
-  StructurePtr structure = compress(extent, floor_divide(positions, extent.columns),
-                                    remainder(positions, extent.columns));
-  return CsrMatrix({std::move(structure), dense.shape()},
-                   pick(reshape(dense, {dense.numel()}), positions));
+  return compose({"csr_from_dense", Role::moves}, {dense}, [&] {
+    const Tensor positions = find_true(astype(detach(dense), DType::boolean));
+    StructurePtr structure = compress(extent, floor_divide(positions, extent.columns),
+                                      remainder(positions, extent.columns));
+    return CsrMatrix({std::move(structure), dense.shape()},
+                     pick(reshape(dense, {dense.numel()}), positions));
+  });
 }
 
 CsrMatrix csr_from_dense(const Tensor& dense, const CsrPattern& pattern) {
-  const OpScope scope("csr_from_dense");
   check_defined("csr_from_dense", "the pattern", pattern);
   check_same_device_as_pattern("csr_from_dense", "the input", dense, pattern);
   if (dense.shape() != pattern.shape()) {
     fail("csr_from_dense: the input has shape {}, but the pattern has {}", dense.shape(),
          pattern.shape());
   }
-  return CsrMatrix(pattern, pick(reshape(dense, {dense.numel()}),
-                                 dense_positions(structure_of(pattern)), copies_of(pattern)));
+  return compose({"csr_from_dense", Role::moves}, {dense}, [&] {
+    return CsrMatrix(pattern, pick(reshape(dense, {dense.numel()}),
+                                   dense_positions(structure_of(pattern)), copies_of(pattern)));
+  });
 }
 
 Tensor to_dense(const CsrMatrix& s) {
-  const OpScope scope("to_dense");
   check_defined("to_dense", "the input", s);
   check_shape("to_dense", s.shape());
   const Structure& structure = structure_of(s.pattern());
   const std::int64_t size = structure.extent.stacked_rows() * structure.extent.columns;
-  return reshape(place(s.values(), dense_positions(structure), size, copies_of(s.pattern())),
-                 s.shape());
+  return compose({"to_dense", Role::moves}, {s.values()}, [&] {
+    return reshape(place(s.values(), dense_positions(structure), size, copies_of(s.pattern())),
+                   s.shape());
+  });
 }
 
 CsrMatrix csr_zeros(const Shape& shape, const TensorOptions& options) {

@@ -1,8 +1,7 @@
 // Products of a sparse and a dense matrix, and of two dense ones at a pattern's entries. The
-// derivatives of `spmm` and `sddmm` are made of those two alone.
-#include <spool/autograd/record.h>
+// derivatives of SpMM and SDDMM are made of those two alone.
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
@@ -42,7 +41,7 @@ Tensor compute_spmm(const CsrView& pattern, const Tensor& values, const Tensor& 
     kernels.spmm(y, pattern, packed(values), with_packed_rows(dense));
     return y;
   }
-  const NoGrad unrecorded;
+
   const Tensor parts = interleaved(dense);
   const Tensor over_i = allocate(shape, dense);
   kernels.spmm(interleaved(y), pattern, packed(real(values)), parts);
@@ -50,7 +49,7 @@ Tensor compute_spmm(const CsrView& pattern, const Tensor& values, const Tensor& 
   return make_complex(real(y) - imag(over_i), imag(y) + real(over_i));
 }
 
-Tensor compute_dots(const CsrPattern& pattern, const Tensor& a, const Tensor& b) {
+Tensor compute_sddmm(const CsrPattern& pattern, const Tensor& a, const Tensor& b) {
   if (pattern.nnz() == 0 || a.size(2) == 0) {
     return zeros({pattern.nnz()}, {.dtype = a.dtype(), .device = a.device()});
   }
@@ -61,51 +60,53 @@ Tensor compute_dots(const CsrPattern& pattern, const Tensor& a, const Tensor& b)
     return y;
   };
   if (!is_complex(a.dtype())) return dots(with_packed_rows(a), with_packed_rows(b));
-  const NoGrad unrecorded;
+
   const Tensor parts = interleaved(b);
   return make_complex(dots(interleaved(conj(a)), parts),
                       dots(interleaved(make_complex(imag(a), real(a))), parts));
 }
 
-Tensor sddmm(const CsrPattern& pattern, const Tensor& a, const Tensor& b);
+/// SpMM: the batch of matrices, or of their transposes, times `dense`, which is [B, inner, K].
+struct SpmmOp {
+  static constexpr const char* name = "matmul";
+  CsrPattern pattern;
+  bool is_transposed;
 
-/// The batch of matrices, or of their transposes, times `dense`, which is [B, inner, K].
-Tensor spmm(const CsrPattern& pattern, const Tensor& values, bool is_transposed,
-            const Tensor& dense) {
-  Tensor y;
-  if (is_transposed) {
+  Tensor forward(const Tensor& values, const Tensor& dense) const {
+    if (!is_transposed) return compute_spmm(view_of(pattern), values, dense);
     const Transposition flipped = transposed(structure_of(pattern));
     CsrView rows = flipped.structure->view(copies_of(pattern));
     rows.order = flipped.order.data<std::int64_t>();
-    y = compute_spmm(rows, values, dense);
-  } else {
-    y = compute_spmm(view_of(pattern), values, dense);
+    return compute_spmm(rows, values, dense);
   }
-  if (is_recorded(values, dense)) {
-    record("matmul", {values, dense}, y, [pattern, is_transposed](Backward& tape) {
-      if (tape.needs(0)) {
-        const Tensor x = conj(tape.saved(1));
-        tape.set(0,
-                 is_transposed ? sddmm(pattern, x, tape.grad()) : sddmm(pattern, tape.grad(), x));
-      }
-      if (tape.needs(1)) {
-        tape.set(1, spmm(pattern, conj(tape.saved(0)), !is_transposed, tape.grad()));
-      }
-    }).save(dense.requires_grad() ? values : Tensor(), values.requires_grad() ? dense : Tensor());
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& values, const Tensor& dense) {
+    node.save_factors(values, dense);
   }
-  return y;
-}
+  void vjp(Backward& tape) const;
+};
 
-/// At each entry (i, j), row i of a [B, M, K] times row j of b [B, N, K].
-Tensor sddmm(const CsrPattern& pattern, const Tensor& a, const Tensor& b) {
-  Tensor y = compute_dots(pattern, a, b);
-  if (is_recorded(a, b)) {
-    record("sampled_matmul", {a, b}, y, [pattern](Backward& tape) {
-      if (tape.needs(0)) tape.set(0, spmm(pattern, tape.grad(), false, conj(tape.saved(1))));
-      if (tape.needs(1)) tape.set(1, spmm(pattern, tape.grad(), true, conj(tape.saved(0))));
-    }).save(b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor());
+/// SDDMM: at each entry (i, j), row i of a [B, M, K] times row j of b [B, N, K].
+struct SddmmOp {
+  static constexpr const char* name = "sampled_matmul";
+  CsrPattern pattern;
+
+  Tensor forward(const Tensor& a, const Tensor& b) const { return compute_sddmm(pattern, a, b); }
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& a, const Tensor& b) {
+    node.save_factors(a, b);
   }
-  return y;
+  void vjp(Backward& tape) const {
+    if (tape.needs(0)) tape.set(0, apply(SpmmOp{pattern, false}, tape.grad(), conj(tape.saved(1))));
+    if (tape.needs(1)) tape.set(1, apply(SpmmOp{pattern, true}, tape.grad(), conj(tape.saved(0))));
+  }
+};
+
+void SpmmOp::vjp(Backward& tape) const {
+  const Tensor& g = tape.grad();
+  if (tape.needs(0)) {
+    const Tensor x = conj(tape.saved(1));
+    tape.set(0, apply(SddmmOp{pattern}, is_transposed ? x : g, is_transposed ? g : x));
+  }
+  if (tape.needs(1)) tape.set(1, apply(SpmmOp{pattern, !is_transposed}, conj(tape.saved(0)), g));
 }
 
 /// An operand as a product reads it: [B, rows, K] if `along_rows`, which is to say that the rows of
@@ -125,7 +126,7 @@ Tensor arranged(const Tensor& x, Transform transform, bool along_rows, const Sha
 Tensor mixed_product(const CsrMatrix& sparse, const Tensor& dense, bool is_sparse_left,
                      const SparseMatmulOptions& options) {
   const char* op = "matmul";
-  check_computable(op, "the sparse operand", sparse);
+
   check_same_type(op, "the dense operand", dense, "the sparse operand", sparse.values());
   if (dense.rank() < 1 || dense.rank() > 3) {
     fail("matmul: the dense operand has shape {}, but beside a sparse one needs 1 to 3 axes",
@@ -150,7 +151,7 @@ Tensor mixed_product(const CsrMatrix& sparse, const Tensor& dense, bool is_spars
 
   CsrMatrix s = of_sparse == Transform::adjoint ? conj(sparse) : sparse;
   if (s.rank() == 2 && !batch.empty()) s = repeat(s, batch[0]);
-  Tensor y = spmm(s.pattern(), s.values(), is_transposed, x);
+  Tensor y = apply(SpmmOp{s.pattern(), is_transposed}, s.values(), x);
   if (options.conjugate_output) y = conj(y);
   if (batch.empty()) y = squeeze(y, 0);
   if (dense.rank() == 1) return squeeze(y, -1);
@@ -160,23 +161,18 @@ Tensor mixed_product(const CsrMatrix& sparse, const Tensor& dense, bool is_spars
 }  // namespace
 
 Tensor matmul(const CsrMatrix& a, const Tensor& b, const SparseMatmulOptions& options) {
-  const OpScope scope("matmul");
-  Tensor y = mixed_product(a, b, true, options);
-  scope.check(y, a.values(), b);
-  return y;
+  check_computable("matmul", "the sparse operand", a);
+  return compose("matmul", {a.values(), b}, [&] { return mixed_product(a, b, true, options); });
 }
 
 Tensor matmul(const Tensor& a, const CsrMatrix& b, const SparseMatmulOptions& options) {
-  const OpScope scope("matmul");
-  Tensor y = mixed_product(b, a, false, options);
-  scope.check(y, a, b.values());
-  return y;
+  check_computable("matmul", "the sparse operand", b);
+  return compose("matmul", {a, b.values()}, [&] { return mixed_product(b, a, false, options); });
 }
 
 CsrMatrix sampled_matmul(const CsrPattern& pattern, const Tensor& a, const Tensor& b,
                          const MatmulOptions& options) {
   const char* op = "sampled_matmul";
-  const OpScope scope(op);
   check_defined(op, "the pattern", pattern);
   check_computable(op, "operand a", a);
   check_same_device_as_pattern(op, "operand a", a, pattern);
@@ -188,20 +184,21 @@ CsrMatrix sampled_matmul(const CsrPattern& pattern, const Tensor& a, const Tenso
     }
     join_batch(op, batch, shape);
   }
-  const Tensor left = arranged(a, options.a, true, batch);
-  const Tensor right = arranged(b, options.b, false, batch);
-  if (left.size(2) != right.size(2)) {
-    fail("{}: the shapes are {} and {}, whose inner sizes after the transforms, {} and {}, differ",
-         op, a.shape(), b.shape(), left.size(2), right.size(2));
-  }
-  if (left.size(1) != pattern.size(-2) || right.size(1) != pattern.size(-1)) {
-    fail("{}: the pattern has shape {}, but the product is {} by {}", op, pattern.shape(),
-         left.size(1), right.size(1));
-  }
-  const CsrPattern all = over_batch(pattern, batch);
-  CsrMatrix result(all, sddmm(all, left, right));
-  scope.check(result.values(), a, b);
-  return result;
+  return compose(op, {a, b}, [&] {
+    const Tensor left = arranged(a, options.a, true, batch);
+    const Tensor right = arranged(b, options.b, false, batch);
+    if (left.size(2) != right.size(2)) {
+      fail(
+          "{}: the shapes are {} and {}, whose inner sizes after the transforms, {} and {}, differ",
+          op, a.shape(), b.shape(), left.size(2), right.size(2));
+    }
+    if (left.size(1) != pattern.size(-2) || right.size(1) != pattern.size(-1)) {
+      fail("{}: the pattern has shape {}, but the product is {} by {}", op, pattern.shape(),
+           left.size(1), right.size(1));
+    }
+    const CsrPattern all = over_batch(pattern, batch);
+    return CsrMatrix(all, apply(SddmmOp{all}, left, right));
+  });
 }
 
 }  // namespace spool

@@ -1,6 +1,6 @@
 // Ops that move entries or leave some out, and do no arithmetic.
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
@@ -22,25 +22,28 @@ Tensor diagonals_of_entries(const Structure& structure) {
 }
 
 CsrMatrix triangle(const char* op, const CsrMatrix& s, std::int64_t offset, bool is_lower) {
-  const OpScope scope(op);
   check_defined(op, "the input", s);
   const Structure& whole = structure_of(s.pattern());
   offset = clamped_offset(whole.extent, offset);
-  const auto [part, kept] = derived({&whole}, 2 * offset + (is_lower ? 1 : 0), [&](int generation) {
-    const Tensor diagonals = diagonals_of_entries(whole);
-    const Tensor entries = find_true(is_lower ? diagonals <= offset : diagonals >= offset);
-    return std::pair(substructure(whole, entries, generation), entries);
+  return compose({op, Role::moves}, {s.values()}, [&] {
+    const auto [part, kept] =
+        derived({&whole}, 2 * offset + (is_lower ? 1 : 0), [&](int generation) {
+          const Tensor diagonals = diagonals_of_entries(whole);
+          const Tensor entries = find_true(is_lower ? diagonals <= offset : diagonals >= offset);
+          return std::pair(substructure(whole, entries, generation), entries);
+        });
+    return CsrMatrix({part, s.shape()}, pick(s.values(), kept, copies_of(s.pattern())));
   });
-  return CsrMatrix({part, s.shape()}, pick(s.values(), kept, copies_of(s.pattern())));
 }
 
 }  // namespace
 
 CsrMatrix transpose(const CsrMatrix& s) {
-  const OpScope scope("transpose");
   check_defined("transpose", "the input", s);
-  const Tensor order = transposed(structure_of(s.pattern())).order;
-  return CsrMatrix(transpose(s.pattern()), pick(s.values(), order, copies_of(s.pattern())));
+  return compose({"transpose", Role::moves}, {s.values()}, [&] {
+    const Tensor order = transposed(structure_of(s.pattern())).order;
+    return CsrMatrix(transpose(s.pattern()), pick(s.values(), order, copies_of(s.pattern())));
+  });
 }
 
 CsrMatrix adjoint(const CsrMatrix& s) {
@@ -62,7 +65,6 @@ CsrMatrix triu(const CsrMatrix& s, std::int64_t offset) {
 }
 
 Tensor diagonal(const CsrMatrix& s, std::int64_t offset) {
-  const OpScope scope("diagonal");
   check_defined("diagonal", "the input", s);
   const Structure& structure = structure_of(s.pattern());
   const Extent& extent = structure.extent;
@@ -70,21 +72,22 @@ Tensor diagonal(const CsrMatrix& s, std::int64_t offset) {
   const std::int64_t first_row = std::max<std::int64_t>(-offset, 0);
   const std::int64_t length =
       std::min(extent.rows - first_row, extent.columns - first_row - offset);
-  const auto [entries, elements] = remembered({&structure}, offset, [&] {
-    const Tensor found = find_true(diagonals_of_entries(structure) == offset);
-    const Tensor rows = pick(stacked_rows(structure), found);
-    return std::pair(found,
-                     rows - first_row - floor_divide(rows, extent.rows) * (extent.rows - length));
+  return compose({"diagonal", Role::moves}, {s.values()}, [&] {
+    const auto [entries, elements] = remembered({&structure}, offset, [&] {
+      const Tensor found = find_true(diagonals_of_entries(structure) == offset);
+      const Tensor rows = pick(stacked_rows(structure), found);
+      return std::pair(found,
+                       rows - first_row - floor_divide(rows, extent.rows) * (extent.rows - length));
+    });
+    const std::int64_t copies = copies_of(s.pattern());
+    Shape shape = s.shape().sub(0, s.rank() - 1);
+    shape.back() = length;
+    return reshape(
+        place(pick(s.values(), entries, copies), elements, extent.members * length, copies), shape);
   });
-  const std::int64_t copies = copies_of(s.pattern());
-  Shape shape = s.shape().sub(0, s.rank() - 1);
-  shape.back() = length;
-  return reshape(
-      place(pick(s.values(), entries, copies), elements, extent.members * length, copies), shape);
 }
 
 CsrMatrix with_pattern(const CsrMatrix& s, const CsrPattern& pattern) {
-  const OpScope scope("with_pattern");
   check_defined("with_pattern", "the input", s);
   check_same_device("with_pattern", s.pattern(), pattern);
   if (s.shape() != pattern.shape()) {
@@ -92,12 +95,14 @@ CsrMatrix with_pattern(const CsrMatrix& s, const CsrPattern& pattern) {
          pattern.shape());
   }
   if (s.pattern() == pattern) return CsrMatrix(pattern, s.values());
-  const std::vector<CsrPattern> both = stored_alike({s.pattern(), pattern});
-  const Structure& target = structure_of(both[1]);
-  const Overlap common = overlap(structure_of(both[0]), target);
-  const std::int64_t copies = copies_of(both[0]);
-  return CsrMatrix(pattern,
-                   place(pick(s.values(), common.in_a, copies), common.in_b, target.nnz(), copies));
+  return compose({"with_pattern", Role::moves}, {s.values()}, [&] {
+    const std::vector<CsrPattern> both = stored_alike({s.pattern(), pattern});
+    const Structure& target = structure_of(both[1]);
+    const Overlap common = overlap(structure_of(both[0]), target);
+    const std::int64_t copies = copies_of(both[0]);
+    return CsrMatrix(
+        pattern, place(pick(s.values(), common.in_a, copies), common.in_b, target.nnz(), copies));
+  });
 }
 
 }  // namespace spool

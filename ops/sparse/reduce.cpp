@@ -2,10 +2,9 @@
 #include <optional>
 
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
@@ -32,7 +31,6 @@ struct Reduction {
 };
 
 Reduction plan_reduction(const char* op, const CsrMatrix& s, const ReduceOptions& options) {
-  check_defined(op, "the input", s);
   const std::int64_t rank = s.rank();
   const Shape axes = normalize_axes(op, options.axes, rank);
   const auto is_reduced = [&](std::int64_t axis) {
@@ -73,24 +71,31 @@ Tensor means(const CsrMatrix& s, const Reduction& plan) {
   return reshape(totals(s, plan), {plan.copies, counts.numel()}) / counts;
 }
 
+struct GroupMaxOp {
+  const char* name;
+  Grouping grouping;
+  std::int64_t copies;
+
+  Tensor forward(const Tensor& x) const {
+    Tensor y = allocate({copies * grouping.groups()}, x);
+    if (y.numel() > 0) {
+      sparse_kernels(y.device()).fold(SegmentFold::max, y, packed(x), grouping.segments(copies));
+    }
+    return y;
+  }
+  static void save(Node& node, const Tensor& y, const Tensor& x) { node.save(x, y); }
+  void vjp(Backward& tape) const {
+    const Tensor values = detach(tape.saved(0));
+    const Tensor wins =
+        logical_or(values == spread(detach(tape.saved(1)), grouping, copies), isnan(values));
+    const Tensor winners = sum_groups(astype(wins, values.dtype()), grouping, copies);
+    tape.set(0, where(wins, spread(tape.grad() / maximum(winners, 1), grouping, copies), 0));
+  }
+};
+
 Tensor greatest(const char* op, const Tensor& x, const Reduction& plan) {
   if (!plan.grouping) return x.numel() > 0 ? max(x) : sum(x);
-  const Grouping& grouping = *plan.grouping;
-  const std::int64_t copies = plan.copies;
-  Tensor y = allocate({copies * grouping.groups()}, x);
-  if (y.numel() > 0) {
-    sparse_kernels(y.device()).fold(SegmentFold::max, y, packed(x), grouping.segments(copies));
-  }
-  if (is_recorded(x)) {
-    record(op, {x}, y, [grouping, copies](Backward& tape) {
-      const Tensor values = detach(tape.saved(0));
-      const Tensor wins =
-          logical_or(values == spread(detach(tape.saved(1)), grouping, copies), isnan(values));
-      const Tensor winners = sum_groups(astype(wins, values.dtype()), grouping, copies);
-      tape.set(0, where(wins, spread(tape.grad() / maximum(winners, 1), grouping, copies), 0));
-    }).save(x, y);
-  }
-  return y;
+  return apply(GroupMaxOp{op, *plan.grouping, plan.copies}, x);
 }
 
 /// Gives each entry the sum of its row.
@@ -99,32 +104,52 @@ Tensor row_totals(const CsrPattern& pattern, const Tensor& x) {
   return spread(sum_groups(x, rows, copies_of(pattern)), rows, copies_of(pattern));
 }
 
-Tensor through_softmax(bool is_log, const CsrPattern& pattern, const Tensor& dy, const Tensor& y) {
-  if (is_recorded(dy, y)) {
-    return softmax_input_gradient(is_log ? Softmax::log : Softmax::plain, dy, y,
-                                  [&](const Tensor& x) { return row_totals(pattern, x); });
+struct SoftmaxBackwardOp {
+  static constexpr const char* name = "softmax gradient";
+  bool is_log;
+  CsrPattern pattern;
+
+  Tensor forward(const Tensor& dy, const Tensor& y) const {
+    Tensor dx = allocate(y.shape(), y);
+    if (dx.numel() > 0)
+      sparse_kernels(y.device()).softmax_backward(is_log, dx, packed(dy), y, view_of(pattern));
+    return dx;
   }
-  Tensor dx = allocate(y.shape(), y);
-  if (dx.numel() > 0) {
-    sparse_kernels(y.device())
-        .softmax_backward(is_log, dx, packed(dy), packed(y), view_of(pattern));
+  Tensor composite(const Tensor& dy, const Tensor& y) const {
+    const auto sums = [&](const Tensor& x) { return row_totals(pattern, x); };
+    return softmax_input_gradient(is_log ? Softmax::log : Softmax::plain, dy, y, sums);
   }
-  return dx;
-}
+};
+
+struct SoftmaxOp {
+  const char* name;
+  bool is_log;
+  CsrPattern pattern;
+
+  Tensor forward(const Tensor& x) const {
+    Tensor y = allocate(x.shape(), x);
+    if (y.numel() > 0) sparse_kernels(y.device()).softmax(is_log, y, packed(x), view_of(pattern));
+    return y;
+  }
+  static void save(Node& node, const Tensor& y, const Tensor& /*x*/) { node.save(y); }
+  void vjp(Backward& tape) const {
+    tape.set(0, apply(SoftmaxBackwardOp{is_log, pattern}, tape.grad(), tape.saved(0)));
+  }
+};
 
 CsrMatrix normalized(const char* op, bool is_log, const CsrMatrix& s) {
-  const OpScope scope(op);
   check_real(op, s);
-  const Tensor& x = s.values();
-  const Tensor y = allocate(x.shape(), x);
-  if (y.numel() > 0) sparse_kernels(y.device()).softmax(is_log, y, packed(x), view_of(s.pattern()));
-  if (is_recorded(x)) {
-    record(op, {x}, y, [is_log, pattern = s.pattern()](Backward& tape) {
-      tape.set(0, through_softmax(is_log, pattern, tape.grad(), tape.saved(0)));
-    }).save(y);
-  }
-  scope.check(y, x);
-  return s.with_values(y);
+  return s.with_values(apply(SoftmaxOp{op, is_log, s.pattern()}, s.values()));
+}
+
+/// `results(plan)` in the shape that the options ask for.
+Tensor reduced(const char* op, const CsrMatrix& s, const ReduceOptions& options,
+               FunctionRef<Tensor(const Reduction&)> results) {
+  check_defined(op, "the input", s);
+  return compose(op, {s.values()}, [&] {
+    const Reduction plan = plan_reduction(op, s, options);
+    return reshape(results(plan), plan.shape);
+  });
 }
 
 }  // namespace
@@ -135,7 +160,6 @@ CsrMatrix log_softmax(const CsrMatrix& s) { return normalized("log_softmax", tru
 
 CsrMatrix softmax_gradient(const CsrMatrix& y, const CsrMatrix& g) {
   const char* op = "softmax_gradient";
-  const OpScope scope(op);
   check_real(op, y);
   check_defined(op, "the gradient", g);
   check_same_type(op, "the gradient", g.values(), "the softmax", y.values());
@@ -143,37 +167,34 @@ CsrMatrix softmax_gradient(const CsrMatrix& y, const CsrMatrix& g) {
     fail("{}: the gradient has shape {}, but the softmax has {}", op, g.shape(), y.shape());
   }
   // The rows of this y need not sum to 1, so the result is not balanced as a softmax's gradient is.
-  const Tensor dy = with_pattern(g, y.pattern()).values();
-  const Tensor dx = y.values() * (dy - row_totals(y.pattern(), dy * y.values()));
-  return y.with_values(scope.checked(dx, y.values(), g.values()));
+  return compose(op, {y.values(), g.values()}, [&] {
+    const Tensor dy = with_pattern(g, y.pattern()).values();
+    return y.with_values(y.values() * (dy - row_totals(y.pattern(), dy * y.values())));
+  });
 }
 
 Tensor sum(const CsrMatrix& s, const ReduceOptions& options) {
-  const OpScope scope("sum");
-  const Reduction plan = plan_reduction("sum", s, options);
-  return scope.checked(reshape(totals(s, plan), plan.shape), s.values());
+  return reduced("sum", s, options, [&](const Reduction& plan) { return totals(s, plan); });
 }
 
 Tensor mean(const CsrMatrix& s, const ReduceOptions& options) {
-  const OpScope scope("mean");
-  const Reduction plan = plan_reduction("mean", s, options);
-  const Tensor y = reshape(means(s.with_values(widened(s.values())), plan), plan.shape);
-  return scope.checked(is_half(s.dtype()) ? astype(y, s.dtype()) : y, s.values());
+  return reduced("mean", s, options, [&](const Reduction& plan) {
+    const Tensor y = means(s.with_values(widened(s.values())), plan);
+    return is_half(s.dtype()) ? astype(y, s.dtype()) : y;
+  });
 }
 
 Tensor max(const CsrMatrix& s, const ReduceOptions& options) {
-  const OpScope scope("max");
   check_real("max", s);
-  const Reduction plan = plan_reduction("max", s, options);
-  return scope.checked(reshape(greatest("max", s.values(), plan), plan.shape), s.values());
+  return reduced("max", s, options,
+                 [&](const Reduction& plan) { return greatest("max", s.values(), plan); });
 }
 
 Tensor min(const CsrMatrix& s, const ReduceOptions& options) {
-  const OpScope scope("min");
   check_real("min", s);
-  const Reduction plan = plan_reduction("min", s, options);
   // Negating would give an empty group -0.
-  return scope.checked(reshape(0 - greatest("min", -s.values(), plan), plan.shape), s.values());
+  return reduced("min", s, options,
+                 [&](const Reduction& plan) { return 0 - greatest("min", -s.values(), plan); });
 }
 
 }  // namespace spool

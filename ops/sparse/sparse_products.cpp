@@ -5,9 +5,8 @@
 // differentiated by way of the other two.
 #include <array>
 
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/common/detail/matrices.h>
 #include <spool/ops/elementwise/math.h>
@@ -27,7 +26,44 @@ constexpr std::size_t slot_b = 1;
 constexpr std::size_t slot_c = 2;
 
 /// The values of the operand in slot `unknown`, from those of the other two.
-Tensor contract(const Patterns& patterns, Values values, std::size_t unknown) {
+Tensor contract(const Patterns& patterns, const Values& values, std::size_t unknown);
+
+/// The same for a or c, whose input is unset. With c it is SpGEMM.
+struct ContractOp {
+  static constexpr const char* name = "matmul";
+  Patterns patterns;
+  std::size_t unknown;
+
+  Tensor forward(const Values& values) const {
+    Tensor y = allocate({patterns[unknown].nnz()}, values[slot_b]);
+    if (std::ranges::any_of(patterns, [](const CsrPattern& p) { return p.nnz() == 0; })) {
+      fill(y, 0);
+    } else {
+      const auto operand = [&](std::size_t slot) {
+        return CsrOperand{view_of(patterns[slot]), slot == unknown ? y : packed(values[slot])};
+      };
+      sparse_kernels(y.device())
+          .contract(unknown == slot_a ? Unknown::a : Unknown::c, operand(slot_a), operand(slot_b),
+                    operand(slot_c));
+    }
+    return y;
+  }
+  static void save(Node& node, const Tensor& /*y*/, const Values& values) {
+    for (const Tensor& known : values) node.save(known);
+  }
+  void vjp(Backward& tape) const {
+    for (const std::size_t slot : {slot_a, slot_b, slot_c}) {
+      if (!tape.needs(slot)) continue;
+      const std::size_t other = slot_a + slot_b + slot_c - slot - unknown;
+      Values known;
+      known[unknown] = tape.grad();
+      known[other] = conj(tape.saved(other));
+      tape.set(slot, contract(patterns, known, slot));
+    }
+  }
+};
+
+Tensor contract(const Patterns& patterns, const Values& values, std::size_t unknown) {
   if (unknown == slot_b) {
     // Transposing all three swaps the places of a and b.
     const auto flipped = [&](std::size_t slot) {
@@ -41,32 +77,7 @@ Tensor contract(const Patterns& patterns, Values values, std::size_t unknown) {
     return place(y, transposed(structure_of(b)).order, structure_of(b).nnz(), copies_of(b));
   }
 
-  values[unknown] = Tensor();
-  Tensor y = allocate({patterns[unknown].nnz()}, values[slot_b]);
-  if (std::ranges::any_of(patterns, [](const CsrPattern& p) { return p.nnz() == 0; })) {
-    fill(y, 0);
-  } else {
-    const auto operand = [&](std::size_t slot) {
-      return CsrOperand{view_of(patterns[slot]), slot == unknown ? y : packed(values[slot])};
-    };
-    sparse_kernels(y.device())
-        .contract(unknown == slot_a ? Unknown::a : Unknown::c, operand(slot_a), operand(slot_b),
-                  operand(slot_c));
-  }
-  if (is_recorded(values)) {
-    const auto& [a, b, c] = values;
-    record("matmul", {a, b, c}, y, [patterns, unknown](Backward& tape) {
-      for (const std::size_t slot : {slot_a, slot_b, slot_c}) {
-        if (!tape.needs(slot)) continue;
-        const std::size_t other = slot_a + slot_b + slot_c - slot - unknown;
-        Values known;
-        known[unknown] = tape.grad();
-        known[other] = conj(tape.saved(other));
-        tape.set(slot, contract(patterns, known, slot));
-      }
-    }).save(a, b, c);
-  }
-  return y;
+  return detail::apply(ContractOp{patterns, unknown}, values);
 }
 
 CsrPattern transformed(const CsrPattern& pattern, Transform transform) {
@@ -132,16 +143,16 @@ CsrMatrix product_at(const CsrPattern& pattern, const CsrMatrix& a, const CsrMat
 }  // namespace
 
 CsrPattern product_pattern(const CsrPattern& a, const CsrPattern& b, const MatmulOptions& options) {
-  const OpScope scope("product_pattern");
   const Shape shape = product_shape("product_pattern", a, b, options);
-  const std::vector<CsrPattern> both = factors(a, b, options, batch_of(shape));
-  return {product_structure(structure_of(both[0]), structure_of(both[1]), 0), shape};
+  return compose("product_pattern", {}, [&] {
+    const std::vector<CsrPattern> both = factors(a, b, options, batch_of(shape));
+    return CsrPattern(product_structure(structure_of(both[0]), structure_of(both[1]), 0), shape);
+  });
 }
 
 CsrMatrix sampled_matmul(const CsrPattern& pattern, const CsrMatrix& a, const CsrMatrix& b,
                          const MatmulOptions& options) {
   const char* op = "sampled_matmul";
-  const OpScope scope(op);
   check_operands(op, a, b);
   check_same_device(op, pattern, a.pattern());
   const Shape shape =
@@ -150,25 +161,24 @@ CsrMatrix sampled_matmul(const CsrPattern& pattern, const CsrMatrix& a, const Cs
   if (all.shape() != shape) {
     fail("{}: the pattern has shape {}, but the product has {}", op, pattern.shape(), shape);
   }
-  CsrMatrix result = product_at(all, a, b, options);
-  scope.check(result.values(), a.values(), b.values());
-  return result;
+  return compose(op, {a.values(), b.values()}, [&] { return product_at(all, a, b, options); });
 }
 
 CsrMatrix matmul(const CsrMatrix& a, const CsrMatrix& b, const SparseMatmulOptions& options) {
-  const OpScope scope("matmul");
   check_operands("matmul", a, b);
   const MatmulOptions transforms{.a = options.a, .b = options.b};
   const Shape shape = product_shape("matmul", a.pattern(), b.pattern(), transforms);
-  const std::vector<CsrPattern> patterns =
-      factors(a.pattern(), b.pattern(), transforms, batch_of(shape));
-  const Structures both = structures_of(patterns);
-  StructurePtr structure = derived(
-      both, 0, [&](int generation) { return product_structure(*both[0], *both[1], generation); });
-  CsrMatrix y = product_at({std::move(structure), shape}, a, b, transforms);
-  scope.check(y.values(), a.values(), b.values());
-  if (options.transpose_output) y = transpose(y);
-  return options.conjugate_output ? conj(y) : y;
+  return compose("matmul", {a.values(), b.values()}, [&] {
+    const std::vector<CsrPattern> patterns =
+        factors(a.pattern(), b.pattern(), transforms, batch_of(shape));
+    const Structures both = structures_of(patterns);
+    StructurePtr structure = derived(
+        both, 0, [&](int generation) { return product_structure(*both[0], *both[1], generation); });
+    CsrMatrix y = product_at({std::move(structure), shape}, a, b, transforms);
+
+    if (options.transpose_output) y = transpose(y);
+    return options.conjugate_output ? conj(y) : y;
+  });
 }
 
 }  // namespace spool

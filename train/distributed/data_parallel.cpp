@@ -54,7 +54,7 @@ class Step {
   }
 
   void run_pass(const Tensor& loss) {
-    Pass pass({&loss, 1}, {ones_like(loss)}, /*retain_graph=*/false);
+    BackwardPass pass({&loss, 1}, {ones_like(loss)}, /*retain_graph=*/false);
     for (std::size_t i = 0; i < shares_.size(); ++i) {
       if (!pass.reaches(shares_[i].parameter.tensor)) take(i, {});
     }

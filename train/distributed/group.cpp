@@ -137,6 +137,4 @@ std::string describe_for_ranks(const Tensor& x) {
   return fmt::format("{} {}{}", x.dtype(), x.shape(), x.device().is_cuda() ? " on a GPU" : "");
 }
 
-Tensor as_reals(const Tensor& x) { return is_complex(x.dtype()) ? parts_view(x) : x; }
-
 }  // namespace spool::detail

@@ -48,7 +48,5 @@ class Group : public std::enable_shared_from_this<Group> {
 
 /// What ranks must agree on about a tensor, such as "float32 [3] on a GPU".
 std::string describe_for_ranks(const Tensor& x);
-/// x, which is contiguous, as real numbers.
-Tensor as_reals(const Tensor& x);
 
 }  // namespace spool::detail

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <thread>
 
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
@@ -76,21 +77,22 @@ void World::barrier() {
 }
 
 Tensor World::all_reduce(const Tensor& x, Reduce how) {
-  const OpScope scope("all_reduce");
   check_defined("all_reduce", "the input", x);
   const std::string_view name = reduce_names[static_cast<int>(how)];
   if (!has_result(x.dtype(), how)) {
     fail("all_reduce: {} has no {}; convert with astype", x.dtype(), name);
   }
-  const Tensor total = copy_of(x, wire_dtype(x.dtype()), x.device());
-  group_.together(fmt::format("all_reduce ({}) of {}", name, describe_for_ranks(x)), [&] {
-    if (x.numel() == 0) return;
-    Transport& transport = group_.transport(x.device());
-    transport.start_all_reduce(as_reals(total), how == Reduce::mean ? Reduce::sum : how);
-    transport.finish();
+  return compose("all_reduce", {x}, [&] {
+    const Tensor total = copy_of(x, wire_dtype(x.dtype()), x.device());
+    group_.together(fmt::format("all_reduce ({}) of {}", name, describe_for_ranks(x)), [&] {
+      if (x.numel() == 0) return;
+      Transport& transport = group_.transport(x.device());
+      transport.start_all_reduce(as_reals(total), how == Reduce::mean ? Reduce::sum : how);
+      transport.finish();
+    });
+    if (how == Reduce::mean) total /= size();
+    return packed(total, x.dtype());
   });
-  if (how == Reduce::mean) total /= size();
-  return scope.checked(packed(total, x.dtype()), x);
 }
 
 Tensor World::all_gather(const Tensor& x) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include <spool/autograd/convert.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/index/index.h>
 #include <spool/ops/matmul/matmul.h>

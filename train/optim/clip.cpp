@@ -13,6 +13,7 @@
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
+#include <spool/ops/optim/detail/step.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/train/optim/parameters.h>
 

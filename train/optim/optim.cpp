@@ -4,16 +4,14 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <tuple>
 
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>
 #include <spool/ops/create/create.h>
-#include <spool/ops/optim/detail/kernels.h>
+#include <spool/ops/optim/detail/step.h>
 #include <spool/train/optim/parameters.h>
 #include <spool/train/state_transfer.h>
 
@@ -63,8 +61,8 @@ std::int64_t Optimizer::append_group(TensorList parameters, Schedule schedule,
     Slot& slot = slots_[found->second];
     slot.group = groups_.size() - 1;
     // An average that the new rule does not keep would be missing from the state, and go stale.
-    std::ranges::fill(std::span(slot.averages).subspan(groups_.back().rule.average_names.size()),
-                      Tensor());
+    std::ranges::fill(
+        std::span(slot.state.averages).subspan(groups_.back().rule.average_names.size()), Tensor());
     ++listed_count_;
   }
   return group_count() - 1;
@@ -103,98 +101,41 @@ void Optimizer::set_learning_rate(const Schedule& schedule, std::optional<std::i
 
 void Optimizer::prepare(Slot& slot) const {
   const Tensor& parameter = slot.parameter;
-  for (Tensor& average : std::span(slot.averages, groups_[slot.group].rule.average_names.size())) {
+  for (Tensor& average :
+       std::span(slot.state.averages, groups_[slot.group].rule.average_names.size())) {
     if (!average.defined()) average = new_average(parameter);
     follow(average, parameter);
   }
   if (detail::is_half(parameter.dtype())) {
-    if (!slot.master.defined()) slot.master = wide_copy(parameter, parameter);
-    follow(slot.master, parameter);
-  } else if (slot.master.defined()) {
-    slot.master = Tensor();
+    if (!slot.state.master.defined()) slot.state.master = wide_copy(parameter, parameter);
+    follow(slot.state.master, parameter);
+  } else if (slot.state.master.defined()) {
+    slot.state.master = Tensor();
   }
 }
 
 void Optimizer::step() {
-  struct Operands {
-    Slot* slot;
-    Tensor values;
-    Tensor gradient;
-    Tensor rows = {};  ///< This and the next are set if only some rows are stepped.
-    Tensor firsts = {};
-
-    /// Those of one kind go to one kernel call.
-    auto kind() const {
-      return std::tuple(slot->group, values.device().is_cpu(), values.device().index(),
-                        values.dtype());
-    }
-  };
-
   if (groups_.empty()) fail("step: this {} was moved from", name_);
-  const detail::OpScope scope("optimizer step");
   // Rates and tensors come first, so that a bad rate or a lack of memory leaves no half-done step.
   detail::SmallVector<double, 8> rates;
   for (std::int64_t group = 0; group < group_count(); ++group) {
     rates.emplace_back(learning_rate(group));
   }
-  detail::SmallVector<Operands, 32> pending;
+  detail::SmallVector<Tensor, 32> parameters;
+  detail::SmallVector<Tensor, 32> gradients;
+  detail::SmallVector<detail::Stepping, 32> steppings;
   for (Slot& slot : slots_) {
     const Tensor& parameter = slot.parameter;
     if (!parameter.has_grad()) continue;
     prepare(slot);
-    if (groups_[slot.group].rule.keeps_to_rows && parameter.has_sparse_grad()) {
-      const auto [merged, firsts] = detail::merge_rows(parameter.sparse_grad());
-      pending.emplace_back(&slot, detail::packed(parameter), merged.values, merged.rows, firsts);
-    } else {
-      pending.emplace_back(&slot, detail::packed(parameter), detail::packed(parameter.grad()));
-    }
+    const detail::StepRule& rule = groups_[slot.group].rule;
+    RowSparse by_rows;
+    if (rule.keeps_to_rows && parameter.has_sparse_grad()) by_rows = parameter.sparse_grad();
+    parameters.emplace_back(parameter);
+    gradients.emplace_back(by_rows.values.defined() ? by_rows.values : parameter.grad());
+    steppings.emplace_back(&rule, rates[slot.group], &slot.state, by_rows.rows);
   }
-
-  if (!std::ranges::is_sorted(pending, {}, &Operands::kind)) {
-    std::ranges::sort(pending, {}, &Operands::kind);
-  }
-  for (Operands* first = pending.begin(); first != pending.end();) {
-    const std::size_t group = first->slot->group;
-    const Device device = first->values.device();
-    const DType dtype = first->values.dtype();
-    const detail::StepRule& rule = groups_[group].rule;
-    Operands* const last =
-        std::ranges::upper_bound(first, pending.end(), first->kind(), {}, &Operands::kind);
-    detail::SmallVector<detail::ParameterUpdate, 32> whole;
-    detail::SmallVector<detail::RowUpdate, 4> by_rows;
-    for (; first != last; ++first) {
-      const auto& [slot, values, gradient, rows, firsts] = *first;
-      detail::ParameterUpdate update{
-          .values = values.raw_data(),
-          .master = slot->master.defined() ? slot->master.data<float>() : nullptr,
-          .gradient = gradient.raw_data(),
-          .averages = {},
-          .count = gradient.numel() * (is_complex(dtype) ? 2 : 1),
-          .step = ++slot->step_count};
-      for (std::size_t i = 0; i < rule.average_names.size(); ++i) {
-        update.averages[i] = slot->averages[i].raw_data();
-      }
-      if (update.count == 0) continue;
-      if (rows.defined()) {
-        by_rows.emplace_back(update, rows.data<std::int64_t>(), firsts.data<std::int64_t>(),
-                             update.count / rows.numel());
-      } else {
-        whole.emplace_back(update);
-      }
-    }
-    rule.apply({.device = device,
-                .dtype = real_dtype(dtype),
-                .parameters = {whole.begin(), whole.size()},
-                .by_rows = {by_rows.begin(), by_rows.size()}},
-               rates[group]);
-  }
-
-  for (const Operands& done : pending) {
-    if (!done.values.is(done.slot->parameter)) detail::copy(done.slot->parameter, done.values);
-    detail::mark_written(done.slot->parameter);
-  }
-  ++step_count_;
-  for (const Operands& done : pending) scope.check(done.slot->parameter, done.gradient);
+  detail::step_parameters(parameters, gradients, steppings, step_count_);
 }
 
 void Optimizer::zero_grad() const {
@@ -208,7 +149,7 @@ TensorMap Optimizer::counters() const {
         {groups_[group].fixed_rate.value_or(std::numeric_limits<double>::quiet_NaN())}, {});
   }
   for (const Slot& slot : slots_) {
-    counters[key(slot.position, "step")] = tensor<std::int64_t>({slot.step_count}, {});
+    counters[key(slot.position, "step")] = tensor<std::int64_t>({slot.state.step_count}, {});
   }
   return counters;
 }
@@ -221,9 +162,10 @@ TensorMap Optimizer::state_view() const {
     prepare(slot);
     const auto names = groups_[slot.group].rule.average_names;
     for (std::size_t i = 0; i < names.size(); ++i) {
-      state[key(slot.position, names[i])] = slot.averages[i];
+      state[key(slot.position, names[i])] = slot.state.averages[i];
     }
-    if (slot.master.defined()) state[key(slot.position, detail::master_name)] = slot.master;
+    if (slot.state.master.defined())
+      state[key(slot.position, detail::master_name)] = slot.state.master;
   }
   return state;
 }
@@ -244,18 +186,18 @@ SkippedState Optimizer::load_state(const TensorMap& state, const LoadStateOption
   TensorMap given = state;
   std::vector<Slot> slots = slots_;
   for (Slot& slot : slots) {
-    slot.step_count = detail::read_count(destinations, key(slot.position, "step"));
+    slot.state.step_count = detail::read_count(destinations, key(slot.position, "step"));
     prepare(slot);
     const auto names = groups[slot.group].rule.average_names;
     for (std::size_t i = 0; i < names.size(); ++i) {
-      destinations[key(slot.position, names[i])] = slot.averages[i];
+      destinations[key(slot.position, names[i])] = slot.state.averages[i];
     }
     const std::string master = key(slot.position, detail::master_name);
-    if (slot.master.defined() && given.contains(master)) {
-      destinations[master] = slot.master;
+    if (slot.state.master.defined() && given.contains(master)) {
+      destinations[master] = slot.state.master;
     } else {
       given.erase(master);
-      slot.master = Tensor();
+      slot.state.master = Tensor();
     }
   }
   SkippedState skipped = detail::write_state(destinations, given, options);

@@ -10,23 +10,9 @@
 
 #include <spool/core/options.h>
 #include <spool/core/tensor.h>
+#include <spool/ops/optim/step_rule.h>
 #include <spool/train/optim/schedule.h>
 #include <spool/train/state.h>
-
-namespace spool::detail {
-
-struct Updates;
-
-/// How the parameters of one group are stepped.
-struct StepRule {
-  std::span<const char* const> average_names;
-  /// Whether a row-sparse gradient leaves the other rows alone, or else counts as zero in them.
-  bool keeps_to_rows;
-  /// Steps parameters of one device and dtype.
-  std::function<void(const Updates&, double rate)> apply;
-};
-
-}  // namespace spool::detail
 
 namespace spool::optim {
 
@@ -91,9 +77,8 @@ class Optimizer {
     Tensor parameter;
     std::size_t position = 0;
     std::size_t group = 0;
-    Tensor averages[2] = {};  ///< These and the master weights are made on first use.
-    Tensor master = {};
-    std::int64_t step_count = 0;
+    /// Its tensors are made on first use.
+    detail::ParameterState state = {};
   };
 
   void check_group(const char* op, std::int64_t group) const;

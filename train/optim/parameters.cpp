@@ -4,11 +4,9 @@
 #include <unordered_set>
 
 #include <spool/autograd/grad_mode.h>
-#include <spool/autograd/gradient_sum.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
-#include <spool/ops/optim/detail/kernels.h>
 
 namespace spool::detail {
 
@@ -52,14 +50,6 @@ std::vector<Tensor> distinct_parameters(const char* op, TensorList parameters) {
     if (seen.insert(&body_of(parameter)).second) distinct.push_back(parameter);
   }
   return distinct;
-}
-
-MergedRows merge_rows(const RowSparse& gradient) {
-  const Tensor rows = packed(gradient.rows);
-  const Tensor firsts = allocate(rows.shape(), rows);
-  if (rows.numel() > 0) backend(rows.device()).optim.find_firsts(firsts, rows, gradient.shape[0]);
-  const RowSparse by_first{firsts, gradient.values, gradient.values.shape()};
-  return {{rows, densify(by_first), gradient.shape}, firsts};
 }
 
 }  // namespace spool::detail

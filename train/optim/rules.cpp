@@ -25,7 +25,7 @@ detail::StepRule sgd_rule(const SgdOptions& options, const SgdGroupOptions& grou
   if (nesterov && momentum == 0) fail("Sgd: nesterov needs a momentum above 0");
   return {.average_names = std::span(sgd_averages, momentum != 0 ? 1 : 0),
           .keeps_to_rows = momentum == 0 && decay == 0,
-          .apply = [=](const detail::Updates& updates, double rate) {
+          .kernel = [=](const detail::Updates& updates, double rate) {
             detail::backend(updates.device).optim.sgd(updates, {rate, momentum, decay, nesterov});
           }};
 }
@@ -60,7 +60,7 @@ detail::StepRule adam_rule(const AdamKind& kind, const Options& options,
   check_not_negative(kind.name, "weight_decay", decay);
   return {.average_names = adam_averages,
           .keeps_to_rows = kind.is_sparse,
-          .apply = [rule](const detail::Updates& updates, double rate) {
+          .kernel = [rule](const detail::Updates& updates, double rate) {
             detail::AdamRule at_rate = rule;
             at_rate.rate = rate;
             detail::backend(updates.device).optim.adam(updates, at_rate);

@@ -43,7 +43,9 @@ Tensor smallest_eigenvalue(const FactoredMatrices& a) {
     x = astype(a.solve(astype(diagonal * x, a.dtype)), wide_dtype(a.dtype));
     x = x / norm(scale * x, {.axes = -2, .keepdims = true});
   }
-  return sum(real(conj(x) * (a.times_off_diagonal(x) + diagonal * x)), {.axes = -2});
+  const Tensor off_diagonal =
+      a.times_lower(Transform::none, x) + a.times_lower(Transform::adjoint, x);
+  return sum(real(conj(x) * (off_diagonal + diagonal * x)), {.axes = -2});
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include <spool/core/function_ref.h>
 #include <spool/core/tensor.h>
+#include <spool/core/transform.h>
 
 namespace spool::detail {
 
@@ -19,8 +20,8 @@ struct FactoredMatrices {
   DType dtype;
   /// float64 [..., N]
   Tensor diagonal;
-  /// Multiplies by A less its diagonal, in the wide_dtype.
-  FunctionRef<Tensor(const Tensor&)> times_off_diagonal;
+  /// Multiplies by the strict lower triangle of A after the transform, in the wide_dtype.
+  FunctionRef<Tensor(Transform, const Tensor&)> times_lower;
   /// Multiplies by the inverse of the factors' product, in `dtype`.
   FunctionRef<Tensor(const Tensor&)> solve;
 };

@@ -36,7 +36,7 @@ bool is_transposed(const Tensor* x) {
 
 /// Whether every tensor has that shape and those strides.
 bool have_layout(const Operands& in, const Shape& shape, const Strides& strides) {
-  for (int i = 0; i < in.size(); ++i) {
+  for (std::size_t i = 0; i < in.size(); ++i) {
     const Tensor* x = in[i].tensor();
     if (x != nullptr && (x->shape() != shape || x->strides() != strides)) return false;
   }
@@ -225,13 +225,13 @@ class Kernels final : public ElementwiseKernels {
     const Row& row = table_.at(function, dtype);
     const void* direct[Operands::most] = {};
     bool is_simple = out.numel() * row.cost <= work_per_thread && dtype == compute_dtype(dtype);
-    for (int i = 0; i < in.size() && is_simple; ++i) {
+    for (std::size_t i = 0; i < in.size() && is_simple; ++i) {
       is_simple = is_direct(in[i].tensor(), dtype, out);
       if (is_simple) direct[i] = in[i].tensor()->raw_data();
     }
     if (is_simple) return row.kernel(out.raw_data(), direct[0], direct[1], direct[2], out.numel());
 
-    for (int i = 0; i < in.size(); ++i) {
+    for (std::size_t i = 0; i < in.size(); ++i) {
       const Tensor* x = in[i].tensor();
       if (!is_transposed(x)) continue;
       if (have_layout(in, out.shape(), x->strides())) {
@@ -250,16 +250,17 @@ class Kernels final : public ElementwiseKernels {
  private:
   /// Maps the operands `at(i)` in place of `in[i]`.
   void map_others(Function function, DType dtype, const Tensor& out, const Operands& in,
-                  FunctionRef<Operand(int)> at) const {
-    if (in.size() == 1) return map(function, dtype, out, {at(0)});
-    if (in.size() == 2) return map(function, dtype, out, {at(0), at(1)});
-    map(function, dtype, out, {at(0), at(1), at(2)});
+                  FunctionRef<Operand(std::size_t)> at) const {
+    SmallVector<Operand, Operands::most> others;
+    for (std::size_t i = 0; i < in.size(); ++i) others.emplace_back(at(i));
+    map(function, dtype, out, std::span<const Operand>(others));
   }
 
-  [[gnu::noinline]] void map_with_copy_of(int index, Function function, DType dtype,
+  [[gnu::noinline]] void map_with_copy_of(std::size_t index, Function function, DType dtype,
                                           const Tensor& out, const Operands& in) const {
     const Tensor copy = copy_of(*in[index].tensor());
-    map_others(function, dtype, out, in, [&](int i) { return i == index ? Operand(copy) : in[i]; });
+    map_others(function, dtype, out, in,
+               [&](std::size_t i) { return i == index ? Operand(copy) : in[i]; });
   }
 
   /// Computes slabs in the order in which `lead` lies, and transposes each while it is in the
@@ -277,7 +278,7 @@ class Kernels final : public ElementwiseKernels {
         const Tensor target = narrow_view(turned, 0, first, count);
         const Tensor results = allocate(target.shape(), out);
         Tensor parts[Operands::most];
-        map_others(function, dtype, results, in, [&](int i) {
+        map_others(function, dtype, results, in, [&](std::size_t i) {
           if (in[i].tensor() == nullptr) return in[i];
           parts[i] = narrow_view(permuted_view(*in[i].tensor(), axes), 0, first, count);
           return Operand(parts[i]);
@@ -290,14 +291,15 @@ class Kernels final : public ElementwiseKernels {
   [[gnu::noinline]] void map_range(RowKernel kernel, DType dtype, const Tensor& out,
                                    const Operands& in, std::int64_t begin, std::int64_t end) const {
     SmallVector<Reader, Operands::most> readers;
-    for (int i = 0; i < in.size(); ++i) readers.emplace_back(table_, in[i], dtype, out, begin, end);
+    for (std::size_t i = 0; i < in.size(); ++i)
+      readers.emplace_back(table_, in[i], dtype, out, begin, end);
     const RowKernel narrow = table_.narrow[static_cast<int>(out.dtype())];
     alignas(64) std::byte wide[block_bytes];  // The 16-bit readers keep each step within this.
     while (begin < end) {
       std::int64_t count = end - begin;
       for (const Reader& reader : readers) count = std::min(count, reader.available());
       const void* values[Operands::most] = {};
-      for (int i = 0; i < in.size(); ++i) values[i] = readers[i].read(count);
+      for (std::size_t i = 0; i < in.size(); ++i) values[i] = readers[i].read(count);
       void* to = static_cast<std::byte*>(out.raw_data()) + begin * size_of(out.dtype());
       kernel(narrow != nullptr ? wide : to, values[0], values[1], values[2], count);
       if (narrow != nullptr) narrow(to, wide, nullptr, nullptr, count);

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <initializer_list>
+#include <span>
 
 #include <spool/core/backend.h>
 #include <spool/core/dispatch.h>
-#include <spool/core/tensor.h>
-#include <spool/ops/elementwise/arithmetic.h>
+#include <spool/core/operand.h>
 #include <spool/ops/elementwise/detail/functions.h>
 
 namespace spool::detail {
@@ -13,6 +15,7 @@ namespace spool::detail {
 /// One of fn::AllFunctions, as a value.
 struct Function {
   std::uint8_t index;
+  std::uint8_t arity;
   bool is_predicate;
   std::uint16_t domain;  ///< One bit for each dtype.
 
@@ -25,25 +28,16 @@ constexpr std::uint16_t dtype_bits(Types<T...> /*types*/) {
 }
 
 template <class F>
-inline constexpr Function function_of{fn::AllFunctions::index_of<F>, F::is_predicate,
+inline constexpr Function function_of{fn::AllFunctions::index_of<F>, F::arity, F::is_predicate,
                                       dtype_bits(typename F::Domain{})};
 
 /// A parameter type that borrows the arguments of a Function.
-class Operands {
+class Operands : public std::span<const Operand> {
  public:
-  static constexpr int most = 3;
+  static constexpr std::size_t most = 3;
 
-  Operands(const Operand& a) : operands_{&a}, size_(1) {}
-  Operands(const Operand& a, const Operand& b) : operands_{&a, &b}, size_(2) {}
-  Operands(const Operand& a, const Operand& b, const Operand& c)
-      : operands_{&a, &b, &c}, size_(3) {}
-
-  int size() const { return size_; }
-  const Operand& operator[](int index) const { return *operands_[index]; }
-
- private:
-  const Operand* operands_[most];
-  int size_;
+  Operands(std::span<const Operand> list) : span(list) {}
+  Operands(std::initializer_list<Operand> list) : span(list.begin(), list.size()) {}
 };
 
 struct ElementwiseKernels {

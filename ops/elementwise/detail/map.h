@@ -1,174 +1,162 @@
-// What the elementwise ops share: promotion, checks, the call of the kernel, and recording.
+// The elementwise ops, and the ways from a public function's arguments to them.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
-#include <spool/autograd/convert.h>
-#include <spool/autograd/fingerprint.h>
-#include <spool/autograd/record.h>
-#include <spool/autograd/widen.h>
-#include <spool/ops/elementwise/detail/kernels.h>
+#include <spool/autograd/op.h>
+#include <spool/core/check.h>
+#include <spool/ops/elementwise/detail/promotion.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/reduce/reduce.h>
 
 namespace spool::detail {
 
-/// Boolean, integer, floating and complex, in that order.
-constexpr int kind_of(DType dtype) {
-  return int{dtype != DType::boolean} + int{is_differentiable(dtype)} + int{is_complex(dtype)};
-}
+/// function(inputs...), for operands as ElementwiseKernels::map takes them. It has no derivative;
+/// the ops that have one derive from it.
+struct MapOp {
+  const char* name;
+  Function function;
+  DType dtype = DType::float32;
 
-/// The dtype to which the operands promote. Throws unless one is a tensor, and all that are, are
-/// set and on one device.
-DType common_dtype(const char* op, const Operands& in);
-/// The same where the first is a tensor that takes no part in promotion.
-DType common_dtype_of_rest(const char* op, const Operands& in);
-/// The dtype in which `function` takes values of `dtype`: float32 if it takes no integers. Throws
-/// if there is none.
-DType widen_for(const char* op, Function function, DType dtype);
-/// Whether `operand` is an integer number outside the range of `dtype`, an integer type.
-bool overflows(const Operand& operand, DType dtype);
-/// Throws if one does. For ops whose result would not be right even modulo the range.
-void check_in_range(const char* op, const Operands& in, DType dtype);
-
-/// A new tensor that holds function(in...), for operands as ElementwiseKernels::map takes them.
-/// Throws if they do not broadcast. Not recorded.
-Tensor map(const char* op, Function function, DType dtype, const Operands& in);
-/// The same for a rule with recording off. The first operand is the gradient that the rule
-/// received, and has the result's shape and dtype. It is overwritten if nobody else can see it.
-Tensor map_gradient(Function function, const Operands& in);
-/// The same for the last use of the tape's gradient, as function(gradient, other).
-Tensor map_gradient(Function function, Backward& tape, const Operand& other);
-
-inline DType dtype_for(const char* op, Function function, const Operands& in) {
-  const DType dtype = common_dtype(op, in);
-  return function.takes(dtype) ? dtype : widen_for(op, function, dtype);
-}
-
-/// The dtype to which the operands are converted for a result of `dtype`. That is float32 for a
-/// 16-bit result with a tensor of another dtype, such as a count, which 16 bits may not hold.
-inline DType working_dtype(DType dtype, const Operands& in) {
-  for (int i = 0; is_half(dtype) && i < in.size(); ++i) {
-    const Tensor* x = in[i].tensor();
-    if (x != nullptr && x->dtype() != dtype && x->dtype() != DType::boolean) return DType::float32;
+  template <class... Inputs>
+  Tensor forward(const Inputs&... inputs) const {
+    return map({inputs...});
   }
-  return dtype;
-}
-
-/// y in `dtype`, on the tape.
-inline Tensor rounded(Tensor y, DType dtype) {
-  return y.dtype() == dtype ? std::move(y) : astype(y, dtype);
-}
-
-/// function(x), with x checked and converted. Not recorded.
-Tensor map_unary(const char* op, Function function, const Tensor& x);
-
-/// An operand that owns its tensor, if that had to be converted or comes from the tape. The
-/// conversion is recorded, so no rule meets a mixture of dtypes.
-class Argument : public Operand {
- public:
-  Argument(const Operand& operand, DType dtype) : Operand(operand) {
-    if (tensor() != nullptr && tensor()->dtype() != dtype) own(astype(*tensor(), dtype));
-  }
-  /// The tensor, or the number if that is unset.
-  Argument(Tensor tensor, const Scalar& number) : Operand(number) {
-    if (tensor.defined()) own(std::move(tensor));
-  }
-  Argument(const Argument&) = delete;
-  Argument& operator=(const Argument&) = delete;
-  ~Argument() = default;
-
-  /// The tensor for the tape, which is unset for a number.
-  const Tensor& input() const { return tensor() != nullptr ? *tensor() : owned_; }
-
- private:
-  void own(Tensor tensor) {
-    owned_ = std::move(tensor);
-    static_cast<Operand&>(*this) = owned_;
+  template <class... Inputs>
+  Tensor forward(Tensor&& first, const Inputs&... others) const {
+    return map({first, others...}, &first);
   }
 
-  Tensor owned_;
+  /// Throws if the operands do not broadcast. The result takes over `spare`, which is one of them,
+  /// if it fits and nobody else can see it.
+  Tensor map(const Operands& in, Tensor* spare = nullptr) const;
 };
 
-/// The operands of a binary op in their working dtype, and its result.
-struct BinaryCall {
-  BinaryCall(const char* name, Function function, const Operand& first, const Operand& second)
-      : BinaryCall(name, function, first, second, dtype_for(name, function, {first, second})) {}
+/// A function that is flat wherever it is continuous.
+struct FlatOp : MapOp {
+  static void vjp(Backward& tape);
+};
 
-  /// Whether the result must be recorded.
-  bool is_recorded() const { return detail::is_recorded(a.input(), b.input()); }
-  /// Whichever operand is a number, if one is.
-  const Scalar& number() const { return a.tensor() == nullptr ? a.scalar() : b.scalar(); }
+/// A linear function of one tensor that is its own adjoint.
+struct SelfAdjointOp : MapOp {
+  void vjp(Backward& tape) const { tape.set(0, apply(*this, tape.take_grad())); }
+};
 
-  template <class Rule>
-  Node& record(Rule rule) const {
-    if (Fingerprint* print = Fingerprint::current()) print->add_number(number());
-    return detail::record(op, {a.input(), b.input()}, y, std::move(rule));
+/// The parameters of the rules below: g is the gradient of y, which is the function of x.
+using In = const Tensor&;
+using Gradient = Tensor&&;
+
+/// Which tensor an op of one input keeps for its rule.
+enum class Keep : std::uint8_t { input, output };
+
+/// A function of one tensor whose rule is a formula. That sees no 16-bit floats: for those the
+/// input is kept, and an output is computed again in float32.
+struct UnaryOp : MapOp {
+  Keep keep;
+  Tensor (*rule)(Gradient g, In kept);
+
+  void save(Node& node, const Tensor& y, const Tensor& x) const {
+    node.save(keep == Keep::input || is_half(dtype) ? x : y);
   }
+  void vjp(Backward& tape) const;
+};
 
-  Tensor result() && { return rounded(std::move(y), dtype); }
+/// The same for two operands, which are both kept.
+struct BinaryOp : MapOp {
+  void (*rule)(Backward& tape, In g, const Operand& a, const Operand& b);
 
-  /// The result, recorded if need be with `rule(tape, g, a, b)`, for which both operands are saved.
-  /// The rule sees no 16-bit floats.
-  template <class Rule>
-  Tensor with_rule(Rule rule) && {
-    if (is_recorded()) {
-      record([rule, number = number()](Backward& tape) {
-        rule(tape, widened(tape.grad()), Argument(widened(tape.saved(0)), number),
-             Argument(widened(tape.saved(1)), number));
-      }).save(a.input(), b.input());
-    }
-    return std::move(*this).result();
+  static void save(Node& node, const Tensor& /*y*/, const Operand& a, const Operand& b) {
+    node.save(a, b);
   }
+  void vjp(Backward& tape) const;
+};
 
-  const char* op;
-  DType dtype;  ///< Of the result.
-  Argument a;
-  Argument b;
-  Tensor y;  ///< In the working dtype.
+/// A function whose gradient is one kernel, `backward(g, kept)`. Both kernels take the parameter
+/// last, if they have one.
+struct ActivationOp : MapOp {
+  Function backward;
+  /// g times the second derivative at x, for float32 or float64. Null where that is 0.
+  Tensor (*curvature)(const ActivationOp& op, In g, In x) = nullptr;
+  Keep keep = Keep::input;
+  double parameter = 0;
 
- private:
-  BinaryCall(const char* name, Function function, const Operand& first, const Operand& second,
-             DType promoted)
-      : BinaryCall(name, function, first, second, promoted,
-                   working_dtype(promoted, {first, second})) {}
-  BinaryCall(const char* name, Function function, const Operand& first, const Operand& second,
-             DType promoted, DType working)
-      : op(name),
-        dtype(promoted),
-        a(first, working),
-        b(second, working),
-        y(map(name, function, working, {a, b})) {}
+  Tensor forward(const Tensor& x) const;
+  void save(Node& node, const Tensor& y, const Tensor& x) const {
+    node.save(keep == Keep::input ? x : y);
+  }
+  void vjp(Backward& tape) const { tape.set(0, gradient(tape.take_grad(), tape.saved(0))); }
+
+  /// The backward kernel, as an op that can be differentiated in turn.
+  Tensor gradient(Tensor g, const Tensor& kept) const;
 };
 
 /// Gives an input that may have been broadcast its gradient, which may have been widened.
 void set_summed(Backward& tape, std::size_t input, Tensor gradient);
-/// The rule of a function that is flat wherever it is continuous.
+/// Gives an input a gradient of zeros, if it needs one.
 void set_zeros(Backward& tape, std::size_t input);
+/// g * factor, for a factor of g's dtype or a mask. It reuses g's memory where it can.
+Tensor scaled(Gradient g, const Operand& factor);
 
-/// Which tensor a unary op keeps for its rule.
-enum class Keep : std::uint8_t { input, output };
-/// The gradient of the input, from that of the output and the kept tensor.
-using UnaryRule = Tensor (*)(const Tensor& g, const Tensor& kept);
+/// y in `dtype`.
+inline Tensor rounded(Tensor y, DType dtype) {
+  return y.dtype() == dtype ? std::move(y) : astype(y, dtype);
+}
 
-/// function(x), recorded if need be. The rule sees no 16-bit floats: for those the input is kept,
-/// and an output is computed again in float32.
-Tensor unary(const char* op, Function function, const Tensor& x, Keep keep, UnaryRule rule);
+/// Whether a kernel that computes in `dtype` takes x as it is. A mask then stays one byte wide.
+inline bool is_readable(const Operand& x, DType dtype) {
+  return x.tensor() == nullptr || x.tensor()->dtype() == dtype ||
+         x.tensor()->dtype() == DType::boolean;
+}
 
-/// A function whose gradient is one kernel, `backward(g, x)`. The tape points to it, so it must be
-/// a constant with static storage.
-struct Activation {
-  const char* op;
-  Function forward;
-  Function backward;
-  /// The second derivative at x, from recorded ops. `slope` is the first.
-  Tensor (*curvature)(const Tensor& x, const Tensor& slope);
+/// `tensor` if it is set, and otherwise x.
+inline Operand replaced(const Operand& x, const Tensor& tensor) {
+  return tensor.defined() ? Operand(tensor) : x;
+}
 
-  /// The function of x, recorded if need be.
-  Tensor operator()(const Tensor& x) const;
-  /// Its derivative, likewise, for float32 or float64.
-  Tensor slope(const Tensor& x) const;
-};
+/// Applies a MapOp to the operands in its dtype. The conversions are ops of their own, so no rule
+/// meets a mixture of dtypes.
+template <class Op, std::same_as<Operand>... Inputs>
+Tensor apply_converted(const Op& op, const Inputs&... in) {
+  if ((is_readable(in, op.dtype) && ...)) return apply(op, in...);
+  const auto converted = [&](const Operand& x) {
+    return is_readable(x, op.dtype) ? Tensor() : astype(*x.tensor(), op.dtype);
+  };
+  return apply(op, replaced(in, converted(in))...);
+}
+
+/// The same for a result of `dtype`, in the working_dtype of that.
+template <class Op, std::same_as<Operand>... Inputs>
+Tensor apply_as(DType dtype, Op op, const Inputs&... in) {
+  op.dtype = working_dtype(dtype, {in...});
+  return rounded(apply_converted(op, in...), dtype);
+}
+
+/// The same for the dtype to which the operands promote, once they are checked.
+template <class Op, std::same_as<Operand>... Inputs>
+Tensor apply_promoted(const Op& op, const Inputs&... in) {
+  return apply_as(dtype_for(op.name, op.function, {in...}), op, in...);
+}
+
+/// The same for an op that refuses an integer number outside the range of that dtype.
+template <class Op, std::same_as<Operand>... Inputs>
+Tensor apply_in_range(const Op& op, const Inputs&... in) {
+  const DType dtype = dtype_for(op.name, op.function, {in...});
+  check_in_range(op.name, {in...}, dtype);
+  return apply_as(dtype, op, in...);
+}
+
+/// Applies a MapOp of one tensor, once that is checked and has a dtype that the function takes.
+template <class Op>
+Tensor apply_unary(Op op, const Tensor& x) {
+  check_defined(op.name, "the input", x);
+  op.dtype = x.dtype();
+  if (op.function.takes(op.dtype)) return apply(op, x);
+  op.dtype = widen_for(op.name, op.function, op.dtype);
+  const Tensor converted = astype(x, op.dtype);
+  return apply(op, converted);
+}
 
 }  // namespace spool::detail

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include <spool/autograd/widen.h>
+#include <spool/core/operand.h>
 #include <spool/core/raw.h>
 #include <spool/ops/loss/detail/kernels.h>
 #include <spool/ops/loss/loss.h>
@@ -13,33 +14,28 @@ namespace spool::detail {
 
 inline const LossKernels& kernels_for(const Tensor& x) { return backend(x.device()).loss; }
 
-/// A reduction of losses, of which `count` count toward a mean.
-struct LossReduction {
-  Reduction kind;
-  std::int64_t count;
+/// The reduction of losses of which `count` count toward a mean. For an op's `forward`.
+inline Tensor reduce_losses(const Tensor& losses, Reduction kind, const Operand& count) {
+  if (kind == Reduction::none) return losses;
+  Tensor total = allocate({}, losses);
+  const double divisor = kind == Reduction::mean ? count.scalar().real() : 1;
+  fold_into({.fold = Fold::sum, .divisor = divisor}, total, losses,
+            Shape::filled(losses.rank(), 1));
+  return total;
+}
 
-  /// Not recorded.
-  Tensor apply(const Tensor& losses) const {
-    if (kind == Reduction::none) return losses;
-    Tensor total = allocate({}, losses);
-    const double divisor = kind == Reduction::mean ? static_cast<double>(count) : 1;
-    fold_into({.fold = Fold::sum, .divisor = divisor}, total, losses,
-              Shape::filled(losses.rank(), 1));
-    return total;
-  }
-
-  /// The derivative of the result with respect to each loss that counts.
-  double slope() const {
-    return kind == Reduction::mean && count > 0 ? 1 / static_cast<double>(count) : 1;
-  }
-};
+/// The derivative of that with respect to each loss that counts.
+inline double reduction_slope(Reduction kind, const Operand& count) {
+  return kind == Reduction::mean && count.scalar().real() > 0 ? 1 / count.scalar().real() : 1;
+}
 
 /// Throws unless the predictions are floating, and the targets real and of their shape and device.
 void check_pointwise(const char* op, const Tensor& predictions, const Tensor& targets);
 
 /// The reduced losses of `x` against `targets`, which have one shape and are both float32 or both
-/// float64. Recorded, but not checked. Only PointwiseLoss::binary reads `certain`.
+/// float64. A mean divides by `count`. Only PointwiseLoss::binary reads `certain`.
 Tensor fused_pointwise(const char* op, PointwiseLoss kind, const Tensor& x, const Tensor& targets,
-                       const LossReduction& reduction, const CertainVariance& certain = {});
+                       Reduction reduction, std::int64_t count,
+                       const CertainVariance& certain = {});
 
 }  // namespace spool::detail

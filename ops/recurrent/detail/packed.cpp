@@ -5,7 +5,8 @@
 #include <vector>
 
 #include <spool/autograd/backward.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
+#include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/create/create.h>
@@ -13,6 +14,7 @@
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/matmul.h>
+#include <spool/ops/recurrent/detail/cells.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 
@@ -22,12 +24,11 @@ namespace {
 using std::int64_t;
 using Tensors = std::vector<Tensor>;
 
-/// The node's inputs, which it saves in this order, followed by the trace.
+/// The op's inputs, in order.
 struct Slot {
-  enum : std::uint8_t { x, weight_ih, weight_hh, bias_ih, bias_hh, hidden, cell, input_count };
-  enum : std::uint8_t { gates = input_count, hidden_states, memory };
+  enum : std::uint8_t { x, weight_ih, weight_hh, bias_ih, bias_hh, hidden, cell, count };
 };
-using Inputs = std::array<Tensor, Slot::input_count>;
+using Inputs = std::array<Tensor, Slot::count>;
 
 const RecurrentKernels& kernels_for(const Tensor& x) { return backend(x.device()).recurrent; }
 
@@ -45,82 +46,32 @@ Tensor final_rows(const Recurrence& layer, const Tensor& state) {
   return copy_of(narrow_view(state, 0, layer.rows(), state.size(0) - layer.rows()));
 }
 
-/// The output, the last hidden state and, for an LSTM, the last cell.
-Tensors fused_forward(const Recurrence& layer, const Inputs& in, RecurrentTrace& trace) {
-  const NoGrad unrecorded;
-  const bool has_cell = layer.cell == Cell::lstm;
-  const Tensor output = allocate({layer.rows(), layer.units}, in[Slot::x]);
-  trace = {linear(in[Slot::x], in[Slot::weight_ih], in[Slot::bias_ih]),
-           start_state(layer, in[Slot::hidden]),
-           has_cell ? start_state(layer, in[Slot::cell]) : allocate(output.shape(), output)};
-  if (output.numel() > 0) {
-    const Tensor& bias = in[Slot::bias_hh];
-    kernels_for(output).forward(
-        layer, packed(in[Slot::weight_hh]),
-        bias.defined() ? packed(bias) : zeros({trace.gates.size(1)}, like(output, {})), trace,
-        output);
-  }
-  Tensors results = {output, final_rows(layer, trace.hidden)};
-  if (has_cell) results.push_back(final_rows(layer, trace.memory));
-  return results;
-}
-
-/// Room for a matrix that is read down its columns. Rows whose distance is a large power of two
-/// would share a few cache sets, and halve the speed of a product on the CPU.
+/// Room for a matrix that is read down its columns.
 Tensor staggered_like(const Tensor& matrix) {
   const int64_t width = matrix.size(1);
-  const int64_t gap = matrix.device().is_cpu() && width % 64 == 0 ? 16 : 0;
-  return narrow_view(allocate({matrix.size(0), width + gap}, matrix), 1, 0, width);
+  const int64_t pitch = matrix.device().is_cpu() ? staggered_pitch(width, matrix.dtype()) : width;
+  return narrow_view(allocate({matrix.size(0), pitch}, matrix), 1, 0, width);
 }
 
-void fused_backward(const Recurrence& layer, Backward& tape) {
-  const bool has_cell = layer.cell == Cell::lstm;
-  const RecurrentTrace trace{tape.saved(Slot::gates), tape.saved(Slot::hidden_states),
-                             tape.saved(Slot::memory)};
-  const Tensor from_input = staggered_like(trace.gates);
-  const Tensor from_hidden = has_cell ? from_input : staggered_like(trace.gates);
-  const RecurrentGradients gradients{packed(tape.grad(0)), copy_of(tape.grad(1)),
-                                     has_cell ? copy_of(tape.grad(2)) : Tensor(), from_input,
-                                     from_hidden};
-  if (from_input.numel() > 0) {
-    kernels_for(from_input).backward(layer, packed(tape.saved(Slot::weight_hh)), trace, gradients);
-  }
-  tape.set(Slot::hidden, gradients.hidden);
-  tape.set(Slot::cell, gradients.cell);
-
-  // The rest does not depend on the order of the steps, and so is a few large products.
-  if (tape.needs(Slot::x)) tape.set(Slot::x, matmul(from_input, tape.saved(Slot::weight_ih)));
-  if (tape.needs(Slot::weight_ih)) {
-    tape.set(Slot::weight_ih, matmul(from_input, tape.saved(Slot::x), {.a = Transform::transpose}));
-  }
-  if (tape.needs(Slot::weight_hh)) {
-    const Tensor before = narrow_view(trace.hidden, 0, 0, layer.rows());
-    tape.set(Slot::weight_hh, matmul(from_hidden, before, {.a = Transform::transpose}));
-  }
-  const Tensor total = tape.needs(Slot::bias_ih) ? sum(from_input, {.axes = 0}) : Tensor();
-  tape.set(Slot::bias_ih, total);
-  if (tape.needs(Slot::bias_hh)) {
-    tape.set(Slot::bias_hh, has_cell && total.defined() ? total : sum(from_hidden, {.axes = 0}));
-  }
-}
-
-/// One step from recorded ops. `state` is the hidden state and, for an LSTM, the cell.
-Tensors recorded_step(const Recurrence& layer, const Tensor& from_input, const Tensor& from_hidden,
-                      const Tensors& state) {
+/// One step from simpler ops. `state` is the hidden state and, for an LSTM, the cell.
+Tensors unfused_step(const Recurrence& layer, const Tensor& from_input, const Tensor& from_hidden,
+                     const Tensors& state) {
   const Shape sizes = Shape::filled(gate_count(layer.cell), layer.units);
   if (layer.cell == Cell::lstm) {
     const Tensors gates = split(from_input + from_hidden, sizes, 1);
-    const Tensor cell = sigmoid(gates[1]) * state[1] + sigmoid(gates[0]) * tanh(gates[2]);
-    return {sigmoid(gates[3]) * tanh(cell), cell};
+    const Tensor cell =
+        cells::lstm_cell(sigmoid(gates[0]), sigmoid(gates[1]), tanh(gates[2]), state[1]);
+    return {cells::lstm_hidden(sigmoid(gates[3]), cell), cell};
   }
   const Tensors given = split(from_input, sizes, 1);
   const Tensors recalled = split(from_hidden, sizes, 1);
-  const Tensor candidate = tanh(given[2] + sigmoid(given[0] + recalled[0]) * recalled[2]);
-  return {candidate + sigmoid(given[1] + recalled[1]) * (state[0] - candidate)};
+  const Tensor candidate =
+      cells::gru_candidate(given[2], sigmoid(given[0] + recalled[0]), recalled[2]);
+  return {cells::gru_hidden(sigmoid(given[1] + recalled[1]), candidate, state[0])};
 }
 
-/// What fused_forward gives, from recorded ops.
-Tensors recorded_forward(const Recurrence& layer, const Inputs& in) {
+/// The results of RecurrentOp, from simpler ops.
+Tensors unfused_layer(const Recurrence& layer, const Inputs& in) {
   std::vector<int64_t> counts(layer.steps() + 1);
   for (int64_t t = 0; t < layer.steps(); ++t) counts[t] = layer.count(t);
   const Tensors from_input =
@@ -136,7 +87,7 @@ Tensors recorded_forward(const Recurrence& layer, const Inputs& in) {
       state[i] = slice(state[i], 0, 0, counts[t]);
     }
     const Tensor from_hidden = linear(state[0], in[Slot::weight_hh], in[Slot::bias_hh]);
-    state = recorded_step(layer, from_input[t], from_hidden, state);
+    state = unfused_step(layer, from_input[t], from_hidden, state);
     pieces[0].push_back(state[0]);
   }
   Tensors results;
@@ -144,46 +95,119 @@ Tensors recorded_forward(const Recurrence& layer, const Inputs& in) {
   return results;
 }
 
-/// Runs the layer again on the tape, for gradients that can be differentiated in turn.
-void recorded_backward(const Recurrence& layer, Backward& tape) {
-  Inputs in;
-  Tensors wanted;
-  for (std::size_t i = 0; i < in.size(); ++i) {
-    in[i] = tape.saved(i);
-    if (!tape.needs(i)) continue;
-    // A node of its own keeps out the paths by which one input depends on another.
-    in[i] = reshape(in[i], in[i].shape());
-    wanted.push_back(in[i]);
+/// The gradients of the Inputs that `needs` names. `grads` are those of RecurrentOp's three
+/// results, and `trace` is its by-products.
+struct RecurrentBackwardOp {
+  const char* name;
+  Recurrence layer;
+  std::array<bool, Slot::count> needs = {};
+
+  Inputs forward(TensorList grads, const Inputs& in, TensorList trace) const {
+    const bool has_cell = layer.cell == Cell::lstm;
+    const Tensor from_input = staggered_like(trace[0]);
+    const Tensor from_hidden = has_cell ? from_input : staggered_like(trace[0]);
+    Inputs found;
+    found[Slot::hidden] = copy_of(grads[1]);
+    if (has_cell) found[Slot::cell] = copy_of(grads[2]);
+    if (from_input.numel() > 0) {
+      kernels_for(from_input)
+          .backward(
+              layer, packed(in[Slot::weight_hh]), {trace[0], trace[1], trace[2]},
+              {packed(grads[0]), found[Slot::hidden], found[Slot::cell], from_input, from_hidden});
+    }
+
+    // The rest does not depend on the order of the steps, and so is a few large products.
+    const MatmulOptions over_rows{.a = Transform::transpose};
+    if (needs[Slot::x]) found[Slot::x] = matmul(from_input, in[Slot::weight_ih]);
+    if (needs[Slot::weight_ih]) found[Slot::weight_ih] = matmul(from_input, in[Slot::x], over_rows);
+    if (needs[Slot::weight_hh]) {
+      found[Slot::weight_hh] =
+          matmul(from_hidden, narrow_view(trace[1], 0, 0, layer.rows()), over_rows);
+    }
+    if (needs[Slot::bias_ih]) found[Slot::bias_ih] = sum(from_input, {.axes = 0});
+    if (needs[Slot::bias_hh]) {
+      const bool is_same = has_cell && needs[Slot::bias_ih];
+      found[Slot::bias_hh] = is_same ? found[Slot::bias_ih] : sum(from_hidden, {.axes = 0});
+    }
+    return found;
   }
-  const Tensors results = recorded_forward(layer, in);
-  Tensors outputs;
-  Tensors seeds;
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    if (!tape.has_grad(i) || !results[i].requires_grad()) continue;
-    outputs.push_back(results[i]);
-    seeds.push_back(tape.grad(i));
+
+  /// Runs the layer again on the tape, and differentiates that.
+  Inputs composite(TensorList grads, Inputs in, TensorList /*trace*/) const {
+    Tensors wanted;
+    for (std::size_t i = 0; i < in.size(); ++i) {
+      // A node of its own keeps out the paths by which one input depends on another.
+      if (needs[i]) wanted.push_back(in[i] = reshape(in[i], in[i].shape()));
+    }
+    const Tensors results = unfused_layer(layer, in);
+    Tensors outputs;
+    Tensors seeds;
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (!results[i].requires_grad()) continue;
+      outputs.push_back(results[i]);
+      seeds.push_back(grads[i]);
+    }
+    const Tensors found =
+        grad(outputs, seeds, wanted, {.create_graph = true, .allow_unused = true});
+    for (std::size_t i = 0, next = 0; i < in.size(); ++i)
+      in[i] = needs[i] ? found[next++] : Tensor();
+    return in;
   }
-  const Tensors found = grad(outputs, seeds, wanted, {.create_graph = true, .allow_unused = true});
-  for (std::size_t i = 0, next = 0; i < in.size(); ++i) {
-    if (tape.needs(i)) tape.set(i, found[next++]);
+};
+
+/// Gives the output, the last hidden state and an LSTM's last cell, and then the RecurrentTrace.
+struct RecurrentOp {
+  static constexpr std::size_t by_products = 3;
+  using Results = std::array<Tensor, 6>;
+  const char* name;
+  Recurrence layer;
+
+  Results forward(const Inputs& in) const {
+    const bool has_cell = layer.cell == Cell::lstm;
+    const Tensor output = allocate({layer.rows(), layer.units}, in[Slot::x]);
+    const RecurrentTrace trace{
+        linear(in[Slot::x], in[Slot::weight_ih], in[Slot::bias_ih]),
+        start_state(layer, in[Slot::hidden]),
+        has_cell ? start_state(layer, in[Slot::cell]) : allocate(output.shape(), output)};
+    if (output.numel() > 0) {
+      const Tensor& bias = in[Slot::bias_hh];
+      kernels_for(output).forward(
+          layer, packed(in[Slot::weight_hh]),
+          bias.defined() ? packed(bias) : zeros({trace.gates.size(1)}, like(output, {})), trace,
+          output);
+    }
+    const Tensor cell = has_cell ? final_rows(layer, trace.memory) : Tensor();
+    return {output, final_rows(layer, trace.hidden), cell, trace.gates, trace.hidden, trace.memory};
   }
-}
+
+  static void save(Node& node, const Results& results, const Inputs& in) {
+    for (const Tensor& input : in) node.save(input);
+    node.save(results[3], results[4], results[5]);
+  }
+
+  void vjp(Backward& tape) const {
+    RecurrentBackwardOp backward{name, layer};
+    Inputs in;
+    for (std::size_t i = 0; i < in.size(); ++i) {
+      in[i] = tape.saved(i);
+      backward.needs[i] = tape.needs(i);
+    }
+    const std::array grads{tape.grad(0), tape.grad(1),
+                           tape.output_count() > 2 ? tape.grad(2) : Tensor()};
+    const std::array trace{tape.saved(Slot::count), tape.saved(Slot::count + 1),
+                           tape.saved(Slot::count + 2)};
+    Inputs found = apply(backward, grads, in, trace);
+    for (std::size_t i = 0; i < found.size(); ++i) tape.set(i, std::move(found[i]));
+  }
+};
 
 }  // namespace
 
 LstmResult run_packed(const char* op, const Recurrence& layer, const PackedInputs& inputs) {
   const auto& [weight_ih, weight_hh, bias_ih, bias_hh] = inputs.weights;
   const Inputs in = {inputs.x, weight_ih, weight_hh, bias_ih, bias_hh, inputs.hidden, inputs.cell};
-  RecurrentTrace trace;
-  const Tensors results = fused_forward(layer, in, trace);
-  if (is_recorded(TensorList(in))) {
-    Node& node = record_many(op, in, results, [layer](Backward& tape) {
-      (grad_enabled() ? recorded_backward : fused_backward)(layer, tape);
-    });
-    for (const Tensor& input : in) node.save(input);
-    node.save(trace.gates, trace.hidden, trace.memory);
-  }
-  return {results[0], results[1], layer.cell == Cell::lstm ? results[2] : Tensor()};
+  const auto results = detail::apply(RecurrentOp{op, layer}, in);
+  return {results[0], results[1], results[2]};
 }
 
 }  // namespace spool::detail

@@ -122,6 +122,18 @@ ReducedAxes::ReducedAxes(const char* op, const Tensor& x, const Shape& axes, boo
   }
 }
 
+ReducedAxes::ReducedAxes(const Shape& input, const Shape& shape)
+    : kept(Shape::filled(input.rank() - shape.rank(), 1)), result(shape) {
+  for (const std::int64_t size : shape) kept.push_back(size);
+  for (std::int64_t i = 0; i < input.rank(); ++i) count *= kept[i] == 1 ? input[i] : 1;
+}
+
+Tensor FoldOp::forward(const Tensor& x, const Tensor& centers) const {
+  Tensor y = allocate(axes.result, dtype, x.device());
+  fold_into({fold, divisor, centers}, y, x, axes.kept);
+  return y;
+}
+
 Shape with_reduced_last(const Shape& kept) {
   Shape axes;
   for (const bool reduced : {false, true}) {

@@ -8,7 +8,7 @@
 #include <memory>
 #include <utility>
 
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/raw.h>
 
 namespace spool::detail {
@@ -36,47 +36,41 @@ struct PickSlice {
 };
 
 template <class Pick>
-Tensor take_view(const char* op, const Tensor& whole, const Pick& pick);
+struct ViewOp {
+  static constexpr Role role = Role::views;
+  const char* name;
+  Pick pick;
 
-template <class Pick>
-class PickedSubset final : public Subset {
- public:
-  PickedSubset(const char* op, Pick pick) : op_(op), pick_(std::move(pick)) {}
-  Tensor read(const Tensor& whole) const override { return take_view(op_, whole, pick_); }
-  Tensor view_of(const Tensor& whole) const override { return pick_(whole); }
+  Tensor forward(const Tensor& whole) const { return pick(whole); }
+  /// Another op's rule may call this for each `output` that is such a view of its first input.
+  void vjp(Backward& tape, std::size_t output = 0) const {
+    tape.pass_back(std::make_unique<Picked>(*this), output);
+  }
 
- private:
-  const char* op_;
-  Pick pick_;
+  struct Picked final : Subset {
+    explicit Picked(ViewOp view) : op(std::move(view)) {}
+    Tensor read(const Tensor& whole) const override { return apply(op, whole); }
+    Tensor view_of(const Tensor& whole) const override { return op.pick(whole); }
+    ViewOp op;
+  };
 };
 
-/// The rule for an output that is the picked view of the first input.
+/// A new tensor of `shape` that holds its input in the picked elements, and `background` elsewhere.
 template <class Pick>
-void pass_back_view(Backward& tape, const char* op, const Pick& pick, std::size_t output = 0) {
-  tape.pass_back(std::make_unique<PickedSubset<Pick>>(op, pick), output);
-}
+struct EmbedOp {
+  static constexpr Role role = Role::moves;
+  const char* name;
+  Shape shape;
+  Pick pick;
+  Scalar background = 0;
 
-template <class Pick>
-Tensor take_view(const char* op, const Tensor& whole, const Pick& pick) {
-  Tensor part = pick(whole);
-  if (is_recorded(whole)) {
-    record(op, {whole}, part, [op, pick](Backward& tape) { pass_back_view(tape, op, pick); });
+  Tensor forward(const Tensor& part) const {
+    Tensor whole = allocate(shape, part);
+    if (whole.numel() > part.numel()) fill(whole, background);
+    copy(pick(whole), part);
+    return whole;
   }
-  return part;
-}
-
-/// A new tensor of `shape` that holds `part` in the picked elements, and `background` elsewhere.
-template <class Pick>
-Tensor embed(const char* op, const Tensor& part, const Shape& shape, const Pick& pick,
-             const Scalar& background = 0) {
-  Tensor whole = allocate(shape, part);
-  if (whole.numel() > part.numel()) fill(whole, background);
-  copy(pick(whole), part);
-  if (is_recorded(part)) {
-    record(op, {part}, whole,
-           [op, pick](Backward& tape) { tape.set(0, take_view(op, tape.grad(), pick)); });
-  }
-  return whole;
-}
+  void vjp(Backward& tape) const { tape.set(0, apply(ViewOp<Pick>{name, pick}, tape.grad())); }
+};
 
 }  // namespace spool::detail

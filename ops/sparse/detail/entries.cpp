@@ -1,6 +1,6 @@
 #include <spool/ops/sparse/detail/entries.h>
 
-#include <spool/autograd/record.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
 #include <spool/ops/concat/concat.h>
@@ -12,18 +12,83 @@
 namespace spool::detail {
 namespace {
 
-std::int64_t block_size(const Tensor& values, std::int64_t copies) {
+std::int64_t block_size(const Shape& values, std::int64_t copies) {
   return copies == 0 ? 0 : values.numel() / copies;
 }
 
 Tensor take(const Tensor& values, const Tensor& positions, std::int64_t copies) {
   Tensor y = allocate({copies * positions.numel()}, values);
   if (y.numel() > 0) {
-    const Lookup lookup{copies, block_size(values, copies), positions.numel(), 1, false};
+    const Lookup lookup{copies, block_size(values.shape(), copies), positions.numel(), 1, false};
     backend(y.device()).index.take(y, packed(values), positions, lookup);
   }
   return y;
 }
+
+// The index tensors in these ops belong to patterns, and never change.
+
+struct PickOp {
+  static constexpr const char* name = "pick";
+  static constexpr Role role = Role::moves;
+  Tensor positions;
+  std::int64_t copies;
+
+  Tensor forward(const Tensor& values) const { return take(values, positions, copies); }
+  void vjp(Backward& tape) const {
+    const std::int64_t size = block_size(tape.input(0).shape, copies);
+    tape.set(0, place(tape.grad(), positions, size, copies));
+  }
+};
+
+struct PlaceOp {
+  static constexpr const char* name = "place";
+  static constexpr Role role = Role::moves;
+  Tensor positions;
+  std::int64_t size;
+  std::int64_t copies;
+
+  Tensor forward(const Tensor& values) const {
+    Tensor y = allocate({copies * size}, values);
+    if (positions.numel() < size) fill(y, 0);
+    if (values.numel() > 0) {
+      sparse_kernels(y.device())
+          .put(view(y, {copies, size}), view(packed(values), {copies, positions.numel()}),
+               positions);
+    }
+    return y;
+  }
+  void vjp(Backward& tape) const { tape.set(0, pick(tape.grad(), positions, copies)); }
+};
+
+struct SumGroupsOp {
+  static constexpr const char* name = "sum_groups";
+  Grouping grouping;
+  std::int64_t copies;
+
+  Tensor forward(const Tensor& values) const {
+    const DType dtype =
+        is_differentiable(values.dtype()) ? compute_dtype(values.dtype()) : DType::int64;
+    const Tensor sums = allocate({copies * grouping.groups()}, dtype, values.device());
+    if (sums.numel() > 0) {
+      sparse_kernels(sums.device())
+          .fold(SegmentFold::sum, sums, packed(values, dtype), grouping.segments(copies));
+    }
+    return packed(sums, values.dtype());
+  }
+  void vjp(Backward& tape) const { tape.set(0, spread(tape.grad(), grouping, copies)); }
+};
+
+struct SpreadOp {
+  static constexpr const char* name = "spread";
+  static constexpr Role role = Role::moves;
+  Grouping grouping;
+  std::int64_t copies;
+
+  Tensor forward(const Tensor& of_groups) const {
+    return take(of_groups, grouping.group_of, copies);
+  }
+  void vjp(Backward& tape) const { tape.set(0, sum_groups(tape.grad(), grouping, copies)); }
+};
 
 Tensor for_all_members(const Tensor& x, const CsrPattern& pattern) {
   const Shape shape{pattern.members(), x.size(-1)};
@@ -33,30 +98,12 @@ Tensor for_all_members(const Tensor& x, const CsrPattern& pattern) {
 }  // namespace
 
 Tensor pick(const Tensor& values, const Tensor& positions, std::int64_t copies) {
-  Tensor y = take(values, positions, copies);
-  if (is_recorded(values)) {
-    record("pick", {values}, y,
-           [positions, copies, size = block_size(values, copies)](Backward& tape) {
-             tape.set(0, place(tape.grad(), positions, size, copies));
-           });
-  }
-  return y;
+  return apply(PickOp{positions, copies}, values);
 }
 
 Tensor place(const Tensor& values, const Tensor& positions, std::int64_t size,
              std::int64_t copies) {
-  Tensor y = allocate({copies * size}, values);
-  if (positions.numel() < size) fill(y, 0);
-  if (values.numel() > 0) {
-    sparse_kernels(y.device())
-        .put(view(y, {copies, size}), view(packed(values), {copies, positions.numel()}), positions);
-  }
-  if (is_recorded(values)) {
-    record("place", {values}, y, [positions, copies](Backward& tape) {
-      tape.set(0, pick(tape.grad(), positions, copies));
-    });
-  }
-  return y;
+  return apply(PlaceOp{positions, size, copies}, values);
 }
 
 Segments Grouping::segments(std::int64_t copies) const {
@@ -82,30 +129,11 @@ Grouping by_member(const Structure& structure) {
 }
 
 Tensor sum_groups(const Tensor& values, const Grouping& grouping, std::int64_t copies) {
-  const DType dtype =
-      is_differentiable(values.dtype()) ? compute_dtype(values.dtype()) : DType::int64;
-  const Tensor sums = allocate({copies * grouping.groups()}, dtype, values.device());
-  if (sums.numel() > 0) {
-    sparse_kernels(sums.device())
-        .fold(SegmentFold::sum, sums, packed(values, dtype), grouping.segments(copies));
-  }
-  Tensor y = packed(sums, values.dtype());
-  if (is_recorded(values)) {
-    record("sum_groups", {values}, y, [grouping, copies](Backward& tape) {
-      tape.set(0, spread(tape.grad(), grouping, copies));
-    });
-  }
-  return y;
+  return apply(SumGroupsOp{grouping, copies}, values);
 }
 
 Tensor spread(const Tensor& of_groups, const Grouping& grouping, std::int64_t copies) {
-  Tensor y = take(of_groups, grouping.group_of, copies);
-  if (is_recorded(of_groups)) {
-    record("spread", {of_groups}, y, [grouping, copies](Backward& tape) {
-      tape.set(0, sum_groups(tape.grad(), grouping, copies));
-    });
-  }
-  return y;
+  return apply(SpreadOp{grouping, copies}, of_groups);
 }
 
 Tensor spread_along_rows(const Tensor& x, const CsrPattern& pattern) {

@@ -9,8 +9,6 @@
 namespace spool::detail {
 namespace {
 
-Tensor as_reals(const Tensor& x) { return is_complex(x.dtype()) ? parts_view(x) : x; }
-
 std::vector<Coordinates> coordinates_of(const std::vector<Tensor>& tensors) {
   std::vector<Coordinates> lists;
   lists.reserve(tensors.size());

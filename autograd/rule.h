@@ -1,19 +1,7 @@
-// How an op puts itself on the tape. It computes its result, and then:
-//
-//   if (is_recorded(x)) {
-//     record("exp", {x}, y, [](Backward& tape) {
-//       tape.set(0, tape.grad() * conj(tape.saved(0)));
-//     }).save(y);
-//   }
-//
-// A rule that is made of recorded ops can be differentiated again with no further work.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <forward_list>
-#include <functional>
-#include <initializer_list>
 #include <memory>
 #include <utility>
 
@@ -47,6 +35,14 @@ class Backward {
   bool is_mostly_zero() const;
 
   const Tensor& saved(std::size_t index);
+  /// The same where an Operand was saved.
+  Operand saved_operand(std::size_t index) {
+    const Tensor& tensor = saved(index);
+    const Scalar* number = node_.saved_number(index);
+    return number != nullptr ? Operand(*number) : Operand(tensor);
+  }
+  std::size_t input_count() const { return node_.inputs.size(); }
+  std::size_t output_count() const { return node_.outputs.size(); }
   bool needs(std::size_t input) const { return targets_[input] != nullptr; }
   /// The shape, dtype and device of an input whose gradient is needed.
   const TensorType& input(std::size_t index) const {
@@ -84,48 +80,5 @@ class Backward {
   RowSparse sparse_;
   bool forbids_derivative_ = false;
 };
-
-/// Whether an op on these inputs, any of which may be unset, must be recorded.
-template <std::same_as<Tensor>... Tensors>
-bool is_recorded(const Tensors&... inputs) {
-  return (inputs.requires_grad() || ...) && grad_enabled();
-}
-inline bool is_recorded(TensorList inputs) {
-  return std::any_of(inputs.begin(), inputs.end(), std::mem_fn(&Tensor::requires_grad)) &&
-         grad_enabled();
-}
-
-template <class Rule>
-class RuleNode final : public Node {
- public:
-  RuleNode(const char* op, Rule rule) : Node(op), rule_(std::move(rule)) {}
-  void apply(Backward& tape) override { rule_(tape); }
-
- private:
-  [[no_unique_address]] Rule rule_;
-};
-
-using TensorRefs = std::initializer_list<std::reference_wrapper<const Tensor>>;
-
-/// Links a new node to its inputs and hands it to its outputs.
-Node& connect(Node* node, TensorRefs inputs, const Tensor& output);
-Node& connect(Node* node, TensorList inputs, TensorList outputs);
-
-/// Records an op named by the literal `op`. An input may be unset. The output must be a new handle
-/// of a differentiable dtype. `rule` takes a Backward&.
-template <class Rule>
-Node& record(const char* op, TensorRefs inputs, const Tensor& output, Rule rule) {
-  return connect(new RuleNode<Rule>(op, std::move(rule)), inputs, output);
-}
-
-/// The same for any number of inputs, and one or more outputs.
-template <class Rule>
-Node& record_many(const char* op, TensorList inputs, TensorList outputs, Rule rule) {
-  return connect(new RuleNode<Rule>(op, std::move(rule)), inputs, outputs);
-}
-
-/// Throws, naming `op`, if recording is on and `destination` or its base needs a gradient, or if
-/// two of its elements share an address. Follow the write with mark_written.
-void check_writable(const char* op, const Tensor& destination);
 
 }  // namespace spool::detail

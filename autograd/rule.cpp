@@ -1,10 +1,8 @@
 #include <algorithm>
-#include <span>
 #include <string>
-#include <vector>
 
-#include <spool/autograd/fingerprint.h>
-#include <spool/autograd/record.h>
+#include <spool/autograd/basic_ops.h>
+#include <spool/autograd/rule.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
@@ -17,7 +15,7 @@ class Barrier final : public Node {
  public:
   explicit Barrier(const char* op) : Node("a gradient"), op_(op) {}
 
-  void apply(Backward& /*tape*/) override {
+  void vjp(Backward& /*tape*/) override {
     fail<Error>(
         "backward: {} can be differentiated only once, since its backward computes, reads or "
         "detaches values off the tape",
@@ -27,15 +25,6 @@ class Barrier final : public Node {
  private:
   std::string op_;
 };
-
-void link_input(Node& node, const Tensor& input) {
-  if (input.defined()) {
-    node.add_input(input);
-    if (Fingerprint* print = Fingerprint::current()) print->add_input(input);
-  } else {
-    node.inputs.emplace_back();
-  }
-}
 
 [[noreturn, gnu::cold, gnu::noinline]] void fail_as_mistyped(const Node& node, std::size_t input,
                                                              const TensorType& type,
@@ -75,31 +64,6 @@ std::string describe_gradient(const Node& node, std::size_t input) {
       [&] { return "the sum of earlier gradients and " + describe_gradient(node, input); }, {});
 }
 
-/// Whether two elements have one offset.
-bool overlaps_itself(const Shape& shape, const Strides& strides) {
-  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
-  for (std::int64_t axis = 0; axis < shape.rank(); ++axis) {
-    if (shape[axis] == 0) return false;
-    if (shape[axis] > 1) axes.emplace_back(strides[axis], shape[axis]);
-  }
-  std::ranges::sort(axes);
-  // An axis that steps over all the finer ones cannot land on them.
-  auto nested = axes.begin();
-  std::int64_t reach = 0;
-  for (auto axis = axes.begin(); axis != axes.end(); ++axis) {
-    if (axis->first <= reach) nested = axis + 1;
-    reach += axis->first * (axis->second - 1);
-  }
-  std::vector<std::int64_t> offsets{0};
-  for (const auto& [stride, size] : std::span(axes.begin(), nested)) {
-    const std::size_t finer = offsets.size();
-    for (std::size_t i = 0; i < finer * (size - 1); ++i) offsets.push_back(offsets[i] + stride);
-    std::ranges::sort(offsets);
-    if (std::ranges::adjacent_find(offsets) != offsets.end()) return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 Backward::Backward(Node& node, GradientSum* received, GradientSum* const* targets)
@@ -109,12 +73,12 @@ Backward::Backward(Node& node, GradientSum* received, GradientSum* const* target
 }
 
 void Backward::run() {
-  const OpScope scope(node_.name, Phase::backward);
+  const OpScope scope(node_.name, Role::computes, Phase::backward);
   forbids_derivative_ = node_.is_once_differentiable && grad_enabled();
-  if (!forbids_derivative_) return node_.apply(*this);
+  if (!forbids_derivative_) return node_.vjp(*this);
   take_all_grads();
   const NoGrad unrecorded;
-  node_.apply(*this);
+  node_.vjp(*this);
 }
 
 void Backward::take_all_grads() {
@@ -141,9 +105,7 @@ const Tensor& Backward::grad(std::size_t output) {
   } else if (output == 0 && sparse_grad() != nullptr) {
     gradient = densify(sparse_);
   } else {
-    const TensorType& type = node_.outputs[output];
-    gradient = allocate(type.shape, type.dtype, type.device);
-    fill(gradient, 0);
+    gradient = constant("zeros", node_.outputs[output], 0);
   }
   return gradient;
 }
@@ -208,48 +170,10 @@ Tensor Backward::without_derivative(const Tensor& gradient) {
   Tensor result = alias(gradient);
   take_all_grads();
   auto* barrier = new Barrier(node_.name);
-  barrier->add_output(result);
+  barrier->add_outputs({&result, 1});
   for (const Edge& edge : node_.inputs) barrier->inputs.emplace_back(edge);
-  for (const Tensor& received : grads_) link_input(*barrier, received);
+  for (const Tensor& received : grads_) barrier->add_input(received);
   return result;
-}
-
-Node& connect(Node* node, TensorRefs inputs, const Tensor& output) {
-  node->add_output(output);
-  if (Fingerprint* print = Fingerprint::current()) print->add_op(node->name);
-  for (const Tensor& input : inputs) link_input(*node, input);
-  return *node;
-}
-
-Node& connect(Node* node, TensorList inputs, TensorList outputs) {
-  for (const Tensor& output : outputs) node->add_output(output);
-  if (Fingerprint* print = Fingerprint::current()) print->add_op(node->name);
-  node->inputs.reserve(inputs.size());
-  for (const Tensor& input : inputs) link_input(*node, input);
-  return *node;
-}
-
-void check_writable(const char* op, const Tensor& destination) {
-  check_defined(op, "the destination", destination);
-  const TensorBody& body = body_of(destination);
-  if (grad_enabled() && (body.node || (body.base && body.base->node))) {
-    fail(
-        "{}: the destination {} a gradient, and in-place writes are not recorded; use `a = a + b` "
-        "or slice_update, or write under NoGrad",
-        op, body.node ? "needs" : "is a view of a tensor that needs");
-  }
-  for (std::int64_t axis = 0; axis < body.shape.rank(); ++axis) {
-    if (body.numel > 0 && body.strides[axis] == 0 && body.shape[axis] > 1) {
-      fail("{}: the destination is broadcast along axis {}; write to a clone", op, axis);
-    }
-  }
-  // Only the strides that `wrap` was given can overlap in any other way.
-  if (!body.contiguous && body.storage->is_shared && overlaps_itself(body.shape, body.strides)) {
-    fail(
-        "{}: the destination's strides {} give some of its {} elements one address; write to a "
-        "clone",
-        op, body.strides, body.shape);
-  }
 }
 
 }  // namespace spool::detail

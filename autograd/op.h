@@ -1,0 +1,195 @@
+// An op is a value: a struct that holds its constant parameters, and says how to compute it and how
+// to differentiate it. A public function checks its arguments, and then hands one to `apply`:
+//
+//   struct FlipOp {
+//     static constexpr const char* name = "flip";
+//     Shape axes;
+//     Tensor forward(const Tensor& x) const;
+//     void vjp(Backward& tape) const { tape.set(0, apply(*this, tape.grad())); }
+//   };
+//   return apply(FlipOp{axes}, x);
+//
+// Every op has these members:
+//
+//   name                 A string that outlives the tape.
+//   forward(inputs...)   Allocates the result and calls the kernels. Nothing in it is recorded. It
+//                        returns a new Tensor handle, or an array or vector of them. An op that
+//                        writes in place returns a reference to its first input.
+//
+// An op with a derivative has one of these:
+//
+//   vjp(tape)            Its rule. One that is made of ops can be differentiated in turn.
+//   composite(inputs...) The same function from simpler ops, which runs in place of `forward`
+//                        whenever the call must be recorded. So a fused backward kernel serves the
+//                        first order, and its composite the higher ones.
+//
+// And these are optional:
+//
+//   save(node, result, inputs...)   Keeps what the rule reads; see Node::save.
+//   by_products          How many of the last results are only for the rule. They get no gradient
+//                        and are not checked.
+//   role                 See Role. Without one, the op computes.
+//
+// Whatever may change between two calls is an input and not a member. Tensors, which may be unset,
+// Operands and lists of tensors become the node's inputs, in order. The tape passes over any other
+// input, such as a count of steps.
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <functional>
+#include <initializer_list>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <spool/autograd/grad_mode.h>
+#include <spool/autograd/rule.h>
+#include <spool/core/op_scope.h>
+
+namespace spool::detail {
+
+/// Calls `visit` on each Tensor and Operand in an op's input.
+template <class Input, class Visit>
+void for_each_operand(const Input& input, const Visit& visit) {
+  if constexpr (std::same_as<Input, Tensor> || std::same_as<Input, Operand>) {
+    visit(input);
+  } else if constexpr (std::convertible_to<const Input&, TensorList>) {
+    for (const Tensor& x : input) visit(x);
+  }
+}
+
+/// Whether an op on these inputs must be recorded.
+template <class... Inputs>
+bool is_recorded(const Inputs&... inputs) {
+  bool needs_grad = false;
+  (for_each_operand(inputs, [&](const auto& x) { needs_grad |= x.requires_grad(); }), ...);
+  return needs_grad && grad_enabled();
+}
+
+/// The tensors in a result: itself, its elements, or the values of a sparse matrix.
+template <class Result>
+TensorList tensors_in(const Result& result) {
+  if constexpr (std::same_as<Result, Tensor>) {
+    return std::span(&result, 1);
+  } else if constexpr (std::convertible_to<const Result&, TensorList>) {
+    return result;
+  } else if constexpr (requires { result.values(); }) {
+    return tensors_in(result.values());
+  } else {
+    return {};
+  }
+}
+
+/// An op's name and role.
+struct OpLabel {
+  OpLabel(const char* op, Role its_role = Role::computes) : name(op), role(its_role) {}
+
+  template <class Op>
+  static OpLabel of(const Op& op) {
+    if constexpr (requires { op.role; }) return {op.name, op.role};
+    return op.name;
+  }
+
+  const char* name;
+  Role role;
+};
+
+/// Shows the thread's Inspector what an outermost op has done.
+[[gnu::cold]] void inspect_op(OpLabel op, TensorList results, std::vector<Tensor> inputs);
+
+template <class... Inputs>
+[[gnu::cold, gnu::noinline]] std::vector<Tensor> list_inputs(const Inputs&... inputs) {
+  std::vector<Tensor> list;
+  [[maybe_unused]] const auto append = [&](const Operand& x) {
+    list.push_back(x.tensor() != nullptr ? *x.tensor() : Tensor());
+  };
+  (for_each_operand(inputs, append), ...);
+  return list;
+}
+
+/// The result without its by-products.
+template <class Op, class Result>
+TensorList outputs_of([[maybe_unused]] const Op& op, const Result& result) {
+  const TensorList all = tensors_in(result);
+  if constexpr (requires { op.by_products; }) return all.first(all.size() - op.by_products);
+  return all;
+}
+
+/// An op on the tape.
+template <class Op>
+class OpNode final : public Node {
+ public:
+  /// Does nothing if no output can have a gradient.
+  template <class Result, class... Inputs>
+  static void record(const Op& op, const Result& result, const Inputs&... inputs) {
+    const TensorList results = outputs_of(op, result);
+    if (std::none_of(results.begin(), results.end(), can_have_gradient)) return;
+    auto* const node = new OpNode(op);
+    node->add_outputs(results);
+    (for_each_operand(inputs, [node](const auto& x) { node->add_input(x); }), ...);
+    if constexpr (requires { &Op::save; }) op.save(*node, result, inputs...);
+  }
+
+  void vjp(Backward& tape) override { op_.vjp(tape); }
+
+ private:
+  explicit OpNode(const Op& op) : Node(op.name), op_(op) {}
+
+  [[no_unique_address]] Op op_;
+};
+
+template <class Op, class... Inputs>
+decltype(auto) run_forward(Op& op, Inputs&... inputs) {
+  const NoGrad unrecorded;
+  return op.forward(inputs...);
+}
+
+/// Runs an op, of whose inputs some need a gradient.
+template <class Op, class... Inputs>
+decltype(auto) run_recorded(Op& op, Inputs&... inputs) {
+  if constexpr (requires { &Op::composite; }) {
+    return op.composite(inputs...);
+  } else {
+    decltype(auto) result = run_forward(op, inputs...);
+    if constexpr (requires { &Op::vjp; })
+      OpNode<std::remove_const_t<Op>>::record(op, result, inputs...);
+    return result;
+  }
+}
+
+/// The one way to run an op: it is profiled, recorded and checked here. An input that is passed as
+/// an rvalue reaches `forward` as one only if nothing else will read it, so `forward` may reuse its
+/// memory. With a list as the only input, write `detail::apply`, or std::apply is found instead.
+template <class Op, class... Inputs>
+decltype(auto) apply(Op&& op, Inputs&&... inputs) {
+  const OpLabel label = OpLabel::of(op);
+  const OpScope scope(label.name, label.role);
+  const bool is_on_tape = is_recorded(inputs...);
+  if (!scope.is_active()) [[likely]] {
+    return is_on_tape ? run_recorded(op, inputs...) : op.forward(std::forward<Inputs>(inputs)...);
+  }
+
+  decltype(auto) result = is_on_tape ? run_recorded(op, inputs...) : op.forward(inputs...);
+  inspect_op(label, outputs_of(op, result), list_inputs(inputs...));
+  return result;
+}
+
+/// Runs `body`, which is made of ops, as one op for the profiler and anomaly mode. The tape sees
+/// the ops inside.
+template <class Body>
+auto compose(OpLabel label, std::initializer_list<std::reference_wrapper<const Tensor>> inputs,
+             const Body& body) {
+  const OpScope scope(label.name, label.role);
+  auto result = body();
+  if (scope.is_active()) inspect_op(label, tensors_in(result), {inputs.begin(), inputs.end()});
+  return result;
+}
+
+/// Throws, naming `op`, if recording is on and `destination` or its base needs a gradient, or if
+/// two of its elements share an address. Follow the write with mark_written.
+void check_writable(const char* op, const Tensor& destination);
+
+}  // namespace spool::detail

@@ -1,0 +1,116 @@
+#include <spool/ops/optim/detail/step.h>
+
+#include <algorithm>
+#include <tuple>
+
+#include <spool/autograd/convert.h>
+#include <spool/autograd/op.h>
+#include <spool/core/raw.h>
+#include <spool/core/small_vector.h>
+#include <spool/ops/optim/detail/kernels.h>
+
+namespace spool::detail {
+namespace {
+
+struct FindFirstsOp {
+  static constexpr const char* name = "merge rows";
+  std::int64_t row_count;
+
+  Tensor forward(const Tensor& rows) const {
+    Tensor firsts = allocate(rows.shape(), rows);
+    if (rows.numel() > 0) backend(rows.device()).optim.find_firsts(firsts, rows, row_count);
+    return firsts;
+  }
+};
+
+/// One parameter's tensors, contiguous.
+struct Prepared {
+  const Tensor* parameter;
+  const Stepping* stepping;
+  Tensor values;
+  Tensor gradient;
+  Tensor rows = {};  ///< This and the next are set if only some rows are stepped.
+  Tensor firsts = {};
+
+  /// Those of one kind go to one kernel call.
+  auto kind() const {
+    return std::tuple(stepping->rule, values.device().is_cpu(), values.device().index(),
+                      values.dtype());
+  }
+};
+
+void step_alike(std::span<const Prepared> alike) {
+  const DType dtype = alike[0].values.dtype();
+  SmallVector<ParameterUpdate, 32> whole;
+  SmallVector<RowUpdate, 4> by_rows;
+  for (const auto& [parameter, stepping, values, gradient, rows, firsts] : alike) {
+    ParameterState& state = *stepping->state;
+    const auto data = [](const Tensor& x) { return x.defined() ? x.raw_data() : nullptr; };
+    const ParameterUpdate update{.values = values.raw_data(),
+                                 .master = static_cast<float*>(data(state.master)),
+                                 .gradient = gradient.raw_data(),
+                                 .averages = {data(state.averages[0]), data(state.averages[1])},
+                                 .count = gradient.numel() * (is_complex(dtype) ? 2 : 1),
+                                 .step = ++state.step_count};
+    if (update.count == 0) continue;
+    if (rows.defined()) {
+      by_rows.emplace_back(update, rows.data<std::int64_t>(), firsts.data<std::int64_t>(),
+                           update.count / rows.numel());
+    } else {
+      whole.emplace_back(update);
+    }
+  }
+  const Stepping& stepping = *alike[0].stepping;
+  stepping.rule->kernel({alike[0].values.device(), real_dtype(dtype), whole, by_rows},
+                        stepping.rate);
+}
+
+struct StepOp {
+  static constexpr const char* name = "optimizer step";
+
+  static TensorList forward(TensorList parameters, TensorList gradients,
+                            std::span<const Stepping> steppings, std::int64_t& step_count) {
+    SmallVector<Prepared, 32> all;
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const Tensor& parameter = parameters[i];
+      const Stepping& stepping = steppings[i];
+      if (stepping.rows.defined()) {
+        const auto [merged, firsts] = merge_rows({stepping.rows, gradients[i], parameter.shape()});
+        all.emplace_back(&parameter, &stepping, packed(parameter), merged.values, merged.rows,
+                         firsts);
+      } else {
+        all.emplace_back(&parameter, &stepping, packed(parameter), packed(gradients[i]));
+      }
+    }
+    if (!std::ranges::is_sorted(all, {}, &Prepared::kind))
+      std::ranges::sort(all, {}, &Prepared::kind);
+
+    for (Prepared* first = all.begin(); first != all.end();) {
+      Prepared* const last =
+          std::ranges::upper_bound(first, all.end(), first->kind(), {}, &Prepared::kind);
+      step_alike({std::exchange(first, last), last});
+    }
+    for (const Prepared& done : all) {
+      if (!done.values.is(*done.parameter)) copy(*done.parameter, done.values);
+      mark_written(*done.parameter);
+    }
+    ++step_count;
+    return parameters;
+  }
+};
+
+}  // namespace
+
+void step_parameters(TensorList parameters, TensorList gradients,
+                     std::span<const Stepping> steppings, std::int64_t& step_count) {
+  apply(StepOp(), parameters, gradients, steppings, step_count);
+}
+
+MergedRows merge_rows(const RowSparse& gradient) {
+  const Tensor rows = contiguous(gradient.rows);
+  const Tensor firsts = apply(FindFirstsOp{gradient.shape[0]}, rows);
+  const RowSparse by_first{firsts, gradient.values, gradient.values.shape()};
+  return {{rows, densify(by_first), gradient.shape}, firsts};
+}
+
+}  // namespace spool::detail

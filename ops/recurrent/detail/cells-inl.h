@@ -1,0 +1,63 @@
+// The arithmetic of the LSTM and GRU cells, for any V that acts as a number: a scalar on a GPU, a
+// vector of lanes on the CPU, or a Tensor. The gates come in PyTorch's order, already activated.
+//
+// This is the body of a namespace. Vector code is compiled once for each instruction set, and must
+// include it within each; other code includes cells.h.
+
+template <class V>
+SPOOL_HOST_DEVICE V lstm_cell(const V& input, const V& forget, const V& candidate,
+                              const V& before) {
+  return forget * before + input * candidate;
+}
+
+template <class V>
+SPOOL_HOST_DEVICE V lstm_hidden(const V& output, const V& cell) {
+  return output * tanh(cell);
+}
+
+/// `given` and `recalled` are the input's and the state's share of it.
+template <class V>
+SPOOL_HOST_DEVICE V gru_candidate(const V& given, const V& reset, const V& recalled) {
+  return tanh(given + reset * recalled);
+}
+
+template <class V>
+SPOOL_HOST_DEVICE V gru_hidden(const V& update, const V& candidate, const V& before) {
+  return candidate + update * (before - candidate);
+}
+
+/// The gradients of the gates before their activations, and of the cell before the step.
+template <class V>
+struct LstmGradients {
+  V gates[4];
+  V cell;
+};
+
+/// `before` and `after` are the cell. `dh` and `dcell` are the gradients of the step's results.
+template <class V>
+SPOOL_HOST_DEVICE LstmGradients<V> lstm_gradients(V input, V forget, V candidate, V output,
+                                                  V before, V after, V dh, V dcell) {
+  const V shown = tanh(after);
+  const V dc = dcell + dh * output * (1 - shown * shown);
+  return {{dc * candidate * input * (1 - input), dc * before * forget * (1 - forget),
+           dc * input * (1 - candidate * candidate), dh * shown * output * (1 - output)},
+          dc * forget};
+}
+
+/// The gradients of the input's and the state's share of each gate, and of the state before the
+/// step, apart from what reaches that through the weight.
+template <class V>
+struct GruGradients {
+  V given[3];
+  V recalled[3];
+  V hidden;
+};
+
+template <class V>
+SPOOL_HOST_DEVICE GruGradients<V> gru_gradients(V reset, V update, V candidate, V recalled,
+                                                V before, V dh) {
+  const V dn = dh * (1 - update) * (1 - candidate * candidate);
+  const V dr = dn * recalled * reset * (1 - reset);
+  const V dz = dh * (before - candidate) * update * (1 - update);
+  return {{dr, dz, dn}, {dr, dz, dn * reset}, dh * update};
+}
