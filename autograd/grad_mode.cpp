@@ -1,18 +1,16 @@
 #include <utility>
 
+#include <spool/autograd/recording.h>
+
 #include <spool/autograd/grad_mode.h>
 
 namespace spool {
-namespace {
+[[gnu::tls_model("initial-exec")]] constinit thread_local bool detail::is_recording = true;
 
-[[gnu::tls_model("initial-exec")]] constinit thread_local bool is_recording = true;
+bool grad_enabled() { return detail::is_recording; }
 
-}  // namespace
+GradMode::GradMode(bool enabled) : previous_(std::exchange(detail::is_recording, enabled)) {}
 
-bool grad_enabled() { return is_recording; }
-
-GradMode::GradMode(bool enabled) : previous_(std::exchange(is_recording, enabled)) {}
-
-GradMode::~GradMode() { is_recording = previous_; }
+GradMode::~GradMode() { detail::is_recording = previous_; }
 
 }  // namespace spool

@@ -46,6 +46,7 @@
 #include <vector>
 
 #include <spool/autograd/grad_mode.h>
+#include <spool/autograd/recording.h>
 #include <spool/autograd/rule.h>
 #include <spool/core/op_scope.h>
 
@@ -66,7 +67,7 @@ template <class... Inputs>
 bool is_recorded(const Inputs&... inputs) {
   bool needs_grad = false;
   (for_each_operand(inputs, [&](const auto& x) { needs_grad |= x.requires_grad(); }), ...);
-  return needs_grad && grad_enabled();
+  return needs_grad && is_recording;
 }
 
 /// The tensors in a result: itself, its elements, or the values of a sparse matrix.
@@ -123,39 +124,45 @@ template <class Op>
 class OpNode final : public Node {
  public:
   /// Does nothing if no output can have a gradient.
-  template <class Result, class... Inputs>
-  static void record(const Op& op, const Result& result, const Inputs&... inputs) {
+  template <class Given, class Result, class... Inputs>
+  static void record(Given&& op, const Result& result, const Inputs&... inputs) {
     const TensorList results = outputs_of(op, result);
-    if (std::none_of(results.begin(), results.end(), can_have_gradient)) return;
-    auto* const node = new OpNode(op);
+    if (std::ranges::none_of(results, [](const Tensor& y) { return can_have_gradient(y); })) return;
+    auto* const node = new OpNode(std::forward<Given>(op));
     node->add_outputs(results);
+    std::size_t count = 0;
+    (for_each_operand(inputs, [&](const auto& /*x*/) { ++count; }), ...);
+    node->inputs.reserve(count);
     (for_each_operand(inputs, [node](const auto& x) { node->add_input(x); }), ...);
-    if constexpr (requires { &Op::save; }) op.save(*node, result, inputs...);
+    if constexpr (requires { &Op::save; }) node->op_.save(*node, result, inputs...);
   }
 
   void vjp(Backward& tape) override { op_.vjp(tape); }
 
  private:
   explicit OpNode(const Op& op) : Node(op.name), op_(op) {}
+  explicit OpNode(Op&& op) : Node(op.name), op_(std::move(op)) {}
 
-  [[no_unique_address]] Op op_;
+  [[no_unique_address]] const Op op_;
 };
 
 template <class Op, class... Inputs>
 decltype(auto) run_forward(Op& op, Inputs&... inputs) {
-  const NoGrad unrecorded;
+  const Unrecorded unrecorded;
   return op.forward(inputs...);
 }
 
 /// Runs an op, of whose inputs some need a gradient.
 template <class Op, class... Inputs>
-decltype(auto) run_recorded(Op& op, Inputs&... inputs) {
-  if constexpr (requires { &Op::composite; }) {
+decltype(auto) run_recorded(Op&& op, Inputs&... inputs) {
+  using Plain = std::remove_cvref_t<Op>;
+  if constexpr (requires { &Plain::composite; }) {
     return op.composite(inputs...);
   } else {
     decltype(auto) result = run_forward(op, inputs...);
-    if constexpr (requires { &Op::vjp; })
-      OpNode<std::remove_const_t<Op>>::record(op, result, inputs...);
+    if constexpr (requires { &Plain::vjp; }) {
+      OpNode<Plain>::record(std::forward<Op>(op), result, inputs...);
+    }
     return result;
   }
 }
@@ -169,7 +176,8 @@ decltype(auto) apply(Op&& op, Inputs&&... inputs) {
   const OpScope scope(label.name, label.role);
   const bool is_on_tape = is_recorded(inputs...);
   if (!scope.is_active()) [[likely]] {
-    return is_on_tape ? run_recorded(op, inputs...) : op.forward(std::forward<Inputs>(inputs)...);
+    return is_on_tape ? run_recorded(std::forward<Op>(op), inputs...)
+                      : op.forward(std::forward<Inputs>(inputs)...);
   }
 
   decltype(auto) result = is_on_tape ? run_recorded(op, inputs...) : op.forward(inputs...);

@@ -38,19 +38,17 @@ CachingAllocator::CachingAllocator(Device device)
   lock_during_fork(mutex_);
 }
 
-CachingAllocator& CachingAllocator::of(Device device) {
-  // None is ever destroyed, since a static Tensor may outlive `main`.
-  static constinit std::array<std::atomic<CachingAllocator*>, 1 + Device::max_gpus> allocators{};
+constinit std::atomic<CachingAllocator*> CachingAllocator::allocators[] = {};
+
+CachingAllocator& CachingAllocator::make(Device device) {
   static constinit ForkSafeMutex making;
+  const std::lock_guard lock(making);
   std::atomic<CachingAllocator*>& slot = allocators[device.is_cpu() ? 0 : 1 + device.index()];
-  if (slot == nullptr) {
-    const std::lock_guard lock(making);
-    if (slot == nullptr) slot = new CachingAllocator(device);
-  }
+  if (slot == nullptr) slot = new CachingAllocator(device);
   return *slot;
 }
 
-CachingAllocator::Block CachingAllocator::allocate(std::int64_t bytes, int stream) {
+void* CachingAllocator::allocate(std::int64_t bytes, int stream) {
   const std::lock_guard lock(mutex_);
   StreamMemory& memory = memory_of(stream);
   // A block that cannot be cached gains nothing by rounding or sharing, which would hide overruns.
@@ -64,10 +62,10 @@ CachingAllocator::Block CachingAllocator::allocate(std::int64_t bytes, int strea
       fit = memory.pool.best_discarded_fit(size);
     }
   }
-  Block block{};
+  void* block = nullptr;
   if (fit != nullptr && should_split(memory, *fit, size)) {
     memory.pool.take(*fit, size);
-    block = {fit->data, fit->size};
+    block = fit->data;
   } else {
     block = add_segment(memory, size, bytes);
   }
@@ -76,11 +74,11 @@ CachingAllocator::Block CachingAllocator::allocate(std::int64_t bytes, int strea
   return block;
 }
 
-void CachingAllocator::free(Block block, std::int64_t bytes, int stream) noexcept {
+void CachingAllocator::free(void* block, std::int64_t bytes, int stream) noexcept {
   const std::lock_guard lock(mutex_);
   StreamMemory& memory = *streams_[stream];
   memory.in_use -= bytes;
-  BlockPool::Block& freed = memory.pool.give_back(block.data, ++clock_);
+  BlockPool::Block& freed = memory.pool.give_back(block, ++clock_);
   const bool is_rounded = freed.size == BlockPool::round_up(freed.size);
   if (freed.is_segment() && (freed.size > limit_ || !is_rounded)) {
     free_segment(memory.pool, freed);
@@ -149,24 +147,25 @@ void CachingAllocator::close_gaps_for(StreamMemory& memory, std::int64_t size, s
   while (BlockPool::Block* gap = next_gap()) discard(memory.pool, *gap);
 }
 
-CachingAllocator::Block CachingAllocator::add_segment(StreamMemory& memory, std::int64_t size,
-                                                      std::int64_t least_size) {
+void* CachingAllocator::add_segment(StreamMemory& memory, std::int64_t size,
+                                    std::int64_t least_size) {
   if (device_.is_cpu() && memory.pool.cached_bytes() > 0 && crowds_address_space(size)) {
     release(0);
   }
-  Block block{runtime_.allocate(device_, size), size};
-  if (block.data == nullptr) {
+  void* block = runtime_.allocate(device_, size);
+  if (block == nullptr) {
     release(0);
-    block = {runtime_.allocate(device_, least_size), least_size};
+    size = least_size;
+    block = runtime_.allocate(device_, size);
   }
-  if (block.data == nullptr) {
+  if (block == nullptr) {
     fail<OutOfMemory>("out of memory on {}: {} bytes were asked for, and tensors hold {}", device_,
                       least_size, live_.load());
   }
   try {
-    memory.pool.add_segment(block.data, block.capacity);
+    memory.pool.add_segment(block, size);
   } catch (const std::bad_alloc&) {
-    runtime_.free(device_, block.data);
+    runtime_.free(device_, block);
     throw;
   }
   return block;
@@ -242,10 +241,10 @@ void CachingAllocator::set_limit(std::int64_t bytes) {
 std::pmr::memory_resource& cached_scratch() {
   struct Resource final : std::pmr::memory_resource {
     void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
-      return host.allocate(static_cast<std::int64_t>(bytes), 0).data;
+      return host.allocate(static_cast<std::int64_t>(bytes), 0);
     }
     void do_deallocate(void* data, std::size_t bytes, std::size_t /*alignment*/) override {
-      host.free({data, 0}, static_cast<std::int64_t>(bytes), 0);
+      host.free(data, static_cast<std::int64_t>(bytes), 0);
     }
     bool do_is_equal(const memory_resource& other) const noexcept override {
       return this == &other;

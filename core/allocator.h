@@ -23,18 +23,16 @@ namespace spool::detail {
 /// one can be split to serve their requests, so a loop soon stops asking the system.
 class CachingAllocator {
  public:
-  struct Block {
-    void* data;
-    std::int64_t capacity;
-  };
-
   /// Throws DeviceError if there is no such device.
-  static CachingAllocator& of(Device device);
+  static CachingAllocator& of(Device device) {
+    CachingAllocator* const known = allocators[device.is_cpu() ? 0 : 1 + device.index()];
+    return known != nullptr ? *known : make(device);
+  }
 
   /// When the device has no room, releases the cache and tries again before throwing OutOfMemory.
-  Block allocate(std::int64_t bytes, int stream);
+  void* allocate(std::int64_t bytes, int stream);
   /// `bytes` and `stream` are those that the block was allocated with.
-  void free(Block block, std::int64_t bytes, int stream) noexcept;
+  void free(void* block, std::int64_t bytes, int stream) noexcept;
 
   /// Counts memory as live or, with negative `bytes`, as no longer so.
   void count_live(std::int64_t bytes) {
@@ -50,6 +48,9 @@ class CachingAllocator {
   void set_limit(std::int64_t bytes);
 
  private:
+  /// None is ever destroyed, since a static Tensor may outlive `main`.
+  static std::atomic<CachingAllocator*> allocators[1 + Device::max_gpus];
+  [[gnu::cold]] static CachingAllocator& make(Device device);
   struct StreamMemory {
     BlockPool pool;
     /// The bytes that were asked for: now, and at most since the cache was last released.
@@ -67,7 +68,7 @@ class CachingAllocator {
                     std::int64_t size) const;
   void evict_for(StreamMemory& memory, std::int64_t size) noexcept;
   void close_gaps_for(StreamMemory& memory, std::int64_t size, std::int64_t bytes);
-  Block add_segment(StreamMemory& memory, std::int64_t size, std::int64_t least_size);
+  void* add_segment(StreamMemory& memory, std::int64_t size, std::int64_t least_size);
   void free_segment(BlockPool& pool, BlockPool::Block& segment) noexcept;
   /// Gives a free block's memory back to the system. On a GPU it must be a whole segment.
   void discard(BlockPool& pool, BlockPool::Block& block) noexcept;

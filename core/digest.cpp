@@ -39,16 +39,14 @@ class Digest::Total {
   Total& operator=(const Total&) = delete;
   ~Total() { allocator_.free(block_, bytes, stream.id()); }
 
-  Tensor tensor() const {
-    return wrap(block_.data, DType::uint64, {}, {.device = stream.device()});
-  }
+  Tensor tensor() const { return wrap(block_, DType::uint64, {}, {.device = stream.device()}); }
 
   const Stream stream;
 
  private:
   static constexpr std::int64_t bytes = sizeof(std::uint64_t);
   CachingAllocator& allocator_ = CachingAllocator::of(stream.device());
-  CachingAllocator::Block block_ = allocator_.allocate(bytes, stream.id());
+  void* block_ = allocator_.allocate(bytes, stream.id());
 };
 
 void Digest::add(std::uint64_t word) { on_host_ = hash_word(word, on_host_ + 1); }

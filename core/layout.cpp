@@ -40,6 +40,12 @@ void coalesce(Shape& shape, std::span<Strides> strides) {
   for (Strides& s : strides) s = kept > 0 ? s.sub(0, kept) : Strides{1};
 }
 
+Shape inverse_permutation(const Shape& order) {
+  Shape inverse = order;
+  for (std::int64_t axis = 0; axis < order.rank(); ++axis) inverse[order[axis]] = axis;
+  return inverse;
+}
+
 AxisSplit split_at(const Shape& shape, std::int64_t axis) {
   AxisSplit split{.outer = 1, .size = shape[axis], .inner = 1};
   for (std::int64_t i = 0; i < axis; ++i) split.outer *= shape[i];

@@ -19,6 +19,9 @@ Strides broadcast_strides(const Shape& shape, const Strides& strides, const Shap
 /// order of the elements is kept, and at least one axis is left.
 void coalesce(Shape& shape, std::span<Strides> strides);
 
+/// The permutation of the axes that undoes `order`.
+Shape inverse_permutation(const Shape& order);
+
 /// A contiguous tensor seen as [outer, size, inner] around one of its axes.
 struct AxisSplit {
   std::int64_t outer;

@@ -11,6 +11,7 @@
 #include <spool/core/backend.h>
 #include <spool/core/check.h>
 #include <spool/core/fork.h>
+#include <spool/core/library_path.h>
 #include <spool/core/op_scope.h>
 
 namespace spool {
@@ -57,12 +58,9 @@ std::optional<std::string> probe_driver() {
 
 Module find_module() {
   if (const auto reason = probe_driver()) return {.why_absent = *reason};
-  Dl_info self{};
-  dladdr(&loading, &self);
-  const auto path = std::filesystem::path(self.dli_fname).replace_filename("libspool_cuda.so");
+  const std::string path = path_beside_library("libspool_cuda.so");
   if (!std::filesystem::exists(path)) {
-    return {.why_absent =
-                fmt::format("spool was built without CUDA ({} does not exist)", path.string())};
+    return {.why_absent = fmt::format("spool was built without CUDA ({} does not exist)", path)};
   }
   return open_module(path);
 }

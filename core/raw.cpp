@@ -35,6 +35,11 @@ Tensor allocate(const Shape& shape, DType dtype, Device device) {
   return new_handle(Storage::allocate(shape.numel() * size_of(dtype), device), dtype, shape);
 }
 
+Tensor allocate_like(const Tensor& model, DType dtype) {
+  const TensorBody& body = body_of(model);
+  return new_handle(Storage::allocate(body.numel * size_of(dtype), body.device), dtype, body.shape);
+}
+
 Tensor view(const Tensor& x, const Shape& shape, const Strides& strides, std::int64_t offset) {
   TensorBody& source = body_of(x);
   Tensor result = new_handle(source, shape, strides, offset);

@@ -15,6 +15,9 @@ inline Tensor allocate(const Shape& shape, const Tensor& model) {
   return allocate(shape, model.dtype(), model.device());
 }
 
+/// The same with the shape and device of `model`, whose shape needs no second check.
+Tensor allocate_like(const Tensor& model, DType dtype);
+
 /// A view of x's storage that starts `offset` elements after x's first.
 Tensor view(const Tensor& x, const Shape& shape, const Strides& strides, std::int64_t offset = 0);
 /// A contiguous x under another shape with as many elements.

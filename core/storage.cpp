@@ -50,9 +50,7 @@ Ref<Storage> Storage::allocate(std::int64_t bytes, Device device) {
     storage->data = device.is_cpu() ? place + header_bytes : nullptr;
   } else {
     storage->stream = static_cast<std::int16_t>(Stream::current(device).id());
-    const auto [data, capacity] = allocator.allocate(bytes, storage->stream);
-    storage->data = static_cast<std::byte*>(data);
-    storage->capacity = capacity;
+    storage->data = static_cast<std::byte*>(allocator.allocate(bytes, storage->stream));
   }
   storage->bytes = bytes;
   count_live(allocator, bytes);
@@ -62,7 +60,7 @@ Ref<Storage> Storage::allocate(std::int64_t bytes, Device device) {
 void Storage::release_memory() noexcept {
   CachingAllocator& allocator = CachingAllocator::of(device);
   count_live(allocator, -bytes);
-  if (capacity == 0) return;
+  if (inline_bytes(bytes, device) == bytes) return;
   try {
     for (std::uint32_t guests = guest_streams; guests != 0; guests &= guests - 1) {
       Stream(device, stream).wait(Stream(device, std::countr_zero(guests)));
@@ -70,7 +68,7 @@ void Storage::release_memory() noexcept {
   } catch (const Error&) {
     return;  // The device has failed or is shutting down, so the block is not safe to reuse.
   }
-  allocator.free({data, capacity}, bytes, stream);
+  allocator.free(data, bytes, stream);
 }
 
 Ref<Storage> borrow_storage(void* data, Device device, std::function<void()> release) {

@@ -20,8 +20,7 @@ struct Storage : Counted {
   std::atomic<std::uint32_t> version = 0;
   std::byte* data = nullptr;
   std::int64_t bytes = 0;
-  /// The size of the block that the allocator gave, or 0 if it gave none.
-  std::int64_t capacity = 0;
+
   /// One bit for each other stream that record_stream has named.
   std::atomic<std::uint32_t> guest_streams = 0;
   std::int16_t stream = 0;

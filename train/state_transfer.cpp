@@ -42,11 +42,10 @@ std::vector<Write> fitting_writes(const TensorMap& destinations, const TensorMap
   return writes;
 }
 
-SkippedState find_misfits(const TensorMap& destinations, const TensorMap& values) {
+SkippedState find_misfits(const TensorMap& destinations, const TensorMap& values,
+                          const std::vector<Write>& writes) {
   std::set<TieKey> written;
-  for (const Write& write : fitting_writes(destinations, values)) {
-    written.emplace(write.destination);
-  }
+  for (const Write& write : writes) written.emplace(write.destination);
   SkippedState skipped;
   for (const auto& [name, destination] : destinations) {
     if (values.contains(name) || written.contains(TieKey(destination))) continue;
@@ -170,7 +169,7 @@ TensorMap copy_state(const TensorMap& tensors) {
 }
 
 std::string describe_misfits(const TensorMap& wanted, const TensorMap& values) {
-  SkippedState skipped = find_misfits(wanted, values);
+  SkippedState skipped = find_misfits(wanted, values, fitting_writes(wanted, values));
   const auto is_master = [](const std::string& name) { return name.ends_with(master_name); };
   std::erase_if(skipped.missing, is_master);
   std::erase_if(skipped.unexpected, is_master);
@@ -185,13 +184,14 @@ std::int64_t read_count(const TensorMap& state, const std::string& name) {
 
 SkippedState write_state(const TensorMap& destinations, const TensorMap& values,
                          const LoadStateOptions& options) {
-  SkippedState skipped = find_misfits(destinations, values);
+  std::vector<Write> writes = fitting_writes(destinations, values);
+  SkippedState skipped = find_misfits(destinations, values, writes);
   if (options.strict && !skipped.empty()) {
     fail("load_state: the state does not fit; pass {{.strict = false}} to load all but these:{}",
          describe(skipped, destinations, values));
   }
   const NoGrad unrecorded;
-  std::vector<Write> writes = fitting_writes(destinations, values);
+
   merge_tied(writes);
   Writer(std::move(writes)).run();
   return skipped;

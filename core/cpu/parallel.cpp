@@ -68,8 +68,7 @@ void receive(void* /*channel*/) {}
 
 void detail::run_in_parallel(std::int64_t count, std::int64_t most_threads,
                              FunctionRef<void(std::int64_t, std::int64_t)> body) {
-  const std::int64_t parts =
-      std::min({count, most_threads, std::int64_t{cpu::available_threads()}});
+  const std::int64_t parts = std::min({count, most_threads, std::int64_t{available_threads()}});
   if (parts == 1) return body(0, count);
 
   const auto start_of = [&](std::int64_t part) {

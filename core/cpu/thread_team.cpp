@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <spool/core/check.h>
+#include <spool/core/cpu/parallel.h>
 #include <spool/core/threads.h>
 
 namespace spool {
@@ -35,8 +36,6 @@ bool can_start_threads(int count) {
 
 }  // namespace
 
-int available_threads() { return omp_in_parallel() != 0 ? 1 : thread_count(); }
-
 bool start_team() {
   const int wanted = std::min(available_threads(), omp_get_thread_limit());
   if (wanted == 1 || wanted == team_size) return true;
@@ -58,6 +57,8 @@ void stop_team() noexcept {
 }
 
 }  // namespace detail::cpu
+
+int detail::available_threads() { return omp_in_parallel() != 0 ? 1 : thread_count(); }
 
 int thread_count() { return omp_get_max_threads(); }
 

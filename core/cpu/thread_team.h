@@ -3,9 +3,6 @@
 
 namespace spool::detail::cpu {
 
-/// How many threads a parallel_for from here can use: thread_count(), or 1 inside another.
-int available_threads();
-
 /// Makes sure that a parallel region will find its threads, since OpenMP ends the process if it
 /// cannot start one. False if the system has no room for them, even with the cache released.
 [[nodiscard]] bool start_team();

@@ -6,7 +6,7 @@
 #include <spool/core/raw.h>
 #include <spool/cuda/common/access.h>
 #include <spool/cuda/common/cudnn_handle.h>
-#include <spool/cuda/ctc/launchers.h>
+#include <spool/cuda/ctc/kernels.h>
 #include <spool/ops/create/create.h>
 
 namespace spool::detail::cuda {
@@ -56,7 +56,7 @@ bool is_supported(cudnnStatus_t status, const char* call) {
 
 }  // namespace
 
-Tensor try_cudnn_ctc_loss(const Tensor& losses, const CtcProblem& problem) {
+Tensor CtcLossKernels::try_cudnn_loss(const Tensor& losses, const CtcProblem& problem) const {
   if (!is_within_limits(problem)) return {};
   const Tensor& given = problem.scores;
   const Tensor scores = is_aligned(given.raw_data()) ? packed(given) : copy_of(given);

@@ -8,7 +8,7 @@
 #include <spool/cuda/backend.h>
 #include <spool/cuda/common/collective.h>
 #include <spool/cuda/common/launch.h>
-#include <spool/cuda/ctc/launchers.h>
+#include <spool/cuda/ctc/kernels.h>
 #include <spool/ops/ctc/detail/small_loss.h>
 #include <spool/ops/ctc/detail/viterbi.h>
 
@@ -18,7 +18,7 @@ namespace {
 using std::int64_t;
 
 /// Whole warps for `count` items, up to a block.
-unsigned threads_for(int64_t count) {
+unsigned block_size_for(int64_t count) {
   return static_cast<unsigned>(
       std::min<int64_t>(ceil_div(count, warp_size) * warp_size, block_size));
 }
@@ -129,27 +129,18 @@ __global__ void find_first_positions(int64_t* firsts, const int64_t* labels, int
   }
 }
 
-struct CudaCtc final : CtcKernels {
+struct CudaCtc final : CtcLossKernels {
   void loss(const CtcSolution& solution, const CtcProblem& problem) const override {
-    ctc_loss(solution, problem);
+    CtcLossKernels::loss(solution, problem);
     const Device device = problem.scores.device();
     const int64_t batch = problem.scores.size(1);
     const int64_t states = 2 * problem.targets.longest + 1;
     const Tensor reached = allocate({batch, 2, states}, DType::float64, device);
     dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
-      launch(device, refine_small_losses<T>, blocks_for(batch, 1), threads_for(states),
+      launch(device, refine_small_losses<T>, blocks_for(batch, 1), block_size_for(states),
              solution.losses.data<T>(), CtcFrames<T>(problem.scores), problem.targets.rows(),
              problem.from_logits, reached.data<double>());
     });
-  }
-
-  void loss_backward(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,
-                     const CtcProblem& problem) const override {
-    ctc_loss_backward(dx, dlosses, solution, problem);
-  }
-
-  Tensor try_cudnn_loss(const Tensor& losses, const CtcProblem& problem) const override {
-    return try_cudnn_ctc_loss(losses, problem);
   }
 
   void align(const CtcPaths& paths, const CtcProblem& problem) const override {
@@ -159,7 +150,7 @@ struct CudaCtc final : CtcKernels {
     const Tensor best = allocate({batch, 2, states}, DType::float64, device);
     const Tensor moves = allocate({batch, problem.scores.size(0), states}, DType::uint8, device);
     dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
-      launch(device, find_best_paths<T>, blocks_for(batch, 1), threads_for(states),
+      launch(device, find_best_paths<T>, blocks_for(batch, 1), block_size_for(states),
              CtcPathRows<T>(paths), CtcFrames<T>(problem.scores), problem.targets.rows(),
              best.data<double>(), moves.data<std::uint8_t>());
     });
@@ -170,7 +161,7 @@ struct CudaCtc final : CtcKernels {
     const int64_t batch = distances.numel();
     const int64_t prefixes = first.labels.size(1) + 1;
     const Tensor diagonals = allocate({batch, 3, prefixes}, distances);
-    launch(distances.device(), find_edit_distances, blocks_for(batch, 1), threads_for(prefixes),
+    launch(distances.device(), find_edit_distances, blocks_for(batch, 1), block_size_for(prefixes),
            distances.data<int64_t>(), batch, Sequences(first), Sequences(second),
            diagonals.data<int64_t>());
   }

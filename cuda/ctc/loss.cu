@@ -9,7 +9,7 @@
 #include <spool/cuda/common/access.h>
 #include <spool/cuda/common/collective.h>
 #include <spool/cuda/common/launch.h>
-#include <spool/cuda/ctc/launchers.h>
+#include <spool/cuda/ctc/kernels.h>
 #include <spool/cuda/ctc/sweep.h>
 
 namespace spool::detail::cuda {
@@ -225,12 +225,12 @@ void solve(const CtcSolution& solution, const CtcProblem& problem) {
 
 }  // namespace
 
-void ctc_loss(const CtcSolution& solution, const CtcProblem& problem) {
+void CtcLossKernels::loss(const CtcSolution& solution, const CtcProblem& problem) const {
   dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() { solve<T>(solution, problem); });
 }
 
-void ctc_loss_backward(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,
-                       const CtcProblem& problem) {
+void CtcLossKernels::loss_backward(const Tensor& dx, const Tensor& dlosses,
+                                   const CtcSolution& solution, const CtcProblem& problem) const {
   dispatch<NativeFloats>(dx.dtype(), [&]<class T>() {
     const CtcFrames<T> out(dx);
     const GradientInputs<T> in{CtcFrames<T>(problem.scores),

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include <spool/core/dispatch.h>
-#include <spool/cuda/pool/launchers.h>
+#include <spool/cuda/pool/kernels.h>
 #include <spool/cuda/pool/work.h>
 
 namespace spool::detail::cuda {
@@ -218,8 +218,8 @@ void launch_gather(const Tensor& cells, const Tensor& windows, const Tap* taps,
 
 }  // namespace
 
-void launch_add_at_taps(const Tensor& cells, const Tensor& windows, const Tensor& taps,
-                        const PoolGeometry& pool) {
+void WindowKernels::add_at_taps(const Tensor& cells, const Tensor& windows, const Tensor& taps,
+                                const PoolGeometry& pool) const {
   dispatch<Floats>(cells.dtype(), [&]<class T>() {
     if (taps.dtype() == DType::uint32) {
       return launch_gather<T, AnyWork>(cells, windows, taps.data<std::uint32_t>(), pool);
@@ -230,7 +230,8 @@ void launch_add_at_taps(const Tensor& cells, const Tensor& windows, const Tensor
   });
 }
 
-void launch_spread(const Tensor& cells, const Tensor& windows, const PoolGeometry& pool) {
+void WindowKernels::spread(const Tensor& cells, const Tensor& windows,
+                           const PoolGeometry& pool) const {
   dispatch<Floats>(cells.dtype(), [&]<class T>() {
     dispatch_work<T>(pool, windows, [&]<class W>() {
       launch_gather<T, W, EveryTap>(cells, windows, nullptr, pool);

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include <spool/core/dispatch.h>
-#include <spool/cuda/pool/launchers.h>
+#include <spool/cuda/pool/kernels.h>
 #include <spool/cuda/pool/work.h>
 
 namespace spool::detail::cuda {
@@ -294,12 +294,13 @@ void launch_reduction(const Tensor& windows, const Tensor& taps, const Tensor& c
 
 }  // namespace
 
-void launch_max(const Tensor& windows, const Tensor& taps, const Tensor& cells,
-                const PoolGeometry& pool) {
+void WindowKernels::max(const Tensor& windows, const Tensor& taps, const Tensor& cells,
+                        const PoolGeometry& pool) const {
   launch_reduction<Largest>(windows, taps, cells, pool);
 }
 
-void launch_average(const Tensor& windows, const Tensor& cells, const PoolGeometry& pool) {
+void WindowKernels::average(const Tensor& windows, const Tensor& cells,
+                            const PoolGeometry& pool) const {
   launch_reduction<Mean>(windows, {}, cells, pool);
 }
 

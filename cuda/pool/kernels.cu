@@ -2,7 +2,7 @@
 
 #include <spool/core/dispatch.h>
 #include <spool/cuda/backend.h>
-#include <spool/cuda/pool/launchers.h>
+#include <spool/cuda/pool/kernels.h>
 #include <spool/cuda/pool/work.h>
 
 namespace spool::detail::cuda {
@@ -61,12 +61,7 @@ __global__ void locate_chosen(int64_t* indices, const __grid_constant__ TapMap m
   for (int64_t i = grid_index(); i < map.size(); i += grid_size()) indices[i] = map[i].in_plane;
 }
 
-struct Kernels final : PoolKernels {
-  void max(const Tensor& windows, const Tensor& taps, const Tensor& cells,
-           const PoolGeometry& pool) const override {
-    launch_max(windows, taps, cells, pool);
-  }
-
+struct Kernels final : WindowKernels {
   void take_at_taps(const Tensor& windows, const Tensor& cells, const Tensor& taps,
                     const PoolGeometry& pool) const override {
     dispatch<Floats>(cells.dtype(), [&]<class T>() {
@@ -75,24 +70,10 @@ struct Kernels final : PoolKernels {
     });
   }
 
-  void add_at_taps(const Tensor& cells, const Tensor& windows, const Tensor& taps,
-                   const PoolGeometry& pool) const override {
-    launch_add_at_taps(cells, windows, taps, pool);
-  }
-
   void locate_taps(const Tensor& indices, const Tensor& taps,
                    const PoolGeometry& pool) const override {
     launch(taps.device(), locate_chosen, blocks_for(indices.numel()), block_size,
            indices.data<int64_t>(), TapMap(taps, pool));
-  }
-
-  void average(const Tensor& windows, const Tensor& cells,
-               const PoolGeometry& pool) const override {
-    launch_average(windows, cells, pool);
-  }
-
-  void spread(const Tensor& cells, const Tensor& windows, const PoolGeometry& pool) const override {
-    launch_spread(cells, windows, pool);
   }
 };
 

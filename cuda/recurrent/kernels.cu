@@ -10,6 +10,7 @@
 #include <spool/ops/elementwise/detail/functions.h>
 #include <spool/ops/matmul/detail/kernels.h>
 #include <spool/ops/recurrent/detail/arrays.h>
+#include <spool/ops/recurrent/detail/cells.h>
 
 namespace spool::detail::cuda {
 namespace {
@@ -59,12 +60,12 @@ __global__ void forward_kernel(ForwardArrays<T> a, PackedStep step, Divisor unit
     if constexpr (Kind == Cell::lstm) {
       gate[2] = std::tanh(gate[2] + recalled[2]);
       gate[3] = fn::Sigmoid::of(gate[3] + recalled[3]);
-      const T cell = gate[1] * before + gate[0] * gate[2];
-      hidden = gate[3] * std::tanh(cell);
+      const T cell = cells::lstm_cell(gate[0], gate[1], gate[2], before);
+      hidden = cells::lstm_hidden(gate[3], cell);
       a.memory[at.next_state] = cell;
     } else {
-      gate[2] = std::tanh(gate[2] + gate[0] * recalled[2]);
-      hidden = gate[2] + gate[1] * (before - gate[2]);
+      gate[2] = cells::gru_candidate(gate[2], gate[0], recalled[2]);
+      hidden = cells::gru_hidden(gate[1], gate[2], before);
       a.memory[at.in_state] = recalled[2];
     }
 #pragma unroll
@@ -88,20 +89,13 @@ __global__ void lstm_backward_kernel(BackwardArrays<T> a, PackedStep step, Divis
   for_each_place(step, units, [&](const Place& at) {
     const int64_t h = a.units;
     const T* const gates = a.gates + at.row * a.width + at.unit;
-    const T input = gates[0];
-    const T forget = gates[h];
-    const T candidate = gates[2 * h];
-    const T output = gates[3 * h];
-    const T before = a.memory[at.in_state];
-    const T shown = std::tanh(a.memory[at.next_state]);
-    const T dh = hidden_gradient(a, step, passed, at);
-    const T dc = a.cell_grad[at.in_batch] + dh * output * (1 - shown * shown);
-    T* const grads = a.from_input + at.row * a.pitch + at.unit;
-    grads[0] = dc * candidate * input * (1 - input);
-    grads[h] = dc * before * forget * (1 - forget);
-    grads[2 * h] = dc * input * (1 - candidate * candidate);
-    grads[3 * h] = dh * shown * output * (1 - output);
-    a.cell_grad[at.in_batch] = dc * forget;
+    const auto found = cells::lstm_gradients(
+        gates[0], gates[h], gates[2 * h], gates[3 * h], a.memory[at.in_state],
+        a.memory[at.next_state], hidden_gradient(a, step, passed, at), a.cell_grad[at.in_batch]);
+
+#pragma unroll
+    for (int g = 0; g < 4; ++g) a.from_input[at.row * a.pitch + g * h + at.unit] = found.gates[g];
+    a.cell_grad[at.in_batch] = found.cell;
     a.hidden_grad[at.in_batch] = 0;
   });
 }
@@ -112,21 +106,16 @@ __global__ void gru_backward_kernel(BackwardArrays<T> a, PackedStep step, Diviso
   for_each_place(step, units, [&](const Place& at) {
     const int64_t h = a.units;
     const T* const gates = a.gates + at.row * a.width + at.unit;
-    const T reset = gates[0];
-    const T update = gates[h];
-    const T candidate = gates[2 * h];
-    const T dh = hidden_gradient(a, step, passed, at);
-    const T dn = dh * (1 - update) * (1 - candidate * candidate);
-    const T dr = dn * a.memory[at.in_state] * reset * (1 - reset);
-    const T dz = dh * (a.hidden[at.in_state] - candidate) * update * (1 - update);
-    const int64_t first = at.row * a.pitch + at.unit;
-    a.from_input[first] = dr;
-    a.from_input[first + h] = dz;
-    a.from_input[first + 2 * h] = dn;
-    a.from_hidden[first] = dr;
-    a.from_hidden[first + h] = dz;
-    a.from_hidden[first + 2 * h] = dn * reset;
-    a.hidden_grad[at.in_batch] = dh * update;
+    const auto found =
+        cells::gru_gradients(gates[0], gates[h], gates[2 * h], a.memory[at.in_state],
+                             a.hidden[at.in_state], hidden_gradient(a, step, passed, at));
+
+#pragma unroll
+    for (int g = 0; g < 3; ++g) {
+      a.from_input[at.row * a.pitch + g * h + at.unit] = found.given[g];
+      a.from_hidden[at.row * a.pitch + g * h + at.unit] = found.recalled[g];
+    }
+    a.hidden_grad[at.in_batch] = found.hidden;
   });
 }
 

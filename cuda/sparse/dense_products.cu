@@ -2,7 +2,7 @@
 // neighbouring packs of a dense row.
 #include <spool/core/dispatch.h>
 #include <spool/core/summation.h>
-#include <spool/cuda/sparse/launchers.h>
+#include <spool/cuda/sparse/kernels.h>
 #include <spool/cuda/sparse/teams.h>
 
 namespace spool::detail::cuda::sparse {
@@ -116,7 +116,9 @@ __global__ void __launch_bounds__(block_size)
 
 }  // namespace
 
-void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const Tensor& dense) {
+void LargeKernels::spmm(const Tensor& out, const CsrView& pattern, const Tensor& values,
+                        const Tensor& dense) const {
+  if (library::spmm(out, pattern, values, dense)) return;
   const std::int64_t width = dense.size(2);
   dispatch_pack(out.dtype(), has_wide_rows(dense), [&]<class T, int N>() {
     const int across = lanes_for(width / N);
@@ -130,8 +132,9 @@ void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const
   });
 }
 
-void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
-           const Tensor& b) {
+void LargeKernels::sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
+                         const Tensor& a, const Tensor& b) const {
+  if (library::sddmm(out, pattern, a, b)) return;
   const std::int64_t width = a.size(2);
   dispatch_pack(out.dtype(), has_wide_rows(a) && has_wide_rows(b), [&]<class T, int N>() {
     const int lanes = lanes_for(width / N / 4);

@@ -3,10 +3,9 @@
 #include <spool/core/raw.h>
 #include <spool/cuda/backend.h>
 #include <spool/cuda/common/sort.h>
-#include <spool/cuda/sparse/launchers.h>
+#include <spool/cuda/sparse/kernels.h>
 #include <spool/cuda/sparse/teams.h>
 #include <spool/ops/reduce/detail/reducers.h>
-#include <spool/ops/sparse/algorithm.h>
 #include <spool/ops/sparse/detail/kernels.h>
 
 namespace spool::detail::cuda {
@@ -83,9 +82,7 @@ __global__ void fold_kernel(T* out, const T* values, Schedule schedule, Result i
   });
 }
 
-bool wants_library() { return sparse_algorithm() == SparseAlgorithm::cusparse; }
-
-struct CudaSparse final : SparseKernels {
+struct CudaSparse final : sparse::LargeKernels {
   void segment_of_entries(const Tensor& out, const Segments& segments) const override {
     launch(out.device(), segment_of_entries_kernel, blocks_for(out.numel()), block_size,
            out.data<std::int64_t>(), segments);
@@ -135,38 +132,6 @@ struct CudaSparse final : SparseKernels {
       launch(out.device(), fold_kernel<T, Wide<T>, Plus>, schedule.blocks(), block_size,
              out.data<T>(), values.data<T>(), schedule, Wide<T>(0));
     });
-  }
-
-  void softmax(bool is_log, const Tensor& y, const Tensor& x,
-               const Segments& segments) const override {
-    sparse::softmax(is_log, y, x, segments);
-  }
-
-  void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Tensor& y,
-                        const Segments& segments) const override {
-    sparse::softmax_backward(is_log, dx, dy, y, segments);
-  }
-
-  void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values,
-            const Tensor& dense) const override {
-    if (wants_library() && library::spmm(out, pattern, values, dense)) return;
-    sparse::spmm(out, pattern, values, dense);
-  }
-
-  void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
-             const Tensor& b) const override {
-    if (wants_library() && library::sddmm(out, pattern, a, b)) return;
-    sparse::sddmm(out, pattern, segment_of, a, b);
-  }
-
-  CompressedRows product_pattern(Device device, const CsrView& a, const CsrView& b) const override {
-    const auto rows = wants_library() ? library::product_pattern(device, a, b) : std::nullopt;
-    return rows ? *rows : sparse::product_pattern(device, a, b);
-  }
-
-  void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
-                const CsrOperand& c) const override {
-    sparse::contract(unknown, a, b, c);
   }
 };
 

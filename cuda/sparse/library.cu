@@ -10,8 +10,9 @@
 #include <spool/core/raw.h>
 #include <spool/cuda/common/cublas_handle.h>
 #include <spool/cuda/common/library_handle.h>
-#include <spool/cuda/sparse/launchers.h>
+#include <spool/cuda/sparse/kernels.h>
 #include <spool/cuda/sparse/teams.h>
+#include <spool/ops/sparse/algorithm.h>
 
 namespace spool::detail::cuda::sparse::library {
 namespace {
@@ -60,7 +61,8 @@ auto describe_csr(std::int64_t rows, std::int64_t columns, std::int64_t entries,
 }
 
 bool fits(const CsrView& pattern) {
-  return pattern.copies == 1 && pattern.members == 1 && pattern.entries < INT32_MAX;
+  return sparse_algorithm() == SparseAlgorithm::cusparse && pattern.copies == 1 &&
+         pattern.members == 1 && pattern.entries < INT32_MAX;
 }
 
 /// The rows of x must not overlap, as those of a broadcast do. cuSPARSE accepts a misaligned start,

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include <spool/core/dispatch.h>
-#include <spool/cuda/sparse/launchers.h>
+#include <spool/cuda/sparse/kernels.h>
 #include <spool/cuda/sparse/teams.h>
 
 namespace spool::detail::cuda::sparse {
@@ -141,13 +141,14 @@ void run(const Tensor& out, const Segments& segments, const Rule& rule) {
 
 }  // namespace
 
-void softmax(bool is_log, const Tensor& y, const Tensor& x, const Segments& segments) {
+void LargeKernels::softmax(bool is_log, const Tensor& y, const Tensor& x,
+                           const Segments& segments) const {
   dispatch<NativeFloats>(x.dtype(),
                          [&]<class T>() { run<T>(y, segments, Forward<T>{is_log, x.data<T>()}); });
 }
 
-void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Tensor& y,
-                      const Segments& segments) {
+void LargeKernels::softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy,
+                                    const Tensor& y, const Segments& segments) const {
   dispatch<NativeFloats>(y.dtype(), [&]<class T>() {
     run<T>(dx, segments, Gradient<T>{is_log, dy.data<T>(), y.data<T>()});
   });

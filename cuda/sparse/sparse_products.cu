@@ -4,7 +4,7 @@
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
 #include <spool/cuda/common/scan.h>
-#include <spool/cuda/sparse/launchers.h>
+#include <spool/cuda/sparse/kernels.h>
 #include <spool/cuda/sparse/teams.h>
 
 namespace spool::detail::cuda::sparse {
@@ -206,7 +206,9 @@ std::int64_t mean_length(const CsrView& pattern) {
 
 }  // namespace
 
-CompressedRows product_pattern(Device device, const CsrView& a, const CsrView& b) {
+CompressedRows LargeKernels::product_pattern(Device device, const CsrView& a,
+                                             const CsrView& b) const {
+  if (const auto rows = library::product_pattern(device, a, b)) return *rows;
   const auto merge = [&](const Tensor& offsets, std::int32_t* indices) {
     // Few enough blocks that each clears its windows for several rows.
     const unsigned blocks =
@@ -225,7 +227,8 @@ CompressedRows product_pattern(Device device, const CsrView& a, const CsrView& b
   return {offsets, indices};
 }
 
-void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b, const CsrOperand& c) {
+void LargeKernels::contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
+                            const CsrOperand& c) const {
   const bool by_rows = unknown == Unknown::c;
   const int lanes = lanes_for(mean_length(b.pattern) / (by_rows ? 1 : 4));
   const std::int64_t teams = a.pattern.copies * (by_rows ? a.pattern.count : a.pattern.entries);

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include <spool/core/search.h>
 #include <spool/cuda/common/access.h>
 #include <spool/cuda/common/collective.h>
 #include <spool/cuda/common/launch.h>
@@ -16,20 +17,6 @@
 #include <spool/ops/sparse/detail/kernels.h>
 
 namespace spool::detail::cuda::sparse {
-
-/// The first position in [begin, end) whose element is not below `key`, or `end`.
-template <class T, class Index>
-__device__ Index lower_bound(const T* sorted, Index begin, Index end, T key) {
-  while (begin < end) {
-    const Index middle = begin + (end - begin) / 2;
-    if (sorted[middle] < key) {
-      begin = middle + 1;
-    } else {
-      end = middle;
-    }
-  }
-  return begin;
-}
 
 /// The least power of two that is at least `count`, kept within [1, warp_size].
 inline int lanes_for(std::int64_t count) {

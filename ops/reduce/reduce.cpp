@@ -44,22 +44,22 @@ Tensor product_of_others(const Tensor& rows) {
 Tensor product_of_others(const Tensor& x, const Shape& kept) {
   if (x.numel() == 0) return x;
   const Shape order = with_reduced_last(kept);
-  Shape inverse = order;
-  for (std::int64_t axis = 0; axis < order.rank(); ++axis) inverse[order[axis]] = axis;
+
   const Tensor arranged = permute(x, order);
   const Tensor others = product_of_others(reshape(arranged, {kept.numel(), -1}));
-  return permute(reshape(others, arranged.shape()), inverse);
+  return permute(reshape(others, arranged.shape()), inverse_permutation(order));
+}
+
+/// Whether can_divide may look at these products. Asking a GPU would make the host wait.
+bool is_inspectable(const Tensor& products) {
+  return products.device().is_cpu() && NativeFloats::contains(products.dtype());
 }
 
 /// Whether dividing these products by a factor gives the product of the others, as it does unless
-/// one has left the normal range. Asking a GPU would make the host wait.
+/// one has left the normal range.
 bool can_divide(const Tensor& products) {
-  const DType dtype = products.dtype();
-  if (!products.device().is_cpu() || (dtype != DType::float32 && dtype != DType::float64)) {
-    return false;
-  }
   bool are_normal = false;
-  dispatch<NativeFloats>(dtype, [&]<class T>() {
+  dispatch<NativeFloats>(products.dtype(), [&]<class T>() {
     const std::span values(products.data<T>(), products.numel());
     are_normal = std::ranges::all_of(values, [](T value) { return std::isnormal(value); });
   });
@@ -88,13 +88,14 @@ struct MeanOp : FoldOp {
   }
 };
 
-/// For each element of x, the product of the others that went into its result y.
+/// For each element of x, the product of the others that went into its result y, which may be
+/// unset.
 struct OtherFactorsOp {
   static constexpr const char* name = "prod";
   Shape kept;
 
   Tensor forward(const Tensor& x, const Tensor& y) const {
-    return can_divide(y) ? reshape(y, kept) / x : composite(x, y);
+    return y.defined() && can_divide(y) ? reshape(y, kept) / x : composite(x, y);
   }
   Tensor composite(const Tensor& x, const Tensor& /*y*/) const {
     return product_of_others(widened(x), kept);
@@ -102,7 +103,9 @@ struct OtherFactorsOp {
 };
 
 struct ProdOp : FoldOp {
-  static void save(Node& node, const Tensor& y, const Tensor& x) { node.save(x, y); }
+  static void save(Node& node, const Tensor& y, const Tensor& x) {
+    node.save(x, is_inspectable(y) ? y : Tensor());
+  }
   void vjp(Backward& tape) const {
     const Tensor others = apply(OtherFactorsOp{axes.kept}, tape.saved(0), tape.saved(1));
     tape.set(0, astype(reshape(tape.grad(), axes.kept) * conj(others), dtype));

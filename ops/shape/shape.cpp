@@ -138,9 +138,7 @@ struct PickTransposed {
 struct PermuteOp : ViewOp<PickPermuted> {
   void vjp(Backward& tape) const {
     if (tape.is_mostly_zero()) return ViewOp::vjp(tape);
-    Shape inverse = pick.order;
-    for (std::int64_t axis = 0; axis < inverse.rank(); ++axis) inverse[pick.order[axis]] = axis;
-    tape.set(0, permute(tape.grad(), inverse));
+    tape.set(0, permute(tape.grad(), inverse_permutation(pick.order)));
   }
 };
 

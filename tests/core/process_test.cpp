@@ -12,6 +12,7 @@
 #include <spool/core/cpu/openblas.h>
 #include <spool/spool.h>
 
+#include "support/child.h"
 #include "support/testing.h"
 
 // Stands for another CBLAS in the program. It computes nothing.
@@ -28,19 +29,7 @@ constexpr std::int64_t mebibyte = 1 << 20;
 
 /// Runs `body` in a forked child, and gives its exit code, or minus the signal that ended it.
 int in_child(const std::function<bool()>& body) {
-  std::fflush(nullptr);
-  const pid_t child = fork();
-  if (child == 0) {
-    for (const int number : {SIGSEGV, SIGABRT, SIGTERM}) std::signal(number, SIG_DFL);
-    alarm(120);  // Ends a hang.
-    try {
-      _exit(body() ? 0 : 1);
-    } catch (...) {
-      _exit(2);
-    }
-  }
-  int status = 0;
-  waitpid(child, &status, 0);
+  const int status = run_in_child([&] { _exit(body() ? 0 : 1); }).status;
   return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
 }
 

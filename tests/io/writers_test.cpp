@@ -15,6 +15,7 @@
 #include <spool/spool.h>
 
 #include "io/scratch.h"
+#include "support/child.h"
 #include "support/testing.h"
 
 namespace spool::test {
@@ -71,22 +72,6 @@ std::string attributes_of(const std::string& path) {
   return text;
 }
 
-/// Runs `body` in a child process, and gives its id once it has exited, died or stopped.
-pid_t in_child(const std::function<void()>& body, int& status) {
-  const pid_t child = fork();
-  REQUIRE(child >= 0);
-  if (child == 0) {
-    try {
-      body();
-    } catch (...) {
-      _exit(1);
-    }
-    _exit(0);
-  }
-  REQUIRE(waitpid(child, &status, WUNTRACED) == child);
-  return child;
-}
-
 /// Makes a write past the first hundred bytes of a file call `handler`.
 void interrupt_writes(void (*handler)(int)) {
   const rlimit limit{100, 100};
@@ -127,15 +112,13 @@ TEST_CASE("a writer who cannot give a file away leaves it with its owner") {
   REQUIRE(chmod(path.c_str(), 0660) == 0);
   const std::string before = attributes_of(path);
   const auto write_as_colleague = [&](bool is_killed) {
-    int status = 0;
-    in_child(
-        [&] {
-          const gid_t team = 1234;
-          if (setgroups(1, &team) != 0 || setgid(2000) != 0 || setuid(2000) != 0) _exit(2);
-          if (is_killed) interrupt_writes(SIG_DFL);
-          write(path);
-        },
-        status);
+    const int status = run_in_child([&] {
+                         const gid_t team = 1234;
+                         if (setgroups(1, &team) != 0 || setgid(2000) != 0 || setuid(2000) != 0)
+                           _exit(2);
+                         if (is_killed) interrupt_writes(SIG_DFL);
+                         write(path);
+                       }).status;
     return status;
   };
   CHECK(write_as_colleague(true) != 0);
@@ -189,17 +172,13 @@ TEST_CASE("what is saved to /dev/stdout comes in turn with what is printed") {
   const bool is_pipe = GENERATE(false, true);
   if (is_pipe) REQUIRE(mkfifo(path.c_str(), 0600) == 0);
   const int log = open(path.c_str(), O_RDONLY | O_CREAT | O_NONBLOCK, 0600);
-  std::fflush(stdout);
-  int status = 0;
-  in_child(
-      [&] {
-        dup2(open(path.c_str(), O_WRONLY), STDOUT_FILENO);
-        std::fputs("before", stdout);
-        write("/dev/stdout");
-        std::fputs("after", stdout);
-        std::fflush(stdout);
-      },
-      status);
+  run_in_child([&] {
+    dup2(open(path.c_str(), O_WRONLY), STDOUT_FILENO);
+    std::fputs("before", stdout);
+    write("/dev/stdout");
+    std::fputs("after", stdout);
+    std::fflush(stdout);
+  });
   std::string printed(9000, '\0');
   printed.resize(std::max<ssize_t>(read(log, printed.data(), printed.size()), 0));
   close(log);
@@ -211,13 +190,10 @@ TEST_CASE("a temporary file is as private as its target, and goes once its write
   const Scratch scratch;
   const std::string path = scratch.file("old");
   REQUIRE(chmod(path.c_str(), 0600) == 0);
-  int status = 0;
-  const pid_t writer = in_child(
-      [&] {
-        interrupt_writes([](int) { raise(SIGSTOP); });
-        write(path);
-      },
-      status);
+  const auto [writer, status] = run_in_child([&] {
+    interrupt_writes([](int) { raise(SIGSTOP); });
+    write(path);
+  });
   REQUIRE(WIFSTOPPED(status));
   for (const auto& entry : fs::directory_iterator(scratch.path("."))) {
     CHECK(attributes_of(entry.path()) == attributes_of(path));
@@ -226,7 +202,7 @@ TEST_CASE("a temporary file is as private as its target, and goes once its write
   CHECK(scratch.count_files() == 2);
 
   kill(writer, SIGKILL);
-  waitpid(writer, &status, 0);
+  waitpid(writer, nullptr, 0);
   write(scratch.path("next"));
   CHECK(scratch.count_files() == 2);
   CHECK(fs::exists(path));

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include <spool/autograd/basic_ops.h>
 #include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/widen.h>
@@ -47,8 +48,9 @@ class FlatParameters {
                                    : detail::allocate({size_}, dtype_, device());
     for_each_part(flat, [&](const Tensor& parameter, const Tensor& part) {
       if (master.defined() && detail::is_half(parameter.dtype())) {
-        const Tensor present = to(detach(parameter), device());
-        detail::copy(part, where(astype(part, present.dtype()) == present, part, present));
+        const Tensor wide = astype(part, DType::float32);
+        detail::refresh_master(wide, to(detach(parameter), device()));
+        if (!wide.is(part)) detail::copy(part, wide);
       } else {
         detail::copy(part, reals_of(parameter));
       }

@@ -19,15 +19,34 @@ struct GemmInput {
   /// The steps between the rows and the columns of the transformed matrix.
   std::int64_t row_stride() const { return transform == Transform::none ? pitch : 1; }
   std::int64_t column_stride() const { return transform == Transform::none ? 1 : pitch; }
+
+  /// Element (i, j) of that is row(i)[column(j)].
+  const T* row(std::int64_t i) const { return data + i * row_stride(); }
+  std::int64_t column(std::int64_t j) const { return j * column_stride(); }
+  void skip_rows(std::int64_t count) { data = row(count); }
+  void skip_columns(std::int64_t count) { data += column(count); }
+};
+
+/// The same for a matrix that is scattered through memory, as a convolution's patches are.
+template <class T>
+struct GatheredInput {
+  const T* data;
+  const std::int64_t* row_offsets;
+  const std::int64_t* column_offsets;
+
+  const T* row(std::int64_t i) const { return data + row_offsets[i]; }
+  std::int64_t column(std::int64_t j) const { return column_offsets[j]; }
+  void skip_rows(std::int64_t count) { row_offsets += count; }
+  void skip_columns(std::int64_t count) { column_offsets += count; }
 };
 
 /// out = a b + addend, for a of [m, k] and b of [k, n]. No size is 0.
-template <class T>
+template <class T, class Left = GemmInput<T>>
 struct Gemm {
   std::int64_t m;
   std::int64_t n;
   std::int64_t k;
-  GemmInput<T> a;
+  Left a;
   GemmInput<T> b;
   T* out;
   std::int64_t out_pitch;
@@ -39,7 +58,7 @@ struct Gemm {
   Gemm rows(std::int64_t first, std::int64_t count) const {
     Gemm part = *this;
     part.m = std::min(count, m - first);
-    part.a.data += first * a.row_stride();
+    part.a.skip_rows(first);
     part.out += first * out_pitch;
     if (addend != nullptr) part.addend += first * addend_pitch;
     return part;
@@ -48,7 +67,7 @@ struct Gemm {
   Gemm columns(std::int64_t first, std::int64_t count) const {
     Gemm part = *this;
     part.n = std::min(count, n - first);
-    part.b.data += first * b.column_stride();
+    part.b.skip_columns(first);
     part.out += first;
     if (addend != nullptr) part.addend += first;
     return part;
@@ -58,8 +77,8 @@ struct Gemm {
   Gemm terms(std::int64_t first, std::int64_t count) const {
     Gemm part = *this;
     part.k = std::min(count, k - first);
-    part.a.data += first * a.column_stride();
-    part.b.data += first * b.row_stride();
+    part.a.skip_columns(first);
+    part.b.skip_rows(first);
     if (first > 0) {
       part.addend = out;
       part.addend_pitch = out_pitch;
@@ -67,6 +86,8 @@ struct Gemm {
     return part;
   }
 };
+
+using GatheredGemm = Gemm<float, GatheredInput<float>>;
 
 /// How many multiplications take the time of one of parallel_for's simple operations.
 inline constexpr std::int64_t products_per_operation = 16;

@@ -8,7 +8,6 @@
 #include <spool/core/cpu/onednn.h>
 #include <spool/core/cpu/openblas.h>
 #include <spool/core/cpu/parallel.h>
-#include <spool/core/cpu/thread_team.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
 
@@ -35,9 +34,8 @@ void copy_addend(const Gemm<T>& g) {
 /// speed if all the rows of one fall into the same cache sets. Such an x is moved to a padded copy,
 /// which is returned.
 Tensor pad_rows_that_collide(GemmInput<float>& x, std::int64_t rows, std::int64_t columns) {
-  constexpr std::int64_t line = 16;
   if (x.pitch % 512 != 0) return {};
-  const std::int64_t pitch = (ceil_div(columns, line) | 1) * line;
+  const std::int64_t pitch = staggered_pitch(columns, DType::float32);
   Tensor padded = allocate({rows, pitch}, DType::float32, Device::cpu());
   auto* const to = padded.data<float>();
   parallel_for(rows, columns, [&](std::int64_t begin, std::int64_t end) {
@@ -84,9 +82,8 @@ void blas_gemm_tile(const Gemm<T>& g) {
 /// the grid with the squarest tiles does the least copying.
 template <int alpha, int beta, class T>
 void blas_gemm(const Gemm<T>& g) {
-  const std::int64_t most_threads = cost_of_products<T>(g.m * g.n * g.k) / work_per_thread;
-  if (most_threads <= 1) return blas_gemm_tile<alpha, beta>(g);
-  const std::int64_t threads = std::min<std::int64_t>(most_threads, available_threads());
+  const std::int64_t threads = threads_for(cost_of_products<T>(g.m * g.n * g.k));
+  if (threads == 1) return blas_gemm_tile<alpha, beta>(g);
   constexpr std::int64_t unit = 8;
   std::int64_t height = g.m;
   std::int64_t width = g.n;

@@ -8,6 +8,7 @@ namespace spool::detail::cpu {
 /// For any problem. It needs no set-up, so it beats the libraries on small ones.
 void tiled_gemm(const Gemm<float>& problem);
 void tiled_gemm(const Gemm<double>& problem);
+void tiled_gemm(const GatheredGemm& problem);
 
 /// For a b that fits the second-level cache, and many rows of a that are each contiguous. `scratch`
 /// has room for b.

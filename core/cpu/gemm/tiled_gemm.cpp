@@ -30,25 +30,26 @@ constexpr int widest_tile = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr std::int64_t panel_bytes = 32 << 10;
 
 /// Computes `Rows` rows of `g`, whose b is row-major and readable for `Vectors` vectors across.
-template <int Rows, int Vectors, class T>
-HWY_INLINE void multiply_tile(const Gemm<T>& g, std::int64_t first_row) {
+template <int Rows, int Vectors, class T, class Left>
+HWY_INLINE void multiply_tile(const Gemm<T, Left>& g, std::int64_t first_row) {
   const Tag<T> d;
   hn::Vec<Tag<T>> sums[Rows][Vectors];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = hn::Zero(d);
 
-  const std::int64_t row_stride = g.a.row_stride();
-  const std::int64_t column_stride = g.a.column_stride();
-  const T* a = g.a.data + first_row * row_stride;
+  const T* a[Rows];
+#pragma GCC unroll 8
+  for (int row = 0; row < Rows; ++row) a[row] = g.a.row(first_row + row);
   const T* b = g.b.data;
 #pragma GCC unroll 2
-  for (std::int64_t step = 0; step < g.k; ++step, a += column_stride, b += g.b.pitch) {
+  for (std::int64_t step = 0; step < g.k; ++step, b += g.b.pitch) {
+    const std::int64_t column = g.a.column(step);
     hn::Vec<Tag<T>> b_row[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) b_row[v] = hn::LoadU(d, b + v * lanes<T>);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
-      const auto factor = hn::Set(d, a[row * row_stride]);
+      const auto factor = hn::Set(d, a[row][column]);
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) sums[row][v] = hn::MulAdd(factor, b_row[v], sums[row][v]);
     }
@@ -80,8 +81,8 @@ HWY_INLINE void multiply_tile(const Gemm<T>& g, std::int64_t first_row) {
 }
 
 /// `g` is a copy so that the compiler knows that no store changes it.
-template <int Rows, int Vectors, class T>
-HWY_NOINLINE void multiply_rows(const Gemm<T> g, std::int64_t row) {
+template <int Rows, int Vectors, class T, class Left>
+HWY_NOINLINE void multiply_rows(const Gemm<T, Left> g, std::int64_t row) {
   for (; row + Rows <= g.m; row += Rows) multiply_tile<Rows, Vectors>(g, row);
   if constexpr (Rows > 1) {
     if (row < g.m) multiply_rows<(Rows > 4 ? 4 : Rows / 2), Vectors>(g, row);
@@ -113,8 +114,8 @@ HWY_INLINE void transpose_block(const T* from, std::int64_t from_pitch, std::int
 }
 
 /// Copies g's b to `panel` as row-major, with each row padded by zeros to `width`.
-template <class T>
-void pack_panel(const Gemm<T>& g, T* panel, std::int64_t width) {
+template <class T, class Left>
+void pack_panel(const Gemm<T, Left>& g, T* panel, std::int64_t width) {
   const Tag<T> d;
   if (g.b.transform == Transform::none) {
     for (std::int64_t step = 0; step < g.k; ++step) {
@@ -134,8 +135,8 @@ void pack_panel(const Gemm<T>& g, T* panel, std::int64_t width) {
 }
 
 /// Computes a product that is `Vectors` vectors wide, of which the last may be partial.
-template <int Vectors, class T>
-void multiply_panel(Gemm<T> g) {
+template <int Vectors, class T, class Left>
+void multiply_panel(Gemm<T, Left> g) {
   constexpr std::int64_t width = Vectors * lanes<T>;
   constexpr int tile_rows = Vectors == 1 ? 8 : 6;
   if constexpr (Vectors > 1) {
@@ -153,8 +154,8 @@ void multiply_panel(Gemm<T> g) {
 }
 
 /// One panel at a time, which stays in the first-level cache while all of a passes by.
-template <class T>
-void multiply(const Gemm<T>& g) {
+template <class T, class Left>
+void multiply(const Gemm<T, Left>& g) {
   constexpr std::int64_t width = widest_tile * lanes<T>;
   constexpr std::int64_t depth = std::min<std::int64_t>(panel_bytes / (width * sizeof(T)), 256);
   for (std::int64_t step = 0; step < g.k; step += depth) {
@@ -193,6 +194,7 @@ void multiply_double_block(const Gemm<double>& g, double* panels) { multiply_blo
 bool is_avx2() { return HWY_TARGET == HWY_AVX2; }
 void multiply_floats(const Gemm<float>& g) { multiply(g); }
 void multiply_doubles(const Gemm<double>& g) { multiply(g); }
+void multiply_gathered(const cpu::GatheredGemm& g) { multiply(g); }
 std::int64_t row_bytes() { return widest_tile * lanes<float> * sizeof(float); }
 
 }  // namespace
@@ -204,6 +206,7 @@ namespace spool::detail {
 
 HWY_EXPORT(multiply_floats);
 HWY_EXPORT(multiply_doubles);
+HWY_EXPORT(multiply_gathered);
 HWY_EXPORT(multiply_float_block);
 HWY_EXPORT(multiply_double_block);
 HWY_EXPORT(is_avx2);
@@ -213,6 +216,10 @@ void cpu::tiled_gemm(const Gemm<float>& problem) { HWY_DYNAMIC_DISPATCH(multiply
 void cpu::tiled_gemm(const Gemm<double>& problem) {
   HWY_DYNAMIC_DISPATCH(multiply_doubles)(problem);
 }
+void cpu::tiled_gemm(const GatheredGemm& problem) {
+  HWY_DYNAMIC_DISPATCH(multiply_gathered)(problem);
+}
+
 void cpu::block_gemm(const Gemm<float>& problem, float* scratch) {
   HWY_DYNAMIC_DISPATCH(multiply_float_block)(problem, scratch);
 }

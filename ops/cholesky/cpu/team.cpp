@@ -7,7 +7,6 @@
 
 #include <spool/core/cpu/gemm/library_gemm.h>
 #include <spool/core/cpu/openblas.h>
-#include <spool/core/cpu/thread_team.h>
 #include <spool/core/layout.h>
 
 namespace spool::detail::cpu {
@@ -20,18 +19,11 @@ constexpr std::int64_t narrow_size = 1 << 13;
 /// The largest triangle that one thread factors while the others wait.
 constexpr std::int64_t serial_width = 128;
 
-/// How many threads that many multiplications keep busy.
-template <class T>
-std::int64_t threads_for(std::int64_t products) {
-  const std::int64_t most = cost_of_products<T>(products) / work_per_thread;
-  return most <= 1 ? 1 : std::min<std::int64_t>(most, available_threads());
-}
-
 /// Calls `body(begin, end)` on one strip of [0, size) for each thread that `products` keep busy.
 /// `share(x)` is the share of the size that holds the share x of the work.
 template <class T, class Share = std::identity>
 void for_each_strip(std::int64_t size, std::int64_t products, const auto& body, Share share = {}) {
-  const std::int64_t strips = threads_for<T>(products);
+  const std::int64_t strips = threads_for(cost_of_products<T>(products));
   if (strips == 1) return body(0, size);
   const auto start_of = [&](std::int64_t strip) {
     constexpr std::int64_t unit = 8;
@@ -96,7 +88,7 @@ template <class T>
 void ThreadTeam<T>::factor(Block<T> a) const {
   if (a.empty()) return;
   if (!ComplexNumber<T> && a.rows <= narrow_width) return narrow_.factor(a);
-  if (a.rows > serial_width && threads_for<T>(a.rows * a.rows * a.rows / 8) > 1) {
+  if (a.rows > serial_width && threads_for(cost_of_products<T>(a.rows * a.rows * a.rows / 8)) > 1) {
     // Halving leaves nearly all the work to the two steps that threads can share.
     const std::int64_t half = a.rows / 32 * 16;
     const Block<T> corner = a.row_range(half, a.rows).column_range(0, half);

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include <spool/core/search.h>
 #include <spool/ops/cholesky/detail/block.h>
 #include <spool/ops/cholesky/detail/schedule.h>
 #include <spool/ops/sparse/detail/kernels.h>
@@ -49,7 +50,7 @@ struct SymmetryCheck {
 
   /// The stacked row of a stored value.
   SPOOL_HOST_DEVICE std::int64_t row_of(std::int64_t position) const {
-    return first_above(offsets, 0, stacked_rows, position) - 1;
+    return lower_bound(offsets, 0, stacked_rows, position + 1) - 1;
   }
 
  private:
@@ -70,24 +71,9 @@ struct SymmetryCheck {
 
   SPOOL_HOST_DEVICE Real diagonal(std::int64_t row) const {
     const std::int64_t column = row % size;
-    const std::int64_t begin = offsets[row];
-    const std::int64_t at = first_above(indices, begin, offsets[row + 1], column) - 1;
-    return at >= begin && indices[at] == column ? std::abs(real_part(values[at])) : 0;
-  }
-
-  /// std::upper_bound, which device code cannot call.
-  template <class Index>
-  SPOOL_HOST_DEVICE static std::int64_t first_above(const Index* sorted, std::int64_t begin,
-                                                    std::int64_t end, std::int64_t key) {
-    while (begin < end) {
-      const std::int64_t middle = begin + (end - begin) / 2;
-      if (sorted[middle] > key) {
-        end = middle;
-      } else {
-        begin = middle + 1;
-      }
-    }
-    return begin;
+    const std::int64_t end = offsets[row + 1];
+    const std::int64_t at = lower_bound(indices, offsets[row], end, column);
+    return at < end && indices[at] == column ? std::abs(real_part(values[at])) : 0;
   }
 };
 

@@ -5,13 +5,12 @@
 #include <cstdint>
 #include <vector>
 
-#include <spool/core/cpu/gemm/gathered_gemm.h>
-#include <spool/core/cpu/gemm/gemm.h>
+#include <spool/core/cpu/gemm/methods.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
-#include <spool/core/threads.h>
 #include <spool/ops/conv/cpu/methods.h>
+#include <spool/ops/conv/cpu/partial_sums.h>
 #include <spool/ops/conv/cpu/volumes.h>
 
 namespace spool::detail::cpu {
@@ -55,7 +54,7 @@ class Patches {
   /// Calls `body(first patch, offsets)` on blocks that cover the patches [begin, end).
   template <class Body>
   void for_each_block(int64_t begin, int64_t end, const Body& body) const {
-    constexpr int64_t most = 40 * GatheredGemm::row_unit;
+    constexpr int64_t most = 240;  // A whole number of any tile.
     int64_t offsets[most];
     int64_t image = begin / std::ssize(cells_) * images_.strides()[0];
     int64_t cell = begin % std::ssize(cells_);
@@ -104,9 +103,14 @@ void correlate(const Tensor& volumes, const Patches& patches, const Tensor& weig
   parallel_for(
       patches.count(), n + b.numel() / products_per_operation, [&](int64_t begin, int64_t end) {
         patches.for_each_block(begin, end, [&](int64_t first, std::span<const int64_t> rows) {
-          gathered_gemm({patches.data(), rows, patches.entries(), b.data<float>(), n,
-                         out.data<float>() + first * n,
-                         bias.defined() ? bias.data<float>() : nullptr});
+          tiled_gemm(GatheredGemm{std::ssize(rows),
+                                  n,
+                                  std::ssize(patches.entries()),
+                                  {patches.data(), rows.data(), patches.entries().data()},
+                                  {b.data<float>(), n},
+                                  out.data<float>() + first * n,
+                                  n,
+                                  bias.defined() ? bias.data<float>() : nullptr});
         });
       });
   if (!out.is(volumes)) copy(volumes, out);
@@ -116,43 +120,48 @@ void correlate(const Tensor& volumes, const Patches& patches, const Tensor& weig
 void weight_gradient(const Tensor& weight, const Patches& patches, const Tensor& volumes) {
   const Tensor y = packed(volumes);
   const int64_t n = weight.shape().back();
-  const int64_t size = weight.numel();
-  // Threads share out the patches, unless adding up their sums would be much of the work.
-  const bool shares_patches = patches.count() >= int64_t{256} * thread_count();
-  const int64_t work = patches.count() * (n + size / products_per_operation);
-  const int64_t parts = std::clamp<int64_t>(work / work_per_thread, 1, thread_count());
-  const Tensor sums = allocate({shares_patches ? parts : 1, size}, weight);
+  const int64_t height = std::ssize(patches.entries());
+  // The rows [top, bottom) of `sums`, from the patches [begin, end).
+  const auto write = [&](const Tensor& sums, int64_t top, int64_t bottom, int64_t begin,
+                         int64_t end) {
+    float* const out = sums.data<float>() + top * n;
+    patches.for_each_block(begin, end, [&](int64_t first, std::span<const int64_t> columns) {
+      tiled_gemm(GatheredGemm{bottom - top,
+                              n,
+                              std::ssize(columns),
+                              {patches.data(), patches.entries().data() + top, columns.data()},
+                              {y.data<float>() + first * n, n},
+                              out,
+                              n,
+                              first == begin ? nullptr : out,
+                              n});
+    });
+  };
 
-  parallel_for(parts, work_per_thread, [&](int64_t begin, int64_t end) {
-    for (int64_t part = begin; part < end; ++part) {
-      const auto share = [&](int64_t count, bool is_shared) {
-        return is_shared ? std::pair{count * part / parts, count * (part + 1) / parts}
-                         : std::pair{int64_t{0}, count};
-      };
-      const auto cells = share(patches.count(), shares_patches);
-      const auto [top, bottom] = share(size / n, !shares_patches);
-      const auto rows = patches.entries().subspan(top, bottom - top);
-      float* const out = sums.data<float>() + (shares_patches ? part * size : top * n);
-      patches.for_each_block(
-          cells.first, cells.second, [&](int64_t first, std::span<const int64_t> columns) {
-            gathered_gemm({patches.data(), rows, columns, y.data<float>() + first * n, n, out,
-                           first == cells.first ? nullptr : out, n});
-          });
-    }
-  });
-  float* const total = sums.data<float>();
-  for (int64_t start = size; start < sums.numel(); start += size) {
-    for (int64_t i = 0; i < size; ++i) total[i] += total[start + i];
+  const Tensor total = allocate(weight.shape(), weight);
+  const int64_t count = patches.count();
+  const int64_t row_cost = count * n / products_per_operation + 1;
+  // Threads share out the patches, unless adding up their sums would be much of the work.
+  if (count >= int64_t{256} * available_threads()) {
+    const int64_t parts = threads_for(count * n + height * row_cost);
+    sum_in_parts(total, parts, [&](int64_t part, const Tensor& sums) {
+      write(sums, 0, height, count * part / parts, count * (part + 1) / parts);
+    });
+  } else {
+    parallel_for(height, row_cost,
+                 [&](int64_t top, int64_t bottom) { write(total, top, bottom, 0, count); });
   }
-  copy(weight, view(sums, weight.shape(), contiguous_strides(weight.shape())));
+  copy(weight, total);
 }
 
 }  // namespace
 
 bool fits_direct(ConvPass pass, const Convolution& conv) {
+  // The channels that are written fill whole AVX2 vectors.
+  constexpr int64_t column_unit = 8;
   if (conv.groups > 1) return false;
-  if (pass != ConvPass::input_gradient) return conv.filters % GatheredGemm::column_unit == 0;
-  return conv.window.channels % GatheredGemm::column_unit == 0 &&
+  if (pass != ConvPass::input_gradient) return conv.filters % column_unit == 0;
+  return conv.window.channels % column_unit == 0 &&
          std::ranges::all_of(conv.window.axes, [](const WindowAxis& axis) {
            return axis.stride == 1 && std::max(axis.before, axis.after) < axis.extent();
          });

@@ -9,8 +9,8 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
-#include <spool/core/threads.h>
 #include <spool/ops/conv/cpu/methods.h>
+#include <spool/ops/conv/cpu/partial_sums.h>
 
 namespace spool::detail::cpu {
 namespace {
@@ -92,27 +92,16 @@ class Patches {
 
   void weight_gradient() const {
     const std::int64_t blocks = block_count();
-    const std::int64_t size = tensors_.weight.numel();
-    const std::int64_t parts = std::clamp<std::int64_t>(
-        blocks * block_cost_ / work_per_thread, 1, std::min<std::int64_t>(blocks, thread_count()));
-    T* const total = tensors_.weight.data<T>();
-    const Tensor later_parts = allocate({parts - 1, size}, tensors_.weight);
-    parallel_for(parts, work_per_thread, [&](std::int64_t begin, std::int64_t end) {
+    const std::int64_t parts = std::min(blocks, threads_for(blocks * block_cost_));
+    sum_in_parts(tensors_.weight, parts, [&](std::int64_t part, const Tensor& sums) {
       const Tensor buffer = allocate_buffer();
-      for (std::int64_t part = begin; part < end; ++part) {
-        T* const sums = part == 0 ? total : later_parts.data<T>() + (part - 1) * size;
-        std::fill_n(sums, size, 0);
-        for (std::int64_t i = blocks * part / parts; i < blocks * (part + 1) / parts; ++i) {
-          const Block block = block_at(i);
-          const Matrix<T> out = weight_of(block, sums);
-          multiply(out, y_of(block), unfold(block, buffer).transposed(), out.data, out.pitch);
-        }
+      fill(sums, 0);
+      for (std::int64_t i = blocks * part / parts; i < blocks * (part + 1) / parts; ++i) {
+        const Block block = block_at(i);
+        const Matrix<T> out = weight_of(block, sums.data<T>());
+        multiply(out, y_of(block), unfold(block, buffer).transposed(), out.data, out.pitch);
       }
     });
-    for (std::int64_t part = 1; part < parts; ++part) {
-      const T* const sums = later_parts.data<T>() + (part - 1) * size;
-      for (std::int64_t i = 0; i < size; ++i) total[i] += sums[i];
-    }
   }
 
  private:

@@ -9,8 +9,8 @@
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
-#include <spool/core/threads.h>
 #include <spool/ops/conv/cpu/methods.h>
+#include <spool/ops/conv/cpu/partial_sums.h>
 #include <spool/ops/conv/cpu/volumes.h>
 #include <spool/ops/conv/cpu/winograd_accuracy.h>
 #include <spool/ops/conv/cpu/winograd_transforms.h>
@@ -26,12 +26,18 @@ constexpr int planes = 16;
 /// A matrix for each plane.
 class Stack {
  public:
-  /// The gap keeps the planes of a row out of each other's cache sets.
   Stack(int64_t rows, int64_t columns)
+      : Stack(allocate({planes, staggered_pitch(rows * columns, DType::float32)}, DType::float32,
+                       Device::cpu()),
+              columns) {}
+  /// Over a tensor like another one's storage().
+  Stack(Tensor storage, int64_t columns)
       : columns_(columns),
-        pitch_((ceil_div(rows * columns, 16) | 1) * 16),
-        storage_(allocate({planes, pitch_}, DType::float32, Device::cpu())),
+        pitch_(storage.size(1)),
+        storage_(std::move(storage)),
         data_(storage_.data<float>()) {}
+
+  const Tensor& storage() const { return storage_; }
 
   float* plane(int index) const { return data_ + index * pitch_; }
   winograd::Planes row(int64_t index) const { return {data_ + index * columns_, pitch_}; }
@@ -140,25 +146,19 @@ class Winograd {
   }
 
   bool find_weight() const {
-    const int64_t parts = std::min<int64_t>(ceil_div(squares_, block), thread_count());
-    std::vector<Stack> sums;
-    while (std::ssize(sums) < parts) sums.emplace_back(channels_, filters_);
-    parallel_for(parts, squares_ / parts * cost_of_square(), [&](int64_t begin, int64_t end) {
-      for (int64_t part = begin; part < end; ++part) {
-        sum_squares(sums[part], squares_ * part / parts, squares_ * (part + 1) / parts);
-      }
+    const int64_t parts =
+        std::min(ceil_div(squares_, block), threads_for(squares_ * cost_of_square()));
+    const Stack total(channels_, filters_);
+    sum_in_parts(total.storage(), parts, [&](int64_t part, const Tensor& sums) {
+      // The gaps between the planes are summed too.
+      fill(narrow_view(sums, 1, channels_ * filters_, sums.size(1) - channels_ * filters_), 0);
+      sum_squares({sums, filters_}, squares_ * part / parts, squares_ * (part + 1) / parts);
     });
+
     std::atomic<bool> is_finite = true;
-    parallel_for(channels_, parts * planes * filters_, [&](int64_t begin, int64_t end) {
-      for (int64_t part = 1; part < parts; ++part) {
-        for (int i = 0; i < planes; ++i) {
-          float* const total = sums[0].plane(i);
-          const float* const term = sums[part].plane(i);
-          for (int64_t j = begin * filters_; j < end * filters_; ++j) total[j] += term[j];
-        }
-      }
+    parallel_for(channels_, planes * filters_, [&](int64_t begin, int64_t end) {
       for (int64_t c = begin; c < end; ++c) {
-        if (!transforms_.to_taps(taps(c), sums[0].row(c), filters_)) is_finite = false;
+        if (!transforms_.to_taps(taps(c), total.row(c), filters_)) is_finite = false;
       }
     });
     return is_finite;

@@ -8,7 +8,7 @@
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
-#include <spool/ops/ctc/cpu/loss.h>
+#include <spool/ops/ctc/cpu/kernels.h>
 #include <spool/ops/ctc/detail/small_loss.h>
 #include <spool/ops/ctc/detail/viterbi.h>
 
@@ -84,17 +84,12 @@ int64_t levenshtein(std::span<const int64_t> first, std::span<const int64_t> sec
   return distances.back();
 }
 
-struct CpuCtc final : CtcKernels {
+struct CpuCtc final : cpu::CtcLossKernels {
   void loss(const CtcSolution& solution, const CtcProblem& problem) const override {
-    cpu::ctc_loss(solution, problem);
+    CtcLossKernels::loss(solution, problem);
     dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
       refine_small_losses(solution.losses.data<T>(), problem);
     });
-  }
-
-  void loss_backward(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,
-                     const CtcProblem& problem) const override {
-    cpu::ctc_loss_backward(dx, dlosses, solution, problem);
   }
 
   Tensor try_cudnn_loss(const Tensor& /*losses*/, const CtcProblem& /*problem*/) const override {

@@ -17,7 +17,7 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
-#include <spool/ops/ctc/cpu/loss.h>
+#include <spool/ops/ctc/cpu/kernels.h>
 
 #define HWY_TARGET_INCLUDE "spool/ops/ctc/cpu/loss.cpp"
 #include <hwy/foreach_target.h>
@@ -401,12 +401,13 @@ namespace spool::detail {
 HWY_EXPORT(solve_all);
 HWY_EXPORT(write_gradients);
 
-void cpu::ctc_loss(const CtcSolution& solution, const CtcProblem& problem) {
+void cpu::CtcLossKernels::loss(const CtcSolution& solution, const CtcProblem& problem) const {
   HWY_DYNAMIC_DISPATCH(solve_all)(solution, problem);
 }
 
-void cpu::ctc_loss_backward(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,
-                            const CtcProblem& problem) {
+void cpu::CtcLossKernels::loss_backward(const Tensor& dx, const Tensor& dlosses,
+                                        const CtcSolution& solution,
+                                        const CtcProblem& problem) const {
   HWY_DYNAMIC_DISPATCH(write_gradients)(dx, dlosses, solution, problem);
 }
 

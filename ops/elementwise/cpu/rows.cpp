@@ -39,6 +39,15 @@ void gather(void* to, const void* from, std::int64_t rows, std::int64_t row_stri
   }
 }
 
+template <class T>
+GatherKernel own_gather() {
+  if constexpr (std::is_arithmetic_v<T> && sizeof(T) >= 4) {
+    return gather_kernel(sizeof(T));
+  } else {
+    return gather<Compute<T>, T>;
+  }
+}
+
 template <class To, class From>
 void convert_row(void* out, const void* a, const void* /*b*/, const void* /*c*/,
                  std::int64_t count) {
@@ -62,7 +71,7 @@ void add_function(RowTable& table, Types<T...> /*domain*/) {
 template <class... F, class... T>
 void add_all(RowTable& table, fn::List<F...> /*functions*/, Types<T...> /*dtypes*/) {
   (add_function<F>(table, typename F::Domain{}), ...);
-  ((table.gather_own[static_cast<int>(dtype_of<T>)] = gather<Compute<T>, T>), ...);
+  ((table.gather_own[static_cast<int>(dtype_of<T>)] = own_gather<T>()), ...);
   ((table.gather_boolean[static_cast<int>(dtype_of<T>)] = gather<Compute<T>, std::uint8_t>), ...);
 }
 

@@ -20,7 +20,8 @@ namespace spool::detail::HWY_NAMESPACE::rows {
 namespace hn = hwy::HWY_NAMESPACE;
 
 template <class Forms, class F, class T>
-HWY_NOINLINE void map_vectors(T* out, const T* a, const T* b, const T* c, std::int64_t count) {
+HWY_NOINLINE HWY_FLATTEN void map_vectors(T* out, const T* a, const T* b, const T* c,
+                                          std::int64_t count) {
   constexpr auto d = Forms::d;
   for (std::int64_t i = 0; i < count; i += hn::Lanes(d)) {
     const auto read = [&](const T* from) HWY_ATTR { return hn::LoadU(d, from + i); };

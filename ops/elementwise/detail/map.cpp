@@ -41,8 +41,8 @@ struct ActivationBackwardOp {
 Tensor MapOp::map(const Operands& in, Tensor* spare) const {
   std::size_t index = 0;
   while (in[index].tensor() == nullptr) ++index;
-  const Device device = in[index].tensor()->device();
-  const Shape* shape = &in[index].tensor()->shape();
+  const Tensor& lead = *in[index].tensor();
+  const Shape* shape = &lead.shape();
   std::optional<Shape> stretched;
   while (++index < in.size()) {
     const Tensor* x = in[index].tensor();
@@ -53,14 +53,14 @@ Tensor MapOp::map(const Operands& in, Tensor* spare) const {
 
   const DType result = function.is_predicate ? DType::boolean : dtype;
   const auto write = [&](const Tensor& out) {
-    if (out.numel() > 0) backend(device).elementwise.map(function, dtype, out, in);
+    if (out.numel() > 0) backend(out.device()).elementwise.map(function, dtype, out, in);
   };
   if (spare != nullptr && spare->dtype() == result && (!stretched || spare->shape() == *shape) &&
       !spare->requires_grad() && is_exclusive(*spare)) {
     write(*spare);
     return std::move(*spare);
   }
-  Tensor out = allocate(*shape, result, device);
+  Tensor out = stretched ? allocate(*shape, result, lead.device()) : allocate_like(lead, result);
   write(out);
   return out;
 }

@@ -130,7 +130,7 @@ Tensor apply_converted(const Op& op, const Inputs&... in) {
 /// The same for a result of `dtype`, in the working_dtype of that.
 template <class Op, std::same_as<Operand>... Inputs>
 Tensor apply_as(DType dtype, Op op, const Inputs&... in) {
-  op.dtype = working_dtype(dtype, {in...});
+  op.dtype = is_half(dtype) ? working_dtype(dtype, {in...}) : dtype;
   return rounded(apply_converted(op, in...), dtype);
 }
 

@@ -7,8 +7,8 @@
 #define HWY_TARGET_INCLUDE "spool/ops/recurrent/cpu/cells.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
-#include <spool/core/cpu/simd_math-inl.h>
 #include <spool/core/cpu/simd_portion-inl.h>
+#include <spool/core/cpu/simd_vector-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
@@ -18,6 +18,11 @@ namespace hn = hwy::HWY_NAMESPACE;
 using cpu::CellBlock;
 using simd::for_each_portion;
 using std::int64_t;
+
+#include <spool/ops/recurrent/detail/cells-inl.h>
+
+template <class T>
+using Vector = simd::Vector<hn::ScalableTag<T>>;
 
 // A long chain of exponentials would leave the processor waiting on each in turn, so the forward
 // steps go over a row several times, with independent work in each pass.
@@ -32,7 +37,7 @@ HWY_NOINLINE void open_gates(T* gates, const T* products, int64_t begin, int64_t
 }
 
 template <class T>
-void lstm_forward(ForwardArrays<T> a, CellBlock block) {
+HWY_FLATTEN void lstm_forward(ForwardArrays<T> a, CellBlock block) {
   const hn::ScalableTag<T> d;
   const int64_t h = a.units;
   for (int64_t sequence = block.first_sequence; sequence < block.end_sequence; ++sequence) {
@@ -46,11 +51,13 @@ void lstm_forward(ForwardArrays<T> a, CellBlock block) {
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
       const auto candidate = simd::tanh(d, at.load(gates + 2 * h) + at.load(products + 2 * h));
       at.store(candidate, gates + 2 * h);
-      at.store(at.load(gates + h) * at.load(a.memory + row * h) + at.load(gates) * candidate,
-               a.memory + next);
+      const auto cell = lstm_cell<Vector<T>>(at.load(gates), at.load(gates + h), candidate,
+                                             at.load(a.memory + row * h));
+      at.store(cell.raw, a.memory + next);
     });
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
-      const auto hidden = at.load(gates + 3 * h) * simd::tanh(d, at.load(a.memory + next));
+      const auto hidden =
+          lstm_hidden<Vector<T>>(at.load(gates + 3 * h), at.load(a.memory + next)).raw;
       at.store(hidden, a.hidden + next);
       at.store(hidden, a.output + row * h);
     });
@@ -58,7 +65,7 @@ void lstm_forward(ForwardArrays<T> a, CellBlock block) {
 }
 
 template <class T>
-void gru_forward(ForwardArrays<T> a, CellBlock block) {
+HWY_FLATTEN void gru_forward(ForwardArrays<T> a, CellBlock block) {
   const hn::ScalableTag<T> d;
   const int64_t h = a.units;
   for (int64_t sequence = block.first_sequence; sequence < block.end_sequence; ++sequence) {
@@ -71,9 +78,10 @@ void gru_forward(ForwardArrays<T> a, CellBlock block) {
     }
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
       const auto recalled = at.load(products + 2 * h);
-      const auto candidate = simd::tanh(d, at.load(gates + 2 * h) + at.load(gates) * recalled);
+      const auto candidate =
+          gru_candidate<Vector<T>>(at.load(gates + 2 * h), at.load(gates), recalled).raw;
       const auto hidden =
-          candidate + at.load(gates + h) * (at.load(a.hidden + row * h) - candidate);
+          gru_hidden<Vector<T>>(at.load(gates + h), candidate, at.load(a.hidden + row * h)).raw;
       at.store(recalled, a.memory + row * h);
       at.store(candidate, gates + 2 * h);
       at.store(hidden, a.hidden + next);
@@ -83,9 +91,8 @@ void gru_forward(ForwardArrays<T> a, CellBlock block) {
 }
 
 template <class T>
-void lstm_backward(BackwardArrays<T> a, CellBlock block) {
+HWY_FLATTEN void lstm_backward(BackwardArrays<T> a, CellBlock block) {
   const hn::ScalableTag<T> d;
-  const auto one = hn::Set(d, 1);
   const int64_t h = a.units;
   for (int64_t sequence = block.first_sequence; sequence < block.end_sequence; ++sequence) {
     const int64_t row = block.step.first + sequence;
@@ -95,27 +102,20 @@ void lstm_backward(BackwardArrays<T> a, CellBlock block) {
     T* const hidden_grad = a.hidden_grad + sequence * h;
     T* const cell_grad = a.cell_grad + sequence * h;
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
-      const auto input = at.load(gates);
-      const auto forget = at.load(gates + h);
-      const auto candidate = at.load(gates + 2 * h);
-      const auto output = at.load(gates + 3 * h);
-      const auto shown = simd::tanh(d, at.load(next_cell));
-      const auto dh = at.load(hidden_grad) + at.load(a.output_grad + row * h);
-      const auto dc = at.load(cell_grad) + dh * output * (one - shown * shown);
-      at.store(dc * candidate * input * (one - input), grads);
-      at.store(dc * at.load(a.memory + row * h) * forget * (one - forget), grads + h);
-      at.store(dc * input * (one - candidate * candidate), grads + 2 * h);
-      at.store(dh * shown * output * (one - output), grads + 3 * h);
-      at.store(dc * forget, cell_grad);
+      const auto found = lstm_gradients<Vector<T>>(
+          at.load(gates), at.load(gates + h), at.load(gates + 2 * h), at.load(gates + 3 * h),
+          at.load(a.memory + row * h), at.load(next_cell),
+          at.load(hidden_grad) + at.load(a.output_grad + row * h), at.load(cell_grad));
+      for (int gate = 0; gate < 4; ++gate) at.store(found.gates[gate].raw, grads + gate * h);
+      at.store(found.cell.raw, cell_grad);
       at.store(hn::Zero(d), hidden_grad);
     });
   }
 }
 
 template <class T>
-void gru_backward(BackwardArrays<T> a, CellBlock block) {
+HWY_FLATTEN void gru_backward(BackwardArrays<T> a, CellBlock block) {
   const hn::ScalableTag<T> d;
-  const auto one = hn::Set(d, 1);
   const int64_t h = a.units;
   for (int64_t sequence = block.first_sequence; sequence < block.end_sequence; ++sequence) {
     const int64_t row = block.step.first + sequence;
@@ -124,20 +124,14 @@ void gru_backward(BackwardArrays<T> a, CellBlock block) {
     T* const from_hidden = a.from_hidden + row * a.pitch;
     T* const hidden_grad = a.hidden_grad + sequence * h;
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
-      const auto reset = at.load(gates);
-      const auto update = at.load(gates + h);
-      const auto candidate = at.load(gates + 2 * h);
-      const auto dh = at.load(hidden_grad) + at.load(a.output_grad + row * h);
-      const auto dn = dh * (one - update) * (one - candidate * candidate);
-      const auto dr = dn * at.load(a.memory + row * h) * reset * (one - reset);
-      const auto dz = dh * (at.load(a.hidden + row * h) - candidate) * update * (one - update);
-      at.store(dr, from_input);
-      at.store(dz, from_input + h);
-      at.store(dn, from_input + 2 * h);
-      at.store(dr, from_hidden);
-      at.store(dz, from_hidden + h);
-      at.store(dn * reset, from_hidden + 2 * h);
-      at.store(dh * update, hidden_grad);
+      const auto found = gru_gradients<Vector<T>>(
+          at.load(gates), at.load(gates + h), at.load(gates + 2 * h), at.load(a.memory + row * h),
+          at.load(a.hidden + row * h), at.load(hidden_grad) + at.load(a.output_grad + row * h));
+      for (int gate = 0; gate < 3; ++gate) {
+        at.store(found.given[gate].raw, from_input + gate * h);
+        at.store(found.recalled[gate].raw, from_hidden + gate * h);
+      }
+      at.store(found.hidden.raw, hidden_grad);
     });
   }
 }

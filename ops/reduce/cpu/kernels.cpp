@@ -19,7 +19,7 @@ class Tiling {
     // Enough to keep many threads evenly busy.
     constexpr std::int64_t wanted_tiles = 64;
     const std::int64_t rows = std::max<std::int64_t>(work_per_thread / slab.size, 1);
-    const bool has_rows = slab.size_stride == 1 || slab.size_stride < slab.inner_stride;
+    const bool has_rows = lies_in_rows(slab.size_stride, slab.inner_stride);
     width_ = std::min({slab.inner, widest_tile, has_rows ? rows : widest_tile});
     across_ = ceil_div(slab.inner, width_);
     const std::int64_t shortest = std::max<std::int64_t>(work_per_thread / width_, 128);

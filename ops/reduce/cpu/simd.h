@@ -22,6 +22,11 @@ struct Tile {
   const double* centers;        ///< One for each total, or null.
 };
 
+/// Whether the elements of one result lie closer together than those of neighbouring results.
+constexpr bool lies_in_rows(std::int64_t size_stride, std::int64_t width_stride) {
+  return size_stride == 1 || size_stride < width_stride;
+}
+
 /// Writes the totals of the fold's reducer for elements of `dtype`. Returns false, having
 /// done nothing, if there is no vector loop for this fold, dtype and strides. `totals` has room for
 /// widest_tile of them.

@@ -8,7 +8,7 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/ops/reduce/detail/reducers.h>
-#include <spool/ops/sparse/cpu/methods.h>
+#include <spool/ops/sparse/cpu/kernels.h>
 #include <spool/ops/sparse/cpu/split.h>
 #include <spool/ops/sparse/detail/kernels.h>
 
@@ -32,7 +32,7 @@ void fold_as(T* out, const T* values, const Segments& segments, const Fold& fold
   });
 }
 
-struct CpuSparse final : SparseKernels {
+struct CpuSparse final : sparse::LargeKernels {
   void segment_of_entries(const Tensor& out, const Segments& segments) const override {
     auto* of_entry = out.data<std::int64_t>();
     for_each_range(segments, 1, [&](std::int64_t /*copy*/, std::int64_t first, std::int64_t last) {
@@ -135,36 +135,6 @@ struct CpuSparse final : SparseKernels {
         return convert<T>(total);
       });
     });
-  }
-
-  void softmax(bool is_log, const Tensor& y, const Tensor& x,
-               const Segments& segments) const override {
-    sparse::softmax(is_log, y, x, segments);
-  }
-
-  void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Tensor& y,
-                        const Segments& segments) const override {
-    sparse::softmax_backward(is_log, dx, dy, y, segments);
-  }
-
-  void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values,
-            const Tensor& dense) const override {
-    sparse::spmm(out, pattern, values, dense);
-  }
-
-  void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
-             const Tensor& b) const override {
-    sparse::sddmm(out, pattern, segment_of, a, b);
-  }
-
-  CompressedRows product_pattern(Device /*device*/, const CsrView& a,
-                                 const CsrView& b) const override {
-    return sparse::product_pattern(a, b);
-  }
-
-  void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
-                const CsrOperand& c) const override {
-    sparse::contract(unknown, a, b, c);
   }
 };
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include <spool/core/dispatch.h>
+#include <spool/ops/sparse/cpu/kernels.h>
 #include <spool/ops/sparse/cpu/loops.h>
-#include <spool/ops/sparse/cpu/methods.h>
 #include <spool/ops/sparse/cpu/split.h>
 
 namespace spool::detail::cpu::sparse {
@@ -89,7 +89,8 @@ class SparseTimesDense {
 
 }  // namespace
 
-void softmax(bool is_log, const Tensor& y, const Tensor& x, const Segments& segments) {
+void LargeKernels::softmax(bool is_log, const Tensor& y, const Tensor& x,
+                           const Segments& segments) const {
   dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
     for_each_range(segments, 6, [&](std::int64_t copy, std::int64_t first, std::int64_t last) {
       const std::int64_t base = copy * segments.entries;
@@ -99,8 +100,8 @@ void softmax(bool is_log, const Tensor& y, const Tensor& x, const Segments& segm
   });
 }
 
-void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Tensor& y,
-                      const Segments& segments) {
+void LargeKernels::softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy,
+                                    const Tensor& y, const Segments& segments) const {
   dispatch<NativeFloats>(y.dtype(), [&]<class T>() {
     for_each_range(segments, 3, [&](std::int64_t copy, std::int64_t first, std::int64_t last) {
       const std::int64_t base = copy * segments.entries;
@@ -110,13 +111,14 @@ void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Ten
   });
 }
 
-void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const Tensor& dense) {
+void LargeKernels::spmm(const Tensor& out, const CsrView& pattern, const Tensor& values,
+                        const Tensor& dense) const {
   dispatch<NativeFloats>(
       out.dtype(), [&]<class T>() { SparseTimesDense<T>(out, pattern, values, dense).run(); });
 }
 
-void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
-           const Tensor& b) {
+void LargeKernels::sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
+                         const Tensor& a, const Tensor& b) const {
   const auto* rows = segment_of.data<std::int64_t>();
   dispatch<NativeFloats>(out.dtype(), [&]<class T>() {
     const auto run = [&](std::int64_t copy, std::int64_t from, std::int64_t to) {

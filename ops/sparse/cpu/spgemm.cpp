@@ -12,7 +12,7 @@
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
 #include <spool/ops/reduce/detail/reducers.h>
-#include <spool/ops/sparse/cpu/methods.h>
+#include <spool/ops/sparse/cpu/kernels.h>
 #include <spool/ops/sparse/cpu/split.h>
 
 namespace spool::detail::cpu::sparse {
@@ -279,7 +279,8 @@ void sum_densely(Unknown /*unknown*/, Factor<T> a, Factor<T> b, Factor<T> c, std
 
 }  // namespace
 
-CompressedRows product_pattern(const CsrView& a, const CsrView& b) {
+CompressedRows LargeKernels::product_pattern(Device /*device*/, const CsrView& a,
+                                             const CsrView& b) const {
   const Tensor term_counts = term_offsets(a, b);
   const auto* terms = term_counts.data<std::int64_t>();
   const Tensor result = allocate({a.count + 1}, term_counts);
@@ -325,7 +326,8 @@ CompressedRows product_pattern(const CsrView& a, const CsrView& b) {
   return {result, indices};
 }
 
-void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b, const CsrOperand& c) {
+void LargeKernels::contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
+                            const CsrOperand& c) const {
   const Tensor term_counts = term_offsets(a.pattern, b.pattern);
   const auto* terms = term_counts.data<std::int64_t>();
   const Segments work{a.pattern.copies, a.pattern.count, terms[a.pattern.count], terms};

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <spool/ops/ctc/detail/kernels.h>
+
+namespace spool::detail::cuda {
+
+/// The kernels of the loss, which have files of their own.
+struct CtcLossKernels : CtcKernels {
+  void loss(const CtcSolution& solution, const CtcProblem& problem) const override;
+  void loss_backward(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,
+                     const CtcProblem& problem) const override;
+  Tensor try_cudnn_loss(const Tensor& losses, const CtcProblem& problem) const override;
+};
+
+}  // namespace spool::detail::cuda

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <spool/ops/pool/detail/kernels.h>
+
+namespace spool::detail::cuda {
+
+/// The two directions of pooling, which have files of their own.
+struct WindowKernels : PoolKernels {
+  void max(const Tensor& windows, const Tensor& taps, const Tensor& cells,
+           const PoolGeometry& pool) const override;
+  void average(const Tensor& windows, const Tensor& cells, const PoolGeometry& pool) const override;
+
+  void add_at_taps(const Tensor& cells, const Tensor& windows, const Tensor& taps,
+                   const PoolGeometry& pool) const override;
+  void spread(const Tensor& cells, const Tensor& windows, const PoolGeometry& pool) const override;
+};
+
+}  // namespace spool::detail::cuda

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+
+#include <spool/ops/sparse/detail/kernels.h>
+
+namespace spool::detail::cuda::sparse {
+
+/// The larger kernels, which have files of their own.
+struct LargeKernels : SparseKernels {
+  void softmax(bool is_log, const Tensor& y, const Tensor& x,
+               const Segments& segments) const override;
+  void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Tensor& y,
+                        const Segments& segments) const override;
+
+  void spmm(const Tensor& out, const CsrView& pattern, const Tensor& values,
+            const Tensor& dense) const override;
+  void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
+             const Tensor& b) const override;
+
+  CompressedRows product_pattern(Device device, const CsrView& a, const CsrView& b) const override;
+  void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
+                const CsrOperand& c) const override;
+};
+
+/// The same through cuSPARSE. Where that was not chosen or does not fit, these return false or
+/// nothing.
+namespace library {
+
+bool spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const Tensor& dense);
+bool sddmm(const Tensor& out, const CsrView& pattern, const Tensor& a, const Tensor& b);
+std::optional<CompressedRows> product_pattern(Device device, const CsrView& a, const CsrView& b);
+
+}  // namespace library
+}  // namespace spool::detail::cuda::sparse
