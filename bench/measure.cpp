@@ -81,6 +81,23 @@ void take_turns(std::vector<Contender>& contenders, int repeats) {
   }
 }
 
+/// Times spool's first variant of `row` under each of `settings`, and then that of `larger`.
+Timings time_with_larger(const Row& row, Side& side, const Variants& settings, const Row& larger,
+                         Side& second, int repeats) {
+  spool::manual_seed(0);
+  side.load(row.inputs());
+  second.load(larger.inputs());
+  Timings timings;
+  std::vector<Contender> contenders;
+  const std::string& variant = row.spool_variants[0];
+  for (const std::string& setting : settings) {
+    contenders.emplace_back(row, side, fmt::format("{} {}", variant, setting), timings, variant);
+  }
+  contenders.emplace_back(larger, second, variant, timings, variant);
+  take_turns(contenders, repeats);
+  return timings;
+}
+
 }  // namespace
 
 Result measure(const Row& row, spool::Device device, const Sides& sides, int repeats) {
@@ -128,19 +145,11 @@ Result measure(const Row& row, spool::Device device, const Sides& sides, int rep
 }
 
 Result measure_stress(const Row& row, Side& side, const Row& tenfold, Side& second, int repeats) {
-  spool::manual_seed(0);
-  side.load(row.inputs());
-  second.load(tenfold.inputs());
   Row longer = row;
   longer.sample_seconds = 0.1;  // Many of the scheduler's time slices.
-  Timings timings;
-  std::vector<Contender> contenders;
-  const std::string& variant = row.spool_variants[0];
-  for (const char* rival : {" beside=nothing", " beside=thread", " beside=process"}) {
-    contenders.emplace_back(longer, side, variant + rival, timings, variant);
-  }
-  contenders.emplace_back(tenfold, second, variant, timings, variant);
-  take_turns(contenders, repeats);
+  const Timings timings =
+      time_with_larger(longer, side, {"beside=nothing", "beside=thread", "beside=process"}, tenfold,
+                       second, repeats);
   const Timing& plain = timings[0];
   return {.name = row.name,
           .spool = {plain},
@@ -151,14 +160,7 @@ Result measure_stress(const Row& row, Side& side, const Row& tenfold, Side& seco
 }
 
 double measure_growth(const Row& row, Side& side, const Row& larger, Side& second, int repeats) {
-  side.load(row.inputs());
-  second.load(larger.inputs());
-  Timings timings;
-  std::vector<Contender> contenders;
-  const std::string& variant = row.spool_variants[0];
-  contenders.emplace_back(row, side, variant, timings, variant);
-  contenders.emplace_back(larger, second, variant, timings, variant);
-  take_turns(contenders, repeats);
+  const Timings timings = time_with_larger(row, side, {""}, larger, second, repeats);
   return timings[1].median() / timings[0].median();
 }
 
