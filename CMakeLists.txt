@@ -20,6 +20,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
 include(GNUInstallDirs)
 include(cmake/warnings.cmake)
+include(cmake/precompiled.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/library.cmake)

@@ -48,6 +48,7 @@ target_compile_options(spool_cuda_emulated PRIVATE -O1)
 target_link_libraries(spool_cuda_emulated PRIVATE spool spool_build_id cuda_emulator)
 target_link_options(spool_cuda_emulated PRIVATE LINKER:--no-undefined)
 spool_warnings(spool_cuda_emulated)
+spool_precompile(spool_cuda_emulated PRIVATE ${SPOOL_STANDARD_HEADERS} <cuda_runtime.h>)
 
 add_executable(spool_emulator_tests
   selftest/kernels_test.cpp
