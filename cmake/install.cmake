@@ -20,7 +20,7 @@ endwhile()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${public_headers})
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/spool)
-install(TARGETS spool spool_spin EXPORT spool)
+install(TARGETS spool EXPORT spool)
 install(EXPORT spool NAMESPACE spool:: FILE spoolConfig.cmake DESTINATION ${package_dir})
 # The soname holds the minor version too.
 write_basic_package_version_file(spoolConfigVersion.cmake COMPATIBILITY SameMinorVersion)

@@ -11,12 +11,7 @@ endforeach()
 
 list(TRANSFORM SPOOL_FOLDERS APPEND /*.cpp OUTPUT_VARIABLE patterns)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
-list(FILTER sources EXCLUDE REGEX "/(core/cpu/spin|io/zip/module|train/distributed)/")
-
-# core/cpu/spin/spin.h says why this is apart, and must be linked after OpenMP.
-add_library(spool_spin SHARED core/cpu/spin/spin.cpp)
-target_include_directories(spool_spin PRIVATE ${SPOOL_INCLUDE_DIR})
-spool_warnings(spool_spin)
+list(FILTER sources EXCLUDE REGEX "/(io/zip/module|train/distributed)/")
 
 # Gives an installed library one RUNPATH for the build tree and the prefix. CMake would otherwise pad
 # the first with a colon, and the loader reads that empty entry as the working directory.
@@ -45,8 +40,9 @@ target_link_options(spool PRIVATE LINKER:-Bsymbolic-functions)
 target_link_libraries(spool PRIVATE
   $<BUILD_INTERFACE:spool_build_id> fmt::fmt hwy::hwy nlohmann_json::nlohmann_json spool::onednn spool::openblas_headers
   spool::amd spool::metis dlpack::dlpack
-  Threads::Threads ${CMAKE_DL_LIBS} OpenMP::OpenMP_CXX ${OpenMP_CXX_LIBRARIES} spool_spin)
+  Threads::Threads ${CMAKE_DL_LIBS} OpenMP::OpenMP_CXX)
 spool_warnings(spool)
+spool_precompile(spool PRIVATE ${SPOOL_STANDARD_HEADERS} <fmt/format.h>)
 # Its dependencies and the threads that it starts keep pointers to its code, so dlclose must leave it.
 target_link_options(spool PRIVATE LINKER:-z,nodelete)
 

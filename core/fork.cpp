@@ -8,7 +8,6 @@
 #include <vector>
 
 #include <spool/core/backend.h>
-#include <spool/core/cpu/thread_team.h>
 
 namespace spool::detail {
 namespace {
@@ -27,7 +26,7 @@ bool can_wait_for_guards() { return guard_depth == 0; }
 
 void before_fork() {
   if (!can_wait_for_guards()) return;
-  cpu::stop_team();
+
   fork_mutex.lock();
   is_forking = true;
   while (guarded_threads > 0) std::this_thread::sleep_for(std::chrono::microseconds(50));

@@ -45,6 +45,12 @@ target_link_libraries(spool_test_support PUBLIC
   spool_test_device spool_test_main fmt::fmt Threads::Threads)
 spool_warnings(spool_test_support)
 
+# Test programs share one precompiled header. It needs a target with their flags, and that a source.
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_library(spool_test_header OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+target_link_libraries(spool_test_header PRIVATE spool_test_support)
+spool_precompile(spool_test_header PRIVATE ${SPOOL_STANDARD_HEADERS} <complex> <thread> support/testing.h)
+
 if(SPOOL_EMULATOR)
   add_subdirectory(emulator)
 endif()
@@ -70,6 +76,9 @@ if(NOT CMAKE_CROSSCOMPILING)
   set_tests_properties(configure PROPERTIES LABELS cpu ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
 endif()
 
+add_test(NAME check_layers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/tools/check_layers.sh)
+set_tests_properties(check_layers PROPERTIES LABELS cpu)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "^(emulator|distributed)/")
 if(SPOOL_TEST_DEVICES STREQUAL cpu)
@@ -83,6 +92,11 @@ foreach(source ${sources})
     target_link_libraries(test_${name} PRIVATE hwy::hwy)
   endif()
   spool_warnings(test_${name})
+  if(name STREQUAL threads)
+    target_link_libraries(test_${name} PRIVATE OpenMP::OpenMP_CXX)
+  else()
+    spool_precompile(test_${name} REUSE_FROM spool_test_header)
+  endif()
 
   set(devices ${SPOOL_TEST_DEVICES})
   if(source MATCHES "^cuda/")
@@ -92,6 +106,10 @@ foreach(source ${sources})
     spool_add_test(${name} ${device} test_${name})
   endforeach()
 endforeach()
+
+add_test(NAME threads.bound COMMAND test_threads [affinity])
+set_tests_properties(threads.bound PROPERTIES
+  LABELS cpu ENVIRONMENT "SPOOL_TEST_DEVICE=cpu;OMP_PROC_BIND=true")
 
 list(JOIN CMAKE_CROSSCOMPILING_EMULATOR " " launcher)
 target_compile_definitions(test_conformance_runner PRIVATE SPOOL_LAUNCHER="${launcher}")

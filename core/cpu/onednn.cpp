@@ -6,8 +6,6 @@
 #include <spool/core/check.h>
 #include <spool/core/cpu/loaded_library.h>
 #include <spool/core/cpu/system_memory.h>
-#include <spool/core/cpu/thread_team.h>
-#include <spool/core/threads.h>
 
 namespace spool::detail::cpu {
 namespace {
@@ -19,10 +17,6 @@ namespace {
 }  // namespace
 
 OneDnnCall::OneDnnCall() {
-  if (!start_team()) {
-    fail<OutOfMemory>("there is no room to start {} threads; set_thread_count can ask for fewer",
-                      thread_count());
-  }
   constexpr std::int64_t working_room = std::int64_t{32} << 20;
   if (address_space_limit() && !make_room_to_map(working_room)) {
     fail<OutOfMemory>("oneDNN needs {} bytes to work in, which the address-space limit refuses",

@@ -1,19 +1,20 @@
 #pragma once
 
-#include <spool/core/cpu/library_threads.h>
+#include <spool/core/cpu/serial_openmp.h>
 #include <spool/core/fork.h>
 
 namespace spool::detail::cpu {
 
-/// Hold one around each use of oneDNN. Throws OutOfMemory if there is no room for its threads or
-/// for the code that it generates, as it does not survive every failed allocation.
+/// Hold one around each use of oneDNN, which then runs on the calling thread alone. Throws
+/// OutOfMemory if there is no room for the code that it generates, as it does not survive every
+/// failed allocation.
 class OneDnnCall {
  public:
   OneDnnCall();
 
  private:
   ForkGuard fork_guard_;
-  LibraryThreads threads_;
+  SerialOpenMP serial_;
 };
 
 }  // namespace spool::detail::cpu

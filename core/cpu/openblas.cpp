@@ -3,7 +3,6 @@
 #include <spool/core/cpu/openblas.h>
 
 #include <dlfcn.h>
-#include <omp.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -173,17 +172,13 @@ OpenBlas& openblas() {
 }  // namespace
 
 template <class T>
-BlasCall<T>::BlasCall()
-    : routines_(&std::get<BlasRoutines<T>>(openblas().routines)),
-      callers_thread_count_(omp_get_max_threads()) {
+BlasCall<T>::BlasCall() : routines_(&std::get<BlasRoutines<T>>(openblas().routines)) {
   openblas().buffers.acquire();
-  // OpenBLAS then neither reads nor changes its own count.
-  omp_set_num_threads(1);
 }
 
 template <class T>
 BlasCall<T>::~BlasCall() {  // NOLINT(bugprone-exception-escape): the library is open by now.
-  omp_set_num_threads(callers_thread_count_);
+
   openblas().buffers.release();
 }
 

@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <tuple>
 
+#include <spool/core/cpu/serial_openmp.h>
 #include <spool/core/fork.h>
 #include <spool/core/numbers.h>
 
@@ -51,7 +52,8 @@ class BlasCall {
  private:
   ForkGuard fork_guard_;
   const BlasRoutines<T>* routines_;
-  int callers_thread_count_;
+  /// OpenBLAS then neither reads nor changes its own count.
+  SerialOpenMP serial_;
 };
 
 /// A factor as BLAS takes it: by value if it is real, and by address if it is complex.

@@ -1,84 +1,60 @@
-#include <omp.h>
-#include <sched.h>
-#ifdef __SANITIZE_THREAD__
-#include <sanitizer/tsan_interface.h>
-#endif
+#include <spool/core/cpu/parallel.h>
 
-#include <algorithm>
+#include <fenv.h>
+#include <omp.h>
+
 #include <exception>
 #include <mutex>
+#include <utility>
 
-#include <spool/core/cpu/parallel.h>
-#include <spool/core/cpu/spin/spin.h>
-#include <spool/core/cpu/thread_team.h>
+#include <spool/core/check.h>
+#include <spool/core/cpu/thread_pool.h>
 #include <spool/core/fork.h>
+#include <spool/core/threads.h>
 
 namespace spool {
 namespace {
 
-[[gnu::constructor]] void after_openmp_has_loaded() { detail::restore_environment(); }
-
-/// Moves this thread to any other CPU that it may use, without binding it there. When no CPU is
-/// idle, Linux tends to wake a worker on its caller's, where each then spins while it waits for the
-/// other, and a run of short loops takes several times as long as on one thread.
-void step_off(int cpu) {
-  cpu_set_t allowed;
-  if (cpu < 0 || cpu >= CPU_SETSIZE || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  cpu_set_t others = allowed;
-  CPU_CLR(cpu, &others);
-  if (sched_setaffinity(0, sizeof others, &others) == 0)
-    sched_setaffinity(0, sizeof allowed, &allowed);
-}
-
-// ThreadSanitizer cannot see inside libgomp, so it is told how a team starts and ends.
-#ifdef __SANITIZE_THREAD__
-void publish(void* channel) { __tsan_release(channel); }
-void receive(void* channel) { __tsan_acquire(channel); }
-#else
-void publish(void* /*channel*/) {}
-void receive(void* /*channel*/) {}
-#endif
-
-/// The team is always whole, even if some of it idles: libgomp ends the threads that a smaller
-/// team leaves out, and must start them again for the next. If there is no room for threads, the
-/// caller runs every part. `run_part` must not throw.
-[[gnu::no_sanitize_thread]] void run_team(std::int64_t parts,
-                                          detail::FunctionRef<void(std::int64_t)> run_part) {
-  const detail::ForkGuard fork_guard;
-  if (!detail::cpu::start_team()) {
-    for (std::int64_t part = 0; part < parts; ++part) run_part(part);
-    return;
-  }
-  char start = 0;
-  char end = 0;
-  const int callers_cpu = sched_getcpu();
-  publish(&start);
-#pragma omp parallel for schedule(static, 1)
-  for (std::int64_t part = 0; part < parts; ++part) {
-    receive(&start);
-    const detail::ForkGuard::Shared shared_guard(fork_guard);
-    if (omp_get_thread_num() != 0 && sched_getcpu() == callers_cpu) step_off(callers_cpu);
-    run_part(part);
-    publish(&end);
-  }
-  receive(&end);
-}
+/// 0 until set_thread_count is called.
+[[gnu::tls_model("initial-exec")]] constinit thread_local int chosen_count = 0;
+[[gnu::tls_model("initial-exec")]] constinit thread_local bool is_in_parallel = false;
 
 }  // namespace
 
+int thread_count() { return chosen_count > 0 ? chosen_count : omp_get_max_threads(); }
+
+void set_thread_count(int count) {
+  if (count < 1) detail::fail("set_thread_count: the count is {}, but must be at least 1", count);
+  chosen_count = count;
+}
+
+int detail::available_threads() {
+  // The threads of a program's own OpenMP region have taken the cores already.
+  return is_in_parallel || omp_in_parallel() != 0 ? 1 : thread_count();
+}
+
 void detail::run_in_parallel(std::int64_t count, std::int64_t most_threads,
                              FunctionRef<void(std::int64_t, std::int64_t)> body) {
-  const std::int64_t parts = std::min({count, most_threads, std::int64_t{available_threads()}});
+  const int threads = available_threads();
+  const std::int64_t parts = std::min({count, most_threads, std::int64_t{threads}});
   if (parts == 1) return body(0, count);
-
   const auto start_of = [&](std::int64_t part) {
     return count / parts * part + std::min(part, count % parts);
   };
+
+  // A part gives the same bits on any thread, since it has the caller's count and rounding.
+  femode_t rounding;
+  fegetmode(&rounding);
   // The earliest part's exception wins, so that it is the one that a single thread would throw.
   std::exception_ptr failure;
   std::int64_t failed_part = parts;
   std::mutex failure_mutex;
-  run_team(parts, [&](std::int64_t part) {
+  const ForkGuard fork_guard;
+  cpu::run_on_pool(parts, [&](std::int64_t part) {
+    const ForkGuard::Shared shared_guard(fork_guard);
+    const int own_count = std::exchange(chosen_count, threads);
+    fesetmode(&rounding);
+    is_in_parallel = true;
     try {
       body(start_of(part), start_of(part + 1));
     } catch (...) {
@@ -88,6 +64,8 @@ void detail::run_in_parallel(std::int64_t count, std::int64_t most_threads,
         failure = std::current_exception();
       }
     }
+    is_in_parallel = false;
+    chosen_count = own_count;
   });
   if (failure) std::rethrow_exception(failure);
 }

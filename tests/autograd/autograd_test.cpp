@@ -342,15 +342,23 @@ Tensor sine_with(const Tensor& x, const std::function<Tensor(const Tensor&)>& co
 
 Tensor raw_cosine(const Tensor& x) { return values({std::cos(x.item<double>())}); }
 
+Tensor off_tape(const std::function<Tensor()>& function) {
+  const NoGrad unrecorded;
+  return function();
+}
+
 TEST_CASE("a backward that computes one factor off the tape has no second derivative") {
   const std::function<Tensor(const Tensor&)> cosines[] = {
-      raw_cosine, [](const Tensor& x) { return cos(detach(x)); },
+      raw_cosine,
+      [](const Tensor& x) { return cos(detach(x)); },
       [](const Tensor& x) { return (cos(x) + raw_cosine(x)) / 2; },
       [](const Tensor& x) { return values({std::cos(to(x, Device::cpu()).data<double>()[0])}); },
       [](const Tensor& x) {
         const NoGrad unrecorded;
         return cos(x);
-      }};
+      },
+      [](const Tensor& x) { return cos(off_tape([&] { return clone(x); })); },
+      [](const Tensor& x) { return cos(off_tape([&] { return reshape(x, {1}); })); }};
   for (const auto& cosine : cosines) {
     const Tensor x = leaf({1});
     const Tensor slope = grad(sine_with(x, cosine) + x * x, {x}, {.create_graph = true})[0];

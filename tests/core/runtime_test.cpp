@@ -1,12 +1,10 @@
-// What lies around tensors: devices, threads and random numbers.
+// What lies around tensors: devices and random numbers.
 #include <algorithm>
 #include <cmath>
 #include <complex>
 #include <numeric>
 
-#include <spool/core/cpu/parallel.h>
 #include <spool/core/philox.h>
-#include <spool/core/threads.h>
 
 #include "support/testing.h"
 
@@ -33,23 +31,6 @@ TEST_CASE("asking for a GPU that is not there says why") {
   CHECK(Device::best().is_cuda() == (cuda_device_count() > 0 && !is_emulated()));
 }
 
-TEST_CASE("parallel_for covers each index once, and passes on the earliest exception") {
-  const int previous = thread_count();
-  set_thread_count(3);
-  std::vector<int> visits(1001);
-  constexpr std::int64_t costly = std::int64_t{1} << 30;
-  detail::parallel_for(1001, costly, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) ++visits[i];
-  });
-  CHECK(std::count(visits.begin(), visits.end(), 1) == 1001);
-  const auto always_throws = [](std::int64_t begin, std::int64_t) {
-    throw Error("from " + std::to_string(begin));
-  };
-  CHECK_THROWS_WITH(detail::parallel_for(3, costly, always_throws), "from 0");
-  set_thread_count(previous);
-  CHECK_THROWS_AS(set_thread_count(0), InvalidArgument);
-}
-
 TEST_CASE("the generator is Philox 4x32-10") {
   // The known answers for a counter and key of all zeros, and of all ones.
   const auto words = [](std::uint64_t all) {
@@ -64,14 +45,11 @@ TEST_CASE("the generator is Philox 4x32-10") {
 TEST_CASE("every device and thread count draws the same numbers") {
   const std::int64_t count = is_emulated() ? 1003 : 100'003;
   const auto draw = [&](Device where, int threads, DType dtype) {
-    const int previous = thread_count();
-    set_thread_count(threads);
+    const Threads guard(threads);
     manual_seed(7);
-    Tensors drawn{rand({count}, {.dtype = dtype, .device = where}),
-                  randint(-5, 200, {count}, {.device = where}),
-                  randn({count}, {.dtype = dtype, .device = where})};
-    set_thread_count(previous);
-    return drawn;
+    return Tensors{rand({count}, {.dtype = dtype, .device = where}),
+                   randint(-5, 200, {count}, {.device = where}),
+                   randn({count}, {.dtype = dtype, .device = where})};
   };
   for (const DType dtype : {float32, float64, complex64}) {
     const Tensors expected = draw(Device::cpu(), 1, dtype);

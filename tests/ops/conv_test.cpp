@@ -344,14 +344,18 @@ TEST_CASE("conv gives the same bits on every run and from every thread", "[conv]
   }
 }
 
-TEST_CASE("conv follows a change in the number of threads", "[conv]") {
-  const int original = thread_count();
-  for (const int count : {1, 3}) {
-    set_thread_count(count);
-    check_passes({.x = {5, 16, 8, 8}, .weight = {16, 16, 3, 3}, .before = 1});
-    check_passes({.x = {7, 2, 30, 30}, .weight = {8, 2, 3, 3}});
-  }
-  set_thread_count(original);
+TEST_CASE("conv is right however the threads divide it", "[conv]") {
+  const Threads threads(device().is_cpu() ? GENERATE(1, 2, 3, 5, 8) : 1);
+  check_passes({.x = {5, 16, 8, 8}, .weight = {16, 16, 3, 3}, .before = 1});
+  check_passes({.x = {7, 2, 30, 30}, .weight = {8, 2, 3, 3}});
+  if (!device().is_cpu()) return;
+  // With one image or few, these are cut across the rows, the channels and the groups.
+  check_passes({.x = {1, 8, 45, 37}, .weight = {24, 8, 5, 5}, .before = 2});
+  check_passes({.x = {3, 12, 33, 30}, .weight = {20, 12, 4, 3}, .stride = {3, 2}, .before = 1});
+  check_passes({.x = {1, 50, 4, 6}, .weight = {70, 50, 5, 5}, .before = 2});
+  check_passes({.x = {1, 30, 24, 24}, .weight = {40, 6, 3, 3}, .before = 1, .after = 2});
+  check_passes({.x = {1, 8, 2000}, .weight = {16, 8, 7}, .before = 9, .dilation = 3});
+  check_passes({.x = {1, 6, 11, 12, 13}, .weight = {10, 6, 3, 3, 3}, .before = 1});
 }
 
 TEST_CASE("conv runs inside the caller's parallel region", "[conv]") {

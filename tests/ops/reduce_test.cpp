@@ -299,11 +299,8 @@ TEST_CASE("totals neither overflow nor cancel before the result does") {
 TEST_CASE("the thread count changes no bits") {
   const Tensor x = normal({300, 1001});
   const auto results = [&](int threads) {
-    const int before = thread_count();
-    set_thread_count(threads);
-    const Tensors all = {sum(x), sum(x, {.axes = 0}), var(x, {.axes = 1}), cumsum(x, 0)};
-    set_thread_count(before);
-    return all;
+    const Threads guard(threads);
+    return Tensors{sum(x), sum(x, {.axes = 0}), var(x, {.axes = 1}), cumsum(x, 0)};
   };
   const Tensors alone = results(1);
   const Tensors shared = results(3);

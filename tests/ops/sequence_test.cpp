@@ -134,13 +134,11 @@ TEST_CASE("large recurrent layers are right however threads share them", "[recur
   const Layer layer =
       GENERATE_COPY(Layer{is_lstm, 7, 130, 3, 21, uneven}, Layer{is_lstm, 4, 2, 2, 64},
                     Layer{is_lstm, 5, 7, 2, 270, {5, 5, 2, 5, 4, 5, 5}});
-  const int threads = thread_count();
-  set_thread_count(3);
+  const Threads threads(3);
   const Tensors t = leaves(layer.draw());
   const Tensor y = layer(t);
   const Tensor seed = normal(y.shape());
   const Tensors fused = grad(y, t, {.seed = seed, .retain_graph = true});
-  set_thread_count(threads);
   CHECK_THAT(y, close_to(layer.plain(t), 1e-12));
   const Tensors composed = grad(y, t, {.seed = seed, .create_graph = true});
   for (std::size_t i = 0; i < t.size(); ++i) CHECK_THAT(fused[i], close_to(composed[i], 1e-11));

@@ -13,6 +13,7 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/core/error.h>
+#include <spool/core/threads.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/create/random.h>
 
@@ -68,6 +69,18 @@ class Mentions : public spool::testing::Matcher<std::string> {
   std::vector<std::string> phrases_;
 };
 inline Mentions mentions(std::initializer_list<std::string> phrases) { return Mentions(phrases); }
+
+/// Runs the CPU's kernels on that many threads while it lives, however many cores there are.
+class Threads {
+ public:
+  explicit Threads(int count) { set_thread_count(count); }
+  Threads(const Threads&) = delete;
+  Threads& operator=(const Threads&) = delete;
+  ~Threads() { set_thread_count(before_); }
+
+ private:
+  int before_ = thread_count();
+};
 
 /// One call of an op, described once.
 struct Sample {

@@ -20,11 +20,11 @@ struct GemmInput {
   std::int64_t row_stride() const { return transform == Transform::none ? pitch : 1; }
   std::int64_t column_stride() const { return transform == Transform::none ? 1 : pitch; }
 
-  /// Element (i, j) of that is row(i)[column(j)].
-  const T* row(std::int64_t i) const { return data + i * row_stride(); }
-  std::int64_t column(std::int64_t j) const { return j * column_stride(); }
-  void skip_rows(std::int64_t count) { data = row(count); }
-  void skip_columns(std::int64_t count) { data += column(count); }
+  /// Element (i, j) of that is column(j)[row(i)].
+  std::int64_t row(std::int64_t i) const { return i * row_stride(); }
+  const T* column(std::int64_t j) const { return data + j * column_stride(); }
+  void skip_rows(std::int64_t count) { data += row(count); }
+  void skip_columns(std::int64_t count) { data = column(count); }
 };
 
 /// The same for a matrix that is scattered through memory, as a convolution's patches are.
@@ -34,8 +34,8 @@ struct GatheredInput {
   const std::int64_t* row_offsets;
   const std::int64_t* column_offsets;
 
-  const T* row(std::int64_t i) const { return data + row_offsets[i]; }
-  std::int64_t column(std::int64_t j) const { return column_offsets[j]; }
+  std::int64_t row(std::int64_t i) const { return row_offsets[i]; }
+  const T* column(std::int64_t j) const { return data + column_offsets[j]; }
   void skip_rows(std::int64_t count) { row_offsets += count; }
   void skip_columns(std::int64_t count) { column_offsets += count; }
 };

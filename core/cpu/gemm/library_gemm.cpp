@@ -21,6 +21,36 @@ constexpr bool onednn_has_fast_sgemm = true;
 constexpr bool onednn_has_fast_sgemm = false;
 #endif
 
+/// Gives each thread one tile of the result. A tile packs its own rows of a and columns of b, so
+/// the grid with the squarest tiles does the least copying.
+template <class T>
+void for_each_tile(const Gemm<T>& g, void (*multiply)(const Gemm<T>&)) {
+  const std::int64_t threads = threads_for(cost_of_products<T>(g.m * g.n * g.k));
+  if (threads == 1) return multiply(g);
+  constexpr std::int64_t unit = 64 / sizeof(T);  // No two tiles share a cache line.
+  std::int64_t height = g.m;
+  std::int64_t width = g.n;
+  // Packing an element takes about as long as this many multiplications.
+  constexpr std::int64_t packing = 16;
+  const auto time_of = [](std::int64_t rows, std::int64_t columns) {
+    return rows * columns + packing * (rows + columns);
+  };
+  for (std::int64_t down = threads; down >= 1; --down) {
+    const std::int64_t rows = std::min(g.m, ceil_div(g.m, down * unit) * unit);
+    const std::int64_t columns = std::min(g.n, ceil_div(g.n, threads / down * unit) * unit);
+    if (time_of(rows, columns) < time_of(height, width)) {
+      height = rows;
+      width = columns;
+    }
+  }
+  const std::int64_t across = ceil_div(g.n, width);
+  parallel_for(ceil_div(g.m, height) * across, work_per_thread, [&](auto begin, auto end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      multiply(g.rows(i / across * height, height).columns(i % across * width, width));
+    }
+  });
+}
+
 /// The libraries add only to what `out` holds.
 template <class T>
 void copy_addend(const Gemm<T>& g) {
@@ -47,11 +77,7 @@ Tensor pad_rows_that_collide(GemmInput<float>& x, std::int64_t rows, std::int64_
   return padded;
 }
 
-void onednn_gemm(Gemm<float> g) {
-  const bool is_thin = g.a.transform != Transform::none && g.b.transform == Transform::none &&
-                       std::min(g.m, g.n) >= 64 && std::min(g.m, g.n) <= 256;
-  const Tensor own_a = is_thin ? pad_rows_that_collide(g.a, g.k, g.m) : Tensor();
-  const Tensor own_b = is_thin ? pad_rows_that_collide(g.b, g.k, g.n) : Tensor();
+void onednn_gemm_tile(const Gemm<float>& g) {
   const auto flag = [](Transform transform) { return transform == Transform::none ? 'N' : 'T'; };
   const OneDnnCall call;
   const dnnl_status_t status =
@@ -66,6 +92,14 @@ void onednn_gemm(Gemm<float> g) {
   }
 }
 
+void onednn_gemm(Gemm<float> g) {
+  const bool is_thin = g.a.transform != Transform::none && g.b.transform == Transform::none &&
+                       std::min(g.m, g.n) >= 64 && std::min(g.m, g.n) <= 256;
+  const Tensor own_a = is_thin ? pad_rows_that_collide(g.a, g.k, g.m) : Tensor();
+  const Tensor own_b = is_thin ? pad_rows_that_collide(g.b, g.k, g.n) : Tensor();
+  for_each_tile(g, onednn_gemm_tile);
+}
+
 /// out = alpha a b + beta out, on the calling thread.
 template <int alpha, int beta, class T>
 void blas_gemm_tile(const Gemm<T>& g) {
@@ -78,35 +112,9 @@ void blas_gemm_tile(const Gemm<T>& g) {
                       blas_factor<T, beta>(), g.out, g.out_pitch);
 }
 
-/// Gives each thread one tile of the result. A tile packs its own rows of a and columns of b, so
-/// the grid with the squarest tiles does the least copying.
 template <int alpha, int beta, class T>
 void blas_gemm(const Gemm<T>& g) {
-  const std::int64_t threads = threads_for(cost_of_products<T>(g.m * g.n * g.k));
-  if (threads == 1) return blas_gemm_tile<alpha, beta>(g);
-  constexpr std::int64_t unit = 8;
-  std::int64_t height = g.m;
-  std::int64_t width = g.n;
-  // Packing an element takes about as long as this many multiplications.
-  constexpr std::int64_t packing = 16;
-  const auto time_of = [](std::int64_t rows, std::int64_t columns) {
-    return rows * columns + packing * (rows + columns);
-  };
-  for (std::int64_t down = threads; down >= 1; --down) {
-    const std::int64_t rows = std::min(g.m, ceil_div(g.m, down * unit) * unit);
-    const std::int64_t columns = std::min(g.n, ceil_div(g.n, threads / down * unit) * unit);
-    if (time_of(rows, columns) < time_of(height, width)) {
-      height = rows;
-      width = columns;
-    }
-  }
-  const std::int64_t across = ceil_div(g.n, width);
-  parallel_for(ceil_div(g.m, height) * across, work_per_thread, [&](auto begin, auto end) {
-    for (std::int64_t i = begin; i < end; ++i) {
-      blas_gemm_tile<alpha, beta>(
-          g.rows(i / across * height, height).columns(i % across * width, width));
-    }
-  });
+  for_each_tile(g, blas_gemm_tile<alpha, beta, T>);
 }
 
 }  // namespace

@@ -37,19 +37,17 @@ HWY_INLINE void multiply_tile(const Gemm<T, Left>& g, std::int64_t first_row) {
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = hn::Zero(d);
 
-  const T* a[Rows];
-#pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row) a[row] = g.a.row(first_row + row);
+  Left a = g.a;
+  a.skip_rows(first_row);
   const T* b = g.b.data;
 #pragma GCC unroll 2
-  for (std::int64_t step = 0; step < g.k; ++step, b += g.b.pitch) {
-    const std::int64_t column = g.a.column(step);
+  for (std::int64_t step = 0; step < g.k; ++step, a.skip_columns(1), b += g.b.pitch) {
     hn::Vec<Tag<T>> b_row[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) b_row[v] = hn::LoadU(d, b + v * lanes<T>);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
-      const auto factor = hn::Set(d, a[row][column]);
+      const auto factor = hn::Set(d, a.column(0)[a.row(row)]);
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) sums[row][v] = hn::MulAdd(factor, b_row[v], sums[row][v]);
     }

@@ -3,7 +3,6 @@
 #include <atomic>
 
 #include <spool/core/cpu/backend.h>
-#include <spool/core/cpu/library_threads.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
 #include <spool/ops/cholesky/cpu/team.h>
@@ -41,7 +40,7 @@ struct Sweeper {
   template <class Step>
   static void sweep(const Schedule& schedule, const Step& step) {
     using T = typename Step::Element;
-    const LibraryThreads library_threads;
+
     const std::int64_t threads = thread_count();
     const std::int64_t shared_size = schedule.workspace[Step::payload].shared * step.payloads;
     const std::int64_t own_size = schedule.workspace[Step::payload].of_one_task * step.payloads;
@@ -67,7 +66,6 @@ struct Sweeper {
 /// Threads take whole members, unless there are too few to go round.
 void for_each_member(std::int64_t members, std::int64_t flops,
                      FunctionRef<void(std::int64_t)> body) {
-  const LibraryThreads library_threads;
   const std::int64_t cost = members < thread_count() ? 0 : 16 + flops / flops_per_operation;
   parallel_for(members, cost, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t member = begin; member < end; ++member) body(member);

@@ -10,8 +10,8 @@
 #include <spool/core/cpu/onednn.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
-#include <spool/core/threads.h>
 #include <spool/ops/conv/cpu/methods.h>
+#include <spool/ops/conv/cpu/pieces.h>
 #include <spool/ops/conv/detail/plan_cache.h>
 
 namespace spool::detail::cpu {
@@ -208,18 +208,11 @@ void execute(const Plan& plan, const ConvTensors& tensors) {
   }
 }
 
-}  // namespace
-
-bool onednn_uses_avx2() {
-  const dnnl::cpu_isa isa = dnnl::get_effective_cpu_isa();
-  return isa == dnnl::cpu_isa::avx2 || isa == dnnl::cpu_isa::avx2_vnni;
-}
-
-void convolve_with_onednn(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+void convolve_serially(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   const bool has_bias = tensors.bias.defined();
   const OneDnnCall call;
   try {
-    const auto plan = immortal<PlanCache<Plan>>().find(pass, conv, {has_bias, thread_count()}, [&] {
+    const auto plan = immortal<PlanCache<Plan>>().find(pass, conv, {has_bias}, [&] {
       return std::make_shared<const Plan>(make_plan(pass, conv, has_bias));
     });
     if (plan->is_reference) return convolve_by_im2col(pass, conv, tensors);
@@ -232,6 +225,19 @@ void convolve_with_onednn(ConvPass pass, const Convolution& conv, const ConvTens
     fail<Error>("conv: oneDNN failed on the input {} and the weight {}: {}", conv.x_shape(),
                 conv.weight_shape(), error.what());
   }
+}
+
+}  // namespace
+
+bool onednn_uses_avx2() {
+  const dnnl::cpu_isa isa = dnnl::get_effective_cpu_isa();
+  return isa == dnnl::cpu_isa::avx2 || isa == dnnl::cpu_isa::avx2_vnni;
+}
+
+void convolve_with_onednn(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+  convolve_in_pieces(pass, conv, tensors, [pass](const Convolution& piece, const ConvTensors& own) {
+    convolve_serially(pass, piece, own);
+  });
 }
 
 }  // namespace spool::detail::cpu

@@ -22,8 +22,8 @@ constexpr std::int64_t block_bytes = 4096;
 constexpr std::int64_t long_row = 512;
 
 /// Whether a row kernel can read x just as it lies.
-bool is_direct(const Tensor* x, DType compute, const Tensor& out) {
-  return x != nullptr && x->is_contiguous() && x->dtype() == compute && x->numel() == out.numel();
+bool is_direct(const Tensor* x, DType compute, std::int64_t count) {
+  return x != nullptr && x->is_contiguous() && x->dtype() == compute && x->numel() == count;
 }
 
 /// Whether x is a large transposed view. A copy moves that in squares, whereas a Reader would take
@@ -223,14 +223,22 @@ class Kernels final : public ElementwiseKernels {
 
   void map(Function function, DType dtype, const Tensor& out, const Operands& in) const override {
     const Row& row = table_.at(function, dtype);
-    const void* direct[Operands::most] = {};
-    bool is_simple = out.numel() * row.cost <= work_per_thread && dtype == compute_dtype(dtype);
-    for (std::size_t i = 0; i < in.size() && is_simple; ++i) {
-      is_simple = is_direct(in[i].tensor(), dtype, out);
-      if (is_simple) direct[i] = in[i].tensor()->raw_data();
+    const TensorBody& result = body_of(out);
+    if (result.numel * row.cost > work_per_thread || dtype != compute_dtype(dtype)) {
+      return map_in_blocks(function, dtype, out, in);
     }
-    if (is_simple) return row.kernel(out.raw_data(), direct[0], direct[1], direct[2], out.numel());
+    const void* direct[Operands::most] = {};
+    for (std::size_t i = 0; i < in.size(); ++i) {
+      if (!is_direct(in[i].tensor(), dtype, result.numel))
+        return map_in_blocks(function, dtype, out, in);
+      direct[i] = body_of(*in[i].tensor()).data;
+    }
+    row.kernel(result.data, direct[0], direct[1], direct[2], result.numel);
+  }
 
+ private:
+  [[gnu::noinline]] void map_in_blocks(Function function, DType dtype, const Tensor& out,
+                                       const Operands& in) const {
     for (std::size_t i = 0; i < in.size(); ++i) {
       const Tensor* x = in[i].tensor();
       if (!is_transposed(x)) continue;
@@ -240,6 +248,7 @@ class Kernels final : public ElementwiseKernels {
       return map_with_copy_of(i, function, dtype, out, in);
     }
 
+    const Row& row = table_.at(function, dtype);
     // Threads meet at multiples of 64 elements, so that no two write one cache line.
     constexpr std::int64_t group = 64;
     parallel_for(ceil_div(out.numel(), group), group * row.cost, [&](auto begin, auto end) {
@@ -247,7 +256,6 @@ class Kernels final : public ElementwiseKernels {
     });
   }
 
- private:
   /// Maps the operands `at(i)` in place of `in[i]`.
   void map_others(Function function, DType dtype, const Tensor& out, const Operands& in,
                   FunctionRef<Operand(std::size_t)> at) const {

@@ -1,5 +1,6 @@
 #include <spool/ops/elementwise/detail/map.h>
 
+#include <algorithm>
 #include <optional>
 
 #include <spool/autograd/basic_ops.h>
@@ -12,6 +13,24 @@ namespace {
 Operand widened_operand(Backward& tape, std::size_t index, Tensor& holder) {
   holder = widened(tape.saved(index));
   return replaced(tape.saved_operand(index), holder);
+}
+
+/// Whether all the operands broadcast to x's shape.
+[[gnu::noinline]] bool has_joint_shape(const Tensor& x, const Operands& in) {
+  return std::ranges::all_of(in, [&](const Operand& other) {
+    return other.tensor() == nullptr || broadcasts_to(other.tensor()->shape(), x.shape());
+  });
+}
+
+/// A tensor of the shape to which the operands broadcast.
+[[gnu::noinline]] Tensor allocate_joint(const char* op, const Operands& in, DType dtype,
+                                        Device device) {
+  std::optional<Shape> shape;
+  for (const Operand& x : in) {
+    if (x.tensor() == nullptr) continue;
+    shape = shape ? broadcast_shapes(op, *shape, x.tensor()->shape()) : x.tensor()->shape();
+  }
+  return allocate(*shape, dtype, device);
 }
 
 struct ActivationBackwardOp {
@@ -39,29 +58,26 @@ struct ActivationBackwardOp {
 }  // namespace
 
 Tensor MapOp::map(const Operands& in, Tensor* spare) const {
-  std::size_t index = 0;
-  while (in[index].tensor() == nullptr) ++index;
-  const Tensor& lead = *in[index].tensor();
-  const Shape* shape = &lead.shape();
-  std::optional<Shape> stretched;
-  while (++index < in.size()) {
-    const Tensor* x = in[index].tensor();
-    if (x == nullptr || x->shape() == *shape) continue;
-    stretched = broadcast_shapes(name, *shape, x->shape());
-    shape = &*stretched;
+  const Tensor* lead = nullptr;
+  bool have_one_shape = true;
+  for (const Operand& x : in) {
+    if (x.tensor() == nullptr) continue;
+    if (lead == nullptr) {
+      lead = x.tensor();
+    } else if (x.tensor()->shape() != lead->shape()) {
+      have_one_shape = false;
+    }
   }
-
   const DType result = function.is_predicate ? DType::boolean : dtype;
-  const auto write = [&](const Tensor& out) {
-    if (out.numel() > 0) backend(out.device()).elementwise.map(function, dtype, out, in);
-  };
-  if (spare != nullptr && spare->dtype() == result && (!stretched || spare->shape() == *shape) &&
-      !spare->requires_grad() && is_exclusive(*spare)) {
-    write(*spare);
-    return std::move(*spare);
-  }
-  Tensor out = stretched ? allocate(*shape, result, lead.device()) : allocate_like(lead, result);
-  write(out);
+  const bool is_reused = spare != nullptr && spare->dtype() == result && !spare->requires_grad() &&
+                         is_exclusive(*spare) && (have_one_shape || has_joint_shape(*spare, in));
+  Tensor out;
+  if (!is_reused)
+    out = have_one_shape ? allocate_like(*lead, result)
+                         : allocate_joint(name, in, result, lead->device());
+  const Tensor& target = is_reused ? *spare : out;
+  if (target.numel() > 0) backend(target.device()).elementwise.map(function, dtype, target, in);
+  if (is_reused) out = std::move(*spare);
   return out;
 }
 

@@ -473,12 +473,10 @@ TEST_CASE("the result does not depend on the thread count", "[ctc]") {
     batch.labels.push_back(random_labels(20 - b, 12));
   }
   const Tensor logits = normal({100, 9, 12}, DType::float32);
-  const int threads = thread_count();
-  set_thread_count(1);
+  const Threads threads(1);
   const Outcome alone = run(batch, logits);
   set_thread_count(3);
   check_close(run(batch, logits), alone, 0);
-  set_thread_count(threads);
 }
 
 TEST_CASE("the gradient cannot be differentiated",

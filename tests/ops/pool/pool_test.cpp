@@ -367,12 +367,11 @@ TEST_CASE("the average of a million cells is accurate in float32") {
 }
 
 TEST_CASE("the number of threads changes no bit") {
-  const int threads = thread_count();
   for (const Layout layout : layouts) {
     const PoolCase pool{1, 5, {131, 167}, 3, 1, 1, 1, false, false, {}, layout};
     const Tensor x = normal(pool.shape(), DType::float32).set_requires_grad(true);
     const auto results = [&](Method method, int count) {
-      set_thread_count(count);
+      const Threads threads(count);
       const Tensor y = (pool.*method)(x);
       return Tensors{y, grad(y, {x}, {.seed = detach(x)})[0]};
     };
@@ -383,7 +382,6 @@ TEST_CASE("the number of threads changes no bit") {
       CHECK_THAT(shared[1], equals(alone[1]));
     }
   }
-  set_thread_count(threads);
 }
 
 TEST_CASE("the stride defaults to the kernel, and writing to the indices is harmless") {

@@ -124,16 +124,4 @@ void check_gradients(const Function& function, const Inputs&... inputs) {
              testing::passes());
 }
 
-/// Runs the CPU's kernels on several threads, however many cores there are.
-class Threads {
- public:
-  explicit Threads(int count) { set_thread_count(count); }
-  Threads(const Threads&) = delete;
-  Threads& operator=(const Threads&) = delete;
-  ~Threads() { set_thread_count(before_); }
-
- private:
-  int before_ = thread_count();
-};
-
 }  // namespace spool::test

@@ -1,0 +1,163 @@
+// The problem is halved again and again, each time across the images, the rows or the channels,
+// whichever leaves a thread least to do. Pieces of the first two kinds each read the whole weight,
+// and those of the last the whole input.
+#include <spool/ops/conv/cpu/pieces.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/gemm/gemm.h>
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/kernels.h>
+#include <spool/core/raw.h>
+
+namespace spool::detail::cpu {
+namespace {
+
+using std::int64_t;
+
+enum class Cut : std::uint8_t { images, rows, channels };
+
+/// The channels in a vector, below which a piece would waste lanes.
+constexpr int64_t channel_unit = 16;
+
+void narrow(Tensor& x, int64_t axis, int64_t begin, int64_t end) {
+  if (x.defined()) x = narrow_view(x, axis, begin, end - begin);
+}
+
+/// A convolution on views.
+struct Piece {
+  ConvPass pass;
+  Convolution conv;
+  ConvTensors tensors;
+
+  /// In parallel_for's operations: the products, and rearranging the tensors for them.
+  int64_t work() const {
+    const int64_t products = tensors.y.numel() * (tensors.weight.numel() / conv.filters);
+    int64_t total = products / (2 * products_per_operation) + tensors.weight.numel();
+    for (const Tensor* x : {&tensors.x, &tensors.y})
+      total += x->numel() * (x->is_contiguous() ? 1 : 2);
+    return total;
+  }
+
+  /// Into how many parts it can be cut that way.
+  int64_t units(Cut cut) const {
+    if (cut == Cut::images) return conv.window.batch;
+    // The rows of an input's gradient would overlap.
+    if (cut == Cut::rows)
+      return pass == ConvPass::input_gradient ? 1 : conv.window.axes[3 - conv.window.rank].output;
+    if (conv.groups > 1) return conv.groups;
+    return (pass == ConvPass::input_gradient ? conv.window.channels : conv.filters) / channel_unit;
+  }
+
+  /// The units [begin, end) of those.
+  Piece part(Cut cut, int64_t begin, int64_t end) const {
+    Piece piece = *this;
+    if (cut == Cut::images) piece.keep_images(begin, end);
+    if (cut == Cut::rows) piece.keep_rows(begin, end);
+    if (cut == Cut::channels) piece.keep_channels(begin, end, units(cut));
+    return piece;
+  }
+
+ private:
+  bool is_channels_last() const { return conv.window.layout == Layout::channels_last; }
+
+  void keep_images(int64_t begin, int64_t end) {
+    conv.window.batch = end - begin;
+    narrow(tensors.x, 0, begin, end);
+    narrow(tensors.y, 0, begin, end);
+  }
+
+  void keep_rows(int64_t begin, int64_t end) {
+    WindowAxis& rows = conv.window.axes[3 - conv.window.rank];
+    const int64_t top = begin * rows.stride - rows.before;
+    const int64_t bottom = (end - 1) * rows.stride - rows.before + rows.extent();
+    const int64_t first = std::max<int64_t>(top, 0);
+    const int64_t last = std::min(bottom, rows.input);
+    rows = {last - first,  end - begin, rows.kernel,  rows.stride,
+            rows.dilation, first - top, bottom - last};
+    narrow(tensors.x, is_channels_last() ? 1 : 2, first, last);
+    narrow(tensors.y, is_channels_last() ? 1 : 2, begin, end);
+  }
+
+  void keep_channels(int64_t begin, int64_t end, int64_t units) {
+    const int64_t axis = is_channels_last() ? conv.window.rank + 1 : 1;
+    const bool is_grouped = conv.groups > 1;
+    const auto range = [&](int64_t& count) {
+      const int64_t unit = is_grouped ? count / units : channel_unit;
+      const std::pair bounds(begin * unit, end == units ? count : end * unit);
+      count = bounds.second - bounds.first;
+      return bounds;
+    };
+    if (is_grouped || pass == ConvPass::input_gradient) {
+      const auto [first, last] = range(conv.window.channels);
+      narrow(tensors.x, axis, first, last);
+      if (!is_grouped) narrow(tensors.weight, 1, first, last);
+    }
+    if (is_grouped || pass != ConvPass::input_gradient) {
+      const auto [first, last] = range(conv.filters);
+      narrow(tensors.y, axis, first, last);
+      narrow(tensors.weight, 0, first, last);
+      narrow(tensors.bias, 0, first, last);
+    }
+    if (is_grouped) conv.groups = end - begin;
+  }
+};
+
+struct Plan {
+  std::vector<Piece> pieces;
+  /// Parts of a weight's gradient, and the terms that they still lack, innermost first.
+  std::vector<std::pair<Tensor, Tensor>> sums;
+
+  void add(const Piece& whole, int64_t threads) {
+    const int64_t fewer = threads / 2;
+    // The halves that would take least time, if that is less than the whole would on one thread.
+    std::vector<Piece> best;
+    Cut best_cut = Cut::images;
+    int64_t least = whole.work();
+    for (const Cut cut : {Cut::images, Cut::rows, Cut::channels}) {
+      const int64_t units = whole.units(cut);
+      if (fewer == 0 || units < 2) continue;
+      const int64_t middle = std::max<int64_t>(units * fewer / threads, 1);
+      std::vector halves{whole.part(cut, 0, middle), whole.part(cut, middle, units)};
+      const int64_t time = std::max(halves[0].work() / fewer, halves[1].work() / (threads - fewer));
+      if (time >= least) continue;
+      best = std::move(halves);
+      best_cut = cut;
+      least = time;
+    }
+    if (best.empty()) return pieces.push_back(whole);
+
+    Tensor& term = best[1].tensors.weight;
+    const bool is_summed = whole.pass == ConvPass::weight_gradient && best_cut != Cut::channels;
+    if (is_summed) term = allocate(term.shape(), term);
+    add(best[0], fewer);
+    add(best[1], threads - fewer);
+    if (is_summed) sums.emplace_back(whole.tensors.weight, term);
+  }
+};
+
+}  // namespace
+
+void convolve_in_pieces(ConvPass pass, const Convolution& conv, const ConvTensors& tensors,
+                        FunctionRef<void(const Convolution&, const ConvTensors&)> method) {
+  const Piece whole{pass, conv, tensors};
+  Plan plan;
+  plan.add(whole, threads_for(whole.work()));
+  parallel_for(std::ssize(plan.pieces), work_per_thread, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      ConvTensors own = plan.pieces[i].tensors;
+      Tensor& result = own.result(pass);
+      const Tensor target = result;
+      if (!target.is_contiguous()) result = allocate(target.shape(), target);
+      for (Tensor* x : {&own.x, &own.weight, &own.y}) *x = packed(*x);
+      method(plan.pieces[i].conv, own);
+      if (!result.is(target)) copy(target, result);
+    }
+  });
+  for (const auto& [total, term] : plan.sums) core_kernels().add(total, term);
+}
+
+}  // namespace spool::detail::cpu
