@@ -10,12 +10,16 @@ if(SPOOL_HAS_CUDA)
   list(APPEND SPOOL_TEST_DEVICES cuda)
 endif()
 
-# spool_add_test(NAME DEVICE COMMAND...) adds the test NAME.DEVICE. A race shows only in some
-# orders, so on the emulator two more runs cover the other thread orders and the other drain order.
-# One has no cache, since overruns and reads of new memory hide in recycled blocks.
-function(spool_add_test name device)
+# The tests of kernels and streams. The others only put the same kernels together.
+set(SPOOL_KERNEL_TESTS "^(ops|core|cuda)/|/(data|optim|programs|half_precision)_test")
+
+# spool_add_test(NAME DEVICE ORDERS COMMAND...) adds the test NAME.DEVICE. A race shows only in some
+# orders, so if ORDERS is ALL_ORDERS and not ONE_ORDER, two more runs on the emulator cover the other
+# thread orders and the other drain order. One has no cache, since overruns and reads of new memory
+# hide in recycled blocks.
+function(spool_add_test name device orders)
   set(runs ${device})
-  if(device STREQUAL emulated)
+  if(device STREQUAL emulated AND orders STREQUAL ALL_ORDERS)
     list(APPEND runs emulated.reversed emulated.shuffled)
     set(emulated.reversed SPOOL_EMULATOR_THREADS=reversed SPOOL_EMULATOR_DRAIN=others-first)
     set(emulated.shuffled SPOOL_EMULATOR_THREADS=shuffled SPOOL_TEST_UNCACHED=1)
@@ -102,8 +106,12 @@ foreach(source ${sources})
   if(source MATCHES "^cuda/")
     list(REMOVE_ITEM devices cpu)
   endif()
+  set(orders ONE_ORDER)
+  if(source MATCHES ${SPOOL_KERNEL_TESTS})
+    set(orders ALL_ORDERS)
+  endif()
   foreach(device ${devices})
-    spool_add_test(${name} ${device} test_${name})
+    spool_add_test(${name} ${device} ${orders} test_${name})
   endforeach()
 endforeach()
 

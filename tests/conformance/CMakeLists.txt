@@ -13,6 +13,6 @@ file(STRINGS expected_ops.txt ops)
 list(JOIN ops , ops)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS expected_ops.txt)
 foreach(device ${SPOOL_TEST_DEVICES})
-  spool_add_test(conformance ${device}
+  spool_add_test(conformance ${device} ALL_ORDERS
     spool_conformance ${CMAKE_CURRENT_SOURCE_DIR}/cases --device ${device} --ops ${ops})
 endforeach()

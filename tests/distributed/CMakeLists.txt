@@ -18,17 +18,17 @@ spool_warnings(test_distributed)
 # Catch2 3 would shuffle the cases, and each rank in its own way.
 set(program $<TARGET_FILE:test_distributed> --order decl)
 set(launch ${CMAKE_CURRENT_SOURCE_DIR}/launch)
-spool_add_test(distributed cpu ${launch} 2 ${program})
-spool_add_test(distributed_three_ranks cpu ${launch} 3 ${program})
+spool_add_test(distributed cpu ONE_ORDER ${launch} 2 ${program})
+spool_add_test(distributed_three_ranks cpu ONE_ORDER ${launch} 3 ${program})
 if(SPOOL_EMULATOR)
-  spool_add_test(distributed emulated ${launch} 2 ${program})
+  spool_add_test(distributed emulated ALL_ORDERS ${launch} 2 ${program})
 endif()
-spool_add_test(distributed_failures cpu ${CMAKE_CURRENT_SOURCE_DIR}/failures.sh
+spool_add_test(distributed_failures cpu ONE_ORDER ${CMAKE_CURRENT_SOURCE_DIR}/failures.sh
   $<TARGET_FILE:test_distributed>)
 
 if(SPOOL_HAS_CUDA)
   # NCCL needs a GPU for each rank, so with one GPU this has one rank.
-  spool_add_test(distributed cuda ${launch} gpus ${program} "~[host]")
+  spool_add_test(distributed cuda ONE_ORDER ${launch} gpus ${program} "~[host]")
 
   find_package(CUDAToolkit REQUIRED)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})

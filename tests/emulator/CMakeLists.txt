@@ -77,7 +77,7 @@ foreach(name costs loading)
   add_dependencies(test_${name} spool_cuda_emulated spool_cuda_foreign)
   spool_warnings(test_${name})
 endforeach()
-spool_add_test(costs emulated test_costs)
+spool_add_test(costs emulated ONE_ORDER test_costs)
 add_test(NAME loading COMMAND test_loading)
 
 set_tests_properties(emulator emulator_with_mprotect loading PROPERTIES LABELS emulated)

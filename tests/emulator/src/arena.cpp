@@ -85,13 +85,13 @@ std::byte* Arena::allocate(size_t bytes) {
                        mprotect(guard, page_bytes(), PROT_NONE) == 0;
   const Allocation allocation{guard - red_zone_bytes - padded(bytes), bytes, device_, guarded};
 
-  set_open(true);
+  set_span_open(span, guard, true);
   std::memset(allocation.data, 0xFF, std::min(bytes, max_filled_bytes));
   for (const RedZone& zone : red_zones(allocation)) {
     std::memcpy(zone.begin, zone.pattern, zone.bytes);
     set_poisoned(zone.begin, zone.bytes, true);
   }
-  set_open(false);
+  set_span_open(span, guard, false);
 
   used_bytes_ += padded(bytes);
   allocations_.emplace(allocation.data, allocation);
@@ -99,12 +99,12 @@ std::byte* Arena::allocate(size_t bytes) {
 }
 
 bool Arena::release(const Allocation& allocation) {
-  set_open(true);
-  const bool intact = allocation.red_zones_intact();
-  set_open(false);
-
   const size_t body = body_bytes(allocation.bytes);
   std::byte* guard = allocation.data + padded(allocation.bytes) + red_zone_bytes;
+  set_span_open(guard - body, guard, true);
+  const bool intact = allocation.red_zones_intact();
+  set_span_open(guard - body, guard, false);
+
   if (allocation.has_guard_page) mprotect(guard, page_bytes(), PROT_READ | PROT_WRITE);
   set_poisoned(guard - body, body, false);
   madvise(guard - body, body, MADV_DONTNEED);
@@ -136,6 +136,13 @@ void Arena::set_open(bool open) {
   } else {
     mprotect(base_, address_bytes, open ? PROT_READ | PROT_WRITE : PROT_NONE);
   }
+}
+
+// mprotect takes time for each resident page, so opening the whole arena would make a run of
+// allocations quadratic.
+void Arena::set_span_open(std::byte* begin, std::byte* end, bool open) {
+  if (key_ >= 0) return set_open(open);
+  if (!open_) mprotect(begin, end - begin, open ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
 std::byte* Arena::take_span(size_t bytes) {

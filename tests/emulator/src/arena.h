@@ -44,6 +44,7 @@ class Arena {
   bool has_guard_pages() const { return key_ >= 0; }
 
  private:
+  void set_span_open(std::byte* begin, std::byte* end, bool open);
   std::byte* take_span(size_t bytes);
   void return_span(std::byte* begin, size_t bytes);
 
