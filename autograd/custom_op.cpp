@@ -4,7 +4,6 @@
 #include <spool/autograd/custom_op.h>
 #include <spool/autograd/layout_trial.h>
 #include <spool/autograd/op.h>
-#include <spool/autograd/tape_watch.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
 
@@ -27,6 +26,34 @@ bool Context::needs_grad(std::size_t input) const {
 }
 
 namespace detail {
+
+namespace {
+
+/// Notices, until the end of the scope, whether the calling code takes a tensor that needs a
+/// gradient off the tape: by reading its elements, detaching it, or computing with it under NoGrad.
+/// What spool's ops do inside themselves does not count.
+class TapeWatch final : Inspector {
+ public:
+  TapeWatch() : outer_(set_inspector(this)) {}
+  TapeWatch(const TapeWatch&) = delete;
+  TapeWatch& operator=(const TapeWatch&) = delete;
+  ~TapeWatch() override { set_inspector(outer_); }
+
+  bool was_left() const { return was_left_; }
+
+ private:
+  // It hides the outer inspector, which must still see the values.
+  void inspect(const Tensor& values, Origin origin, TensorList inputs) const override {
+    if (outer_ != nullptr) outer_->inspect(values, origin, inputs);
+  }
+  void notice_escape() const override { was_left_ = true; }
+
+  ExposedOps one_by_one_;
+  const Inspector* outer_;
+  mutable bool was_left_ = false;
+};
+
+}  // namespace
 
 class CustomOp {
  public:

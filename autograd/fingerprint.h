@@ -7,7 +7,7 @@
 
 namespace spool::detail {
 
-/// While one exists, it sums up what its thread records, so that two runs of a function can be
+/// While one exists, it hashes what its thread records, so that two runs of a function can be
 /// compared: the ops, the values of their constant operands, and how often each operand has been
 /// written to.
 class Fingerprint {

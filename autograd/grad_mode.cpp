@@ -1,6 +1,6 @@
 #include <utility>
 
-#include <spool/autograd/recording.h>
+#include <spool/autograd/op.h>
 
 #include <spool/autograd/grad_mode.h>
 

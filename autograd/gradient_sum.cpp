@@ -60,7 +60,8 @@ void GradientSum::add(Tensor gradient) {
   if (!dense_.defined()) {
     dense_ = std::move(gradient);
   } else if (is_half(dtype_)) {
-    // It waits, since a sum of only two terms is rounded once without a copy in float32.
+    // The term is deferred, since a sum of only two terms is rounded once without a copy in
+    // float32.
     GradientSum term;
     term.add(std::move(gradient));
     return add({dense_.shape(), dtype_, dense_.device()}, nullptr, std::move(term));
@@ -79,7 +80,7 @@ void GradientSum::add(Tensor gradient) {
 
 void GradientSum::add(RowSparse gradient) {
   dtype_ = gradient.values.dtype();
-  waiting_size_ += gradient.values.numel();
+  pending_size_ += gradient.values.numel();
   sparse_.push_back(std::move(gradient));
   count_terms(many_terms);
 }
@@ -90,17 +91,17 @@ void GradientSum::add(const TensorType& whole, std::unique_ptr<const Subset> sub
   auto* newest = new Part;
   newest->older = std::exchange(parts_, Ref<TapeLink>::adopt(newest));
   dtype_ = whole.dtype;
-  waiting_size_ += part.size();
+  pending_size_ += part.size();
   count_terms(subset && subset->may_repeat() ? many_terms : part.terms_);
   newest->whole = whole;
   newest->subset = std::move(subset);
   newest->gradient = std::move(part);
-  // Twice the size, so that a settled sum which passes back through a chain of views leaves room
+  // Twice the size, so that a finished sum which passes back through a chain of views leaves room
   // for as much again before it is copied once more.
-  if (waiting_size_ / 2 > whole.shape.numel()) settle(compute_dtype(dtype_));
+  if (pending_size_ / 2 > whole.shape.numel()) sum_pending(compute_dtype(dtype_));
 }
 
-/// A small view that waits would keep the whole of a large gradient alive.
+/// A small pending view would keep the whole of a large gradient alive.
 void GradientSum::keep_compact() {
   constexpr std::int64_t slack = 8;
   if (!dense_.defined()) return;
@@ -177,7 +178,7 @@ Tensor GradientSum::with_graph(Tensor sum) const {
   return apply(op, terms, sum);
 }
 
-void GradientSum::settle(DType dtype) {
+void GradientSum::sum_pending(DType dtype) {
   const OpScope scope("sum gradients");
   Tensor base = std::exchange(dense_, {});
   Tensor sum;
@@ -199,17 +200,17 @@ void GradientSum::settle(DType dtype) {
   if (dtype != dtype_) terms_ = many_terms;
   sparse_.clear();
   parts_ = {};
-  waiting_size_ = 0;
+  pending_size_ = 0;
 }
 
 Tensor GradientSum::take_unrounded() {
-  if (parts_ || !sparse_.empty()) settle(terms_ == 1 ? dtype_ : compute_dtype(dtype_));
+  if (parts_ || !sparse_.empty()) sum_pending(terms_ == 1 ? dtype_ : compute_dtype(dtype_));
   terms_ = 0;
   return std::move(dense_);
 }
 
 Tensor GradientSum::take_dense() {
-  if (parts_ && terms_ < many_terms) settle(dtype_);
+  if (parts_ && terms_ < many_terms) sum_pending(dtype_);
   Tensor sum = take_unrounded();
   if (sum.dtype() != dtype_) return astype(sum, dtype_);
   return sum;

@@ -14,14 +14,14 @@ namespace spool::detail {
 /// writes only to memory that nobody else can see. A sum of 16-bit floats is made in float32 and
 /// rounded once. Additions are recorded if any term needs a gradient.
 ///
-/// The gradient of a subset is kept as it came, until the sum is asked for or the waiting terms
+/// The gradient of a subset is kept as it came, until the sum is asked for or the pending terms
 /// outgrow the tensor. So n terms cost their own sizes, and not n times the tensor's.
 class GradientSum {
  public:
   bool empty() const { return !dense_.defined() && !parts_ && sparse_.empty(); }
   bool is_sparse() const { return !dense_.defined() && !parts_ && !sparse_.empty(); }
   /// How many elements the terms hold.
-  std::int64_t size() const { return waiting_size_ + (dense_.defined() ? dense_.numel() : 0); }
+  std::int64_t size() const { return pending_size_ + (dense_.defined() ? dense_.numel() : 0); }
 
   void add(Tensor gradient);
   void add(RowSparse gradient);
@@ -46,8 +46,8 @@ class GradientSum {
   const Part* newest_part() const;
   void count_terms(int count);
   void keep_compact();
-  /// Adds the waiting terms to dense_, which then has `dtype`.
-  void settle(DType dtype);
+  /// Adds the pending terms to dense_, which then has `dtype`.
+  void sum_pending(DType dtype);
   /// `sum`, which holds the total of the terms, with their graphs.
   Tensor with_graph(Tensor sum) const;
   /// Calls `visit(sum, place)` for this sum and each one nested in it. The place of a nested sum is
@@ -59,7 +59,7 @@ class GradientSum {
   Tensor dense_;
   std::vector<RowSparse> sparse_;
   Ref<TapeLink> parts_;            ///< A list of Part, newest first.
-  std::int64_t waiting_size_ = 0;  ///< The elements in sparse_ and parts_.
+  std::int64_t pending_size_ = 0;  ///< The elements in sparse_ and parts_.
   DType dtype_ = DType::float32;   ///< The tensor's.
   std::uint8_t terms_ = 0;         ///< The most that one element can have, up to many_terms.
 };

@@ -1,7 +1,7 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/layout_trial.h>
 #include <spool/autograd/op.h>
-#include <spool/core/extent.h>
+#include <spool/core/layout.h>
 #include <spool/core/raw.h>
 
 namespace spool::detail {

@@ -11,7 +11,7 @@ namespace detail {
 namespace {
 
 /// The same values, with no graph, in memory that nobody else can reach.
-Tensor privately(const Tensor& x) {
+Tensor exclusive_copy(const Tensor& x) {
   if (!is_exclusive(x)) return clone(alias(x));
   return body_of(x).base || x.requires_grad() ? alias(x) : x;
 }
@@ -24,7 +24,7 @@ void Leaf::accumulate(GradientSum& gradient) {
   if (gradient.is_sparse() && (!has_dense() || !sparse_.empty())) {
     if (has_dense()) add_to_dense(gradient);
     const RowSparse part = gradient.take_sparse();
-    sparse_.push_back({privately(part.rows), privately(part.values), part.shape});
+    sparse_.push_back({exclusive_copy(part.rows), exclusive_copy(part.values), part.shape});
     sparse_version_ = version_of(sparse_[0].values);
     return;
   }
@@ -100,7 +100,7 @@ void Leaf::make_dense() {
 void Leaf::start_dense(GradientSum& gradient) {
   const Tensor sum = gradient.take_unrounded();
   Tensor& form = sum.dtype() == outputs[0].dtype ? dense_ : master_;
-  form = privately(sum);
+  form = exclusive_copy(sum);
   dense_version_ = version_of(form);
 }
 

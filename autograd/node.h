@@ -78,7 +78,7 @@ class Node : public TapeLink {
   /// Throws if the tensor was written to since it was saved, or already released. Memory that other
   /// code shares is compared by its digest.
   const Tensor& saved(std::size_t index) const;
-  /// Null unless a number was saved there.
+  /// Null unless a number was saved at that position.
   const Scalar* saved_number(std::size_t index) const;
   /// Which of this node's outputs that tensor is, or -1. A saved output is kept off the tape.
   std::int32_t saved_output(std::size_t index) const { return saved_[index].output; }

@@ -31,7 +31,7 @@
 //   role                 See Role. Without one, the op computes.
 //
 // Whatever may change between two calls is an input and not a member. Tensors, which may be unset,
-// Operands and lists of tensors become the node's inputs, in order. The tape passes over any other
+// Operands and lists of tensors become the node's inputs, in order. The tape ignores any other
 // input, such as a count of steps.
 #pragma once
 
@@ -46,11 +46,25 @@
 #include <vector>
 
 #include <spool/autograd/grad_mode.h>
-#include <spool/autograd/recording.h>
 #include <spool/autograd/rule.h>
 #include <spool/core/op_scope.h>
 
 namespace spool::detail {
+
+/// The flag behind grad_enabled(), whose call would be a measurable part of a small op.
+[[gnu::tls_model("initial-exec")]] extern constinit thread_local bool is_recording;
+
+/// NoGrad, inline.
+class Unrecorded {
+ public:
+  Unrecorded() = default;
+  Unrecorded(const Unrecorded&) = delete;
+  Unrecorded& operator=(const Unrecorded&) = delete;
+  ~Unrecorded() { is_recording = previous_; }
+
+ private:
+  bool previous_ = std::exchange(is_recording, false);
+};
 
 /// Calls `visit` on each Tensor and Operand in an op's input.
 template <class Input, class Visit>
@@ -152,7 +166,7 @@ decltype(auto) run_forward(Op& op, Inputs&... inputs) {
   return op.forward(inputs...);
 }
 
-/// Runs an op, of whose inputs some need a gradient.
+/// Runs an op that has an input which needs a gradient.
 template <class Op, class... Inputs>
 decltype(auto) run_recorded(Op&& op, Inputs&... inputs) {
   using Plain = std::remove_cvref_t<Op>;

@@ -12,7 +12,7 @@
 namespace spool::detail {
 namespace {
 
-constexpr auto carry_on = [](std::size_t /*steps_done*/) {};
+constexpr auto no_callback = [](std::size_t /*steps_done*/) {};
 
 }  // namespace
 
@@ -25,7 +25,7 @@ BackwardPass::BackwardPass(TensorList outputs, TensorList seeds, bool retain_gra
   }
 }
 
-// Edges leave the queue by the age of the node that they lead to. So the steps are found already
+// The queue gives first the edge that leads to the newest node. So the steps are found already
 // sorted, and all edges to one node come in a row, with no table of the nodes seen.
 void BackwardPass::discover(TensorList outputs, std::uint64_t floor) {
   struct Pending {
@@ -87,7 +87,7 @@ BackwardPass::SlotIndex BackwardPass::slot_of(const Tensor& tensor) const {
 
 void BackwardPass::accumulate() {
   std::fill(is_needed_.begin(), is_needed_.end(), true);
-  run_steps(carry_on);
+  run_steps(no_callback);
   for (const Exit& leaf : exits_) run_hooks(*leaf.node, leaf.slot);
   store_gradients();
 }
@@ -123,7 +123,7 @@ std::vector<Tensor> BackwardPass::gradients_of(TensorList inputs) {
     if (slots.back() != none) is_needed_[slots.back()] = is_result_[slots.back()] = true;
   }
   spread_needs();
-  run_steps(carry_on);
+  run_steps(no_callback);
   for (const Exit& exit : exits_) {
     if (exit.node->is_leaf()) run_hooks(*exit.node, exit.slot);
   }
@@ -141,7 +141,7 @@ std::vector<GradientSum> BackwardPass::gradients_of_exits(
     FunctionRef<bool(std::size_t)> is_wanted) {
   for (std::size_t i = 0; i < exits_.size(); ++i) is_needed_[exits_[i].slot] = is_wanted(i);
   spread_needs();
-  run_steps(carry_on);
+  run_steps(no_callback);
   std::vector<GradientSum> gradients;
   gradients.reserve(exits_.size());
   for (const Exit& exit : exits_) gradients.push_back(std::move(sums_[exit.slot]));

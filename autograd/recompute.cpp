@@ -113,24 +113,24 @@ class RecomputeNode final : public Node {
   }
 
   void check_results(const Call& call) const {
-    bool is_alike = call.roots.size() == outputs.size();
-    for (std::size_t i = 0; is_alike && i < outputs.size(); ++i) {
+    bool is_same = call.roots.size() == outputs.size();
+    for (std::size_t i = 0; is_same && i < outputs.size(); ++i) {
       const Tensor& root = call.roots[i];
-      is_alike = root.shape() == outputs[i].shape && root.dtype() == outputs[i].dtype &&
-                 root.device() == outputs[i].device;
+      is_same = root.shape() == outputs[i].shape && root.dtype() == outputs[i].dtype &&
+                root.device() == outputs[i].device;
     }
-    if (!is_alike) fail_as_changed("returned results of other shapes or types");
+    if (!is_same) fail_as_changed("returned results of other shapes or types");
   }
 
   void check_exits(std::span<const BackwardPass::Exit> exits) const {
-    bool is_alike = exits.size() == inputs.size();
-    for (std::size_t i = 0; is_alike && i < exits.size(); ++i) {
+    bool is_same = exits.size() == inputs.size();
+    for (std::size_t i = 0; is_same && i < exits.size(); ++i) {
       const Node* before = inputs[i].node();
       // A leaf that the function makes for itself is new on each call, and nobody reads its sum.
       const bool is_local = before->is_leaf() && before->is_unique() && exits[i].node->is_leaf();
-      is_alike = is_local || (exits[i].node == before && exits[i].output == inputs[i].output);
+      is_same = is_local || (exits[i].node == before && exits[i].output == inputs[i].output);
     }
-    if (!is_alike) fail_as_changed("read other tensors");
+    if (!is_same) fail_as_changed("read other tensors");
   }
 
   [[noreturn]] static void fail_as_changed(std::string_view how) {

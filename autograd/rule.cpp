@@ -10,7 +10,7 @@
 namespace spool::detail {
 namespace {
 
-/// Stands where the derivative of an op's gradient would be, had it one.
+/// Takes the place of a second derivative that an op lacks, and throws if a pass reaches it.
 class Barrier final : public Node {
  public:
   explicit Barrier(const char* op) : Node("a gradient"), op_(op) {}
@@ -55,7 +55,7 @@ std::string describe_gradient(const Node& node, std::size_t input) {
   inspector()->inspect(values, [&] { return describe_gradient(node, input); }, {});
 }
 
-/// Sound gradients may still add up to NaN, if they are infinite.
+/// Gradients that hold no NaN may still add up to one, if they are infinite.
 [[gnu::cold, gnu::noinline]] void inspect_sum(const Node& node, std::size_t input,
                                               const GradientSum& sum) {
   if (inspector() == nullptr || sum.is_sparse()) return;

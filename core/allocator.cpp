@@ -141,7 +141,7 @@ void CachingAllocator::close_gaps_for(StreamMemory& memory, std::int64_t size, s
     return gap != nullptr && gap->size >= least_discarded_bytes ? gap : nullptr;
   };
   if (next_gap() == nullptr) return;
-  // A request that comes round again is part of a loop, which would fault the pages in every step.
+  // A repeated request is part of a loop, which would fault the pages in every step.
   if (memory.gap_closers.size() == remembered_requests) memory.gap_closers.clear();
   if (!memory.gap_closers.emplace(bytes, memory.in_use / bytes).second) return;
   while (BlockPool::Block* gap = next_gap()) discard(memory.pool, *gap);

@@ -18,7 +18,7 @@ namespace spool::detail {
 /// A freed block is reused only by the stream that owned it, whose order then makes reuse safe
 /// with no waiting.
 ///
-/// What a stream holds follows the most that it has had in use. When no free block is large enough,
+/// A stream's memory stays close to its peak use. When no free block is large enough,
 /// free ones go back to the system to make up for the new one. Only smaller blocks go, and a larger
 /// one can be split to serve their requests, so a loop soon stops asking the system.
 class CachingAllocator {
@@ -56,7 +56,7 @@ class CachingAllocator {
     /// The bytes that were asked for: now, and at most since the cache was last released.
     std::int64_t in_use = 0;
     std::int64_t most_in_use = 0;
-    /// The requests that gaps were closed for: their bytes, and the multiple of it then in use.
+    /// The requests for which gaps were discarded, as (bytes, bytes then in use / bytes).
     std::set<std::pair<std::int64_t, std::int64_t>> gap_closers;
   };
 

@@ -40,6 +40,15 @@ void coalesce(Shape& shape, std::span<Strides> strides) {
   for (Strides& s : strides) s = kept > 0 ? s.sub(0, kept) : Strides{1};
 }
 
+std::int64_t extent_of(const Shape& shape, const Strides& strides) {
+  if (shape.numel() == 0) return 0;
+  std::int64_t extent = 1;
+  for (std::int64_t axis = 0; axis < shape.rank(); ++axis) {
+    extent += (shape[axis] - 1) * strides[axis];
+  }
+  return extent;
+}
+
 Shape inverse_permutation(const Shape& order) {
   Shape inverse = order;
   for (std::int64_t axis = 0; axis < order.rank(); ++axis) inverse[order[axis]] = axis;

@@ -19,6 +19,9 @@ Strides broadcast_strides(const Shape& shape, const Strides& strides, const Shap
 /// order of the elements is kept, and at least one axis is left.
 void coalesce(Shape& shape, std::span<Strides> strides);
 
+/// How many elements of memory lie from the first element of a view to its last.
+std::int64_t extent_of(const Shape& shape, const Strides& strides);
+
 /// The permutation of the axes that undoes `order`.
 Shape inverse_permutation(const Shape& order);
 

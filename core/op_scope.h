@@ -24,7 +24,7 @@ enum class Role : std::uint8_t {
   views,     ///< It touches no element.
 };
 
-/// Hears of what every thread does, on that thread. It is never destroyed.
+/// The profiler's callbacks, which each thread calls for its own ops. It is never destroyed.
 struct Tracer {
   virtual ~Tracer() = default;
 
@@ -39,7 +39,7 @@ struct Tracer {
 /// Names a value in a message, as in "the result of exp".
 using Origin = FunctionRef<std::string()>;
 
-/// Sees the values that one thread computes, and throws if it does not like them.
+/// Checks the values that one thread computes, as anomaly mode does, and throws to reject them.
 struct Inspector {
   virtual ~Inspector() = default;
   /// `inputs` are what `values` came from. Any of these tensors may be unset.

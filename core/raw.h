@@ -60,7 +60,7 @@ inline bool shares_storage(const Tensor& a, const Tensor& b) {
   return body_of(a).storage.get() == body_of(b).storage.get();
 }
 /// Whether x is contiguous, fills its storage and is the only way to it, so that it may be
-/// overwritten or kept with nobody the wiser.
+/// overwritten or kept without affecting any other tensor.
 bool is_exclusive(const Tensor& x);
 
 }  // namespace spool::detail

@@ -11,11 +11,11 @@ namespace detail {
 namespace {
 
 /// Nodes whose last owner has gone, which the outermost destroy call deletes one by one.
-struct Doomed {
+struct PendingDeletes {
   TapeLink* first;
   bool is_draining;
 };
-[[gnu::tls_model("initial-exec")]] constinit thread_local Doomed doomed{};
+[[gnu::tls_model("initial-exec")]] constinit thread_local PendingDeletes pending{};
 
 bool is_row_major(const Shape& shape, const Strides& strides) {
   std::int64_t step = 1;
@@ -53,10 +53,11 @@ TensorBody::TensorBody(const TensorBody& source, const Shape& sizes, const Strid
 
 // Deleting a node releases its inputs, so a plain delete would recurse as deep as the tape is long.
 void destroy(TapeLink* link) noexcept {
-  link->next_to_destroy = std::exchange(doomed.first, link);
-  if (std::exchange(doomed.is_draining, true)) return;
-  while (doomed.first != nullptr) delete std::exchange(doomed.first, doomed.first->next_to_destroy);
-  doomed.is_draining = false;
+  link->next_to_destroy = std::exchange(pending.first, link);
+  if (std::exchange(pending.is_draining, true)) return;
+  while (pending.first != nullptr)
+    delete std::exchange(pending.first, pending.first->next_to_destroy);
+  pending.is_draining = false;
 }
 
 void destroy(TensorBody* body) noexcept { delete body; }

@@ -6,7 +6,7 @@
 
 #include <spool/autograd/grad_mode.h>
 #include <spool/core/check.h>
-#include <spool/core/extent.h>
+#include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/transforms/detail/checker/checker.h>
 #include <spool/transforms/gradcheck.h>

@@ -36,9 +36,9 @@ struct BlasRoutines {
   Form<spotrf_, dpotrf_, cpotrf_, zpotrf_> potrf;
 };
 
-/// The right to call OpenBLAS, as in `BlasCall<T>()->gemm(...)`. Waits while all buffers are in
-/// use, so a thread must not hold two. Throws OutOfMemory if there is no room for OpenBLAS or for
-/// one buffer, and Error if it is not installed.
+/// A guard through which to call OpenBLAS, as in `BlasCall<T>()->gemm(...)`. Waits while all
+/// buffers are in use, so a thread must not hold two. Throws OutOfMemory if there is no room for
+/// OpenBLAS or for one buffer, and Error if it is not installed.
 template <class T>
 class BlasCall {
  public:

@@ -7,13 +7,13 @@
 
 namespace spool::detail {
 
-/// The least work, in simple element operations, that repays waking another thread.
+/// The least work, in simple element operations, for which waking another thread is worthwhile.
 inline constexpr std::int64_t work_per_thread = std::int64_t{1} << 15;
 
 /// How many threads a parallel_for from here can use: thread_count(), or 1 inside another.
 int available_threads();
 
-/// How many of those that many simple operations keep busy.
+/// How many of the available threads `work` simple operations keep busy.
 inline std::int64_t threads_for(std::int64_t work) {
   const std::int64_t most = work / work_per_thread;
   return most <= 1 ? 1 : std::min<std::int64_t>(most, available_threads());

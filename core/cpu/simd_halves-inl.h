@@ -1,5 +1,5 @@
 // The 16-bit floats in memory, as vectors of float. Highway converts them wrongly with its
-// pretended vectors, so these exist only where SPOOL_HAS_VECTORS is true.
+// emulated vectors, so these exist only where SPOOL_HAS_VECTORS is true.
 //
 // Highway compiles a file once for each target, hence the toggling include guard.
 #if defined(SPOOL_SIMD_HALVES_INL_H) == defined(HWY_TARGET_TOGGLE)

@@ -1,4 +1,4 @@
-// Two ways to take vectors through the slices of an [outer, size, inner] array, with one
+// Two ways to vectorise a loop over the slices of an [outer, size, inner] array, with one
 // interface, so that a kernel is written once for any axis.
 //
 // A group is one or more slices that are walked together. `for_each(f)` calls `f(offset, count)`

@@ -35,7 +35,7 @@ struct Plan {
     tile_columns = std::min(shape.back(), crossing_side * crossing_side / tile_rows);
   }
 
-  /// Turns the runs the other way if they are short, and would then be longer.
+  /// Swaps the last two axes if the runs are short, and that makes them longer.
   void lengthen_runs() {
     const std::int64_t last = shape.rank() - 1;
     if (shape[last] >= short_run || shape[last - 1] <= shape[last]) return;

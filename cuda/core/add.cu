@@ -37,7 +37,7 @@ struct SortedRows {
 
   __device__ std::int64_t row_at(std::int64_t position) const { return rows[order[position]]; }
 
-  /// Gallops, since most runs are short.
+  /// An exponential search, since most runs are short.
   __device__ std::int64_t end_of_run(std::int64_t last, std::int64_t row) const {
     std::int64_t leap = 1;
     for (; last + leap < count && row_at(last + leap) == row; leap *= 2) last += leap;

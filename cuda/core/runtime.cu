@@ -144,7 +144,7 @@ struct CudaRuntime final : Runtime {
     void* block = nullptr;
     const cudaError_t status = cudaMalloc(&block, std::max<std::int64_t>(bytes, 1));
     if (status == cudaErrorMemoryAllocation) {
-      cudaGetLastError();  // Or a library would take it for its own next launch's.
+      cudaGetLastError();  // A library would otherwise blame the error on its own next launch.
       return nullptr;
     }
     check(status, "cudaMalloc");

@@ -122,7 +122,7 @@ void for_each_part(const Transfer& transfer, FunctionRef<void(const Transfer&)> 
   const bool is_too_deep = shape.rank() > Walk::max_rank;
   if (!is_too_deep && shape.numel() <= Walk::max_count) return body(transfer);
 
-  // Halving the shortest axis sheds one soonest, and halving the longest keeps the parts plump.
+  // Halving the shortest axis lowers the rank soonest, and halving the longest keeps all axes long.
   const auto* chosen = is_too_deep ? std::min_element(shape.begin(), shape.end())
                                    : std::max_element(shape.begin(), shape.end());
   const std::int64_t axis = chosen - shape.begin();

@@ -25,7 +25,8 @@ struct Transfer {
   bool join_elements(std::int64_t count);
   /// Joins as many as it can into at most 16 bytes. Elements have one size on both sides.
   void join_widest();
-  /// An axis along which `in` is dense, if that is not the last and tiles would pay.
+  /// An axis along which `in` is dense, if that is not the last and a tiled transpose would be
+  /// faster.
   std::optional<std::int64_t> transposed_axis() const;
 
   Device device;
@@ -133,7 +134,8 @@ struct Tiling {
   std::int64_t in_column_stride;
 };
 
-/// A block turns one tile in shared memory, so that both its reads and its writes are coalesced.
+/// A block transposes one tile in shared memory, so that both its reads and its writes are
+/// coalesced.
 template <class Step>
 __global__ void tile_kernel(const __grid_constant__ Tiling tiling, Step step) {
   using In = typename Step::In;

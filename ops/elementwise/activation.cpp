@@ -12,7 +12,7 @@ using namespace detail;
 
 namespace {
 
-/// For a factor of a density, which is 0 beyond these bounds and must not meet an infinity.
+/// Clamps a factor of a density. The density is 0 beyond these bounds, and 0 times infinity is NaN.
 Tensor bounded(const Tensor& x) { return clamp(x, -1e3, 1e3); }
 
 using Op = const ActivationOp&;

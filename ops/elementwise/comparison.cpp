@@ -42,7 +42,7 @@ Tensor logical(const char* op, Function function, const Tensor& a, const Tensor&
 }
 
 struct ExtremumOp : MapOp {
-  /// Tells where a is passed over for b.
+  /// True where b is chosen instead of a.
   Tensor (*loses)(const Operand& a, const Operand& b);
 
   static void save(Node& node, const Tensor& /*y*/, const Operand& a, const Operand& b) {
@@ -130,7 +130,7 @@ Tensor clamp(const Tensor& x, const Operand& low, const Operand& high) {
 }
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
-  const DType dtype = common_dtype_of_rest("where", {condition, a, b});
+  const DType dtype = promote_from("where", {condition, a, b}, 1);
   if (condition.dtype() != DType::boolean) {
     fail("where: the condition must be boolean, but is {}", condition.dtype());
   }

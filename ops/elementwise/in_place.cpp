@@ -1,6 +1,6 @@
 // The in-place writes of arithmetic.h.
 #include <spool/core/check.h>
-#include <spool/core/extent.h>
+#include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/detail/map.h>
@@ -12,7 +12,6 @@ using namespace detail;
 namespace {
 
 void check_write(const char* op, const Tensor& destination, const Tensor* operand) {
-  check_defined(op, "the destination", destination);
   check_writable(op, destination);
   if (operand == nullptr) return;
   check_defined(op, "the operand", *operand);

@@ -6,7 +6,6 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/extent.h>
 #include <spool/core/kernels.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>

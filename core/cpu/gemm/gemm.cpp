@@ -15,7 +15,8 @@
 namespace spool::detail::cpu {
 namespace {
 
-/// A thin result would leave a tile's vectors part empty, or not repay transposing b.
+/// A thin result would leave a tile's vectors part empty, or be too small to amortise transposing
+/// b.
 template <class T>
 bool suits_dots(const Gemm<T>& g) {
   if (g.a.column_stride() != 1 || g.b.row_stride() != 1) return false;
@@ -30,7 +31,7 @@ bool suits_rows(const Gemm<T>& g) {
   return g.b.column_stride() == 1 && g.n >= 64 && g.k <= (g.m == 1 ? 4096 : 2);
 }
 
-/// Whether the result is one column, and lies in memory as a row would.
+/// Whether the result is one column, that is contiguous, and so can be seen as one row.
 template <class T>
 bool is_vector(const Gemm<T>& g) {
   return g.n == 1 && g.out_pitch == 1 && (g.addend == nullptr || g.addend_pitch == 1);
@@ -62,7 +63,7 @@ void plain_gemm(const Gemm<T> g) {
   }
 }
 
-/// The libraries copy their operands into a form of their own, which only a large product repays.
+/// The libraries pack their operands, and only a large product amortises that.
 /// It must be larger still if b is transposed, and have more columns than a vector holds.
 template <class T>
 bool suits_tiles(const Gemm<T>& g) {
@@ -85,8 +86,9 @@ void run_in_parts(const Gemm<T>& g, void (*method)(const Gemm<T>&)) {
                });
 }
 
-/// With AVX2, where that was measured, blocks beat the libraries if enough rows repay the copy of
-/// b, and the sums are long enough to hide the writing of the result in strips.
+/// With AVX2, where that was measured, our blocked gemm beats the libraries if there are enough
+/// rows to amortise packing b, and the sums are long enough to hide the writing of the result in
+/// strips.
 template <class T>
 bool suits_blocks(const Gemm<T>& g) {
   return g.a.transform == Transform::none && g.m >= 48 && g.n >= 64 && g.k >= 256 &&

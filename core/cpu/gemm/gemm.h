@@ -92,7 +92,8 @@ using GatheredGemm = Gemm<float, GatheredInput<float>>;
 /// How many multiplications take the time of one of parallel_for's simple operations.
 inline constexpr std::int64_t products_per_operation = 16;
 
-/// For float, double and their Complex. Uses threads if it is large and not already among them.
+/// For float, double and their Complex. A large product uses threads, unless it is called inside a
+/// parallel_for.
 template <class T>
 void gemm(const Gemm<T>& problem);
 

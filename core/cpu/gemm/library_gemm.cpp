@@ -60,7 +60,7 @@ void copy_addend(const Gemm<T>& g) {
   }
 }
 
-/// oneDNN reads the operands of a thin a^T b where they lie, down their columns, and runs at half
+/// oneDNN reads the operands of a thin a^T b in place, down their columns, and runs at half
 /// speed if all the rows of one fall into the same cache sets. Such an x is moved to a padded copy,
 /// which is returned.
 Tensor pad_rows_that_collide(GemmInput<float>& x, std::int64_t rows, std::int64_t columns) {

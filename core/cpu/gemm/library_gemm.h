@@ -1,4 +1,5 @@
-// Matrix products by oneDNN and OpenBLAS. They use threads unless they are already among them.
+// Matrix products by oneDNN and OpenBLAS. They use threads, unless they are called inside a
+// parallel_for.
 #pragma once
 
 #include <algorithm>

@@ -169,7 +169,7 @@ void multiply_block(const Gemm<T>& g, T* panels) {
   constexpr std::int64_t width = widest_tile * lanes<T>;
   constexpr int tile_rows = 6;
   const std::int64_t whole = g.n - g.n % width;
-  // This reads b in the order in which it lies.
+  // This reads b in memory order.
   const std::int64_t strip = g.b.transform == Transform::none ? 8 : g.k;
   for (std::int64_t step = 0; step < g.k; step += strip) {
     for (std::int64_t column = 0; column < whole; column += width) {

@@ -21,7 +21,7 @@ constexpr std::int64_t block_bytes = 4096;
 /// Shorter rows are gathered together, which costs less than calling a kernel for each.
 constexpr std::int64_t long_row = 512;
 
-/// Whether a row kernel can read x just as it lies.
+/// Whether a row kernel can read x in place.
 bool is_direct(const Tensor* x, DType compute, std::int64_t count) {
   return x != nullptr && x->is_contiguous() && x->dtype() == compute && x->numel() == count;
 }
@@ -271,7 +271,7 @@ class Kernels final : public ElementwiseKernels {
                [&](std::size_t i) { return i == index ? Operand(copy) : in[i]; });
   }
 
-  /// Computes slabs in the order in which `lead` lies, and transposes each while it is in the
+  /// Computes slabs in the memory order of `lead`, and transposes each while it is in the
   /// cache.
   [[gnu::noinline]] void map_in_order_of(const Tensor& lead, Function function, DType dtype,
                                          const Tensor& out, const Operands& in) const {

@@ -33,7 +33,7 @@ HWY_NOINLINE HWY_FLATTEN void map_vectors(T* out, const T* a, const T* b, const 
   }
 }
 
-/// The last, partial vector runs the same instructions as the others, and so rounds alike.
+/// The last, partial vector runs the same instructions as the others, and so rounds the same way.
 template <class Forms, class F>
 void map_row(void* out, const void* a, const void* b, const void* c, std::int64_t count) {
   using D = std::remove_const_t<decltype(Forms::d)>;

@@ -20,7 +20,7 @@ namespace {
 
 #if !SPOOL_HAS_VECTORS
 
-// The portable rows are faster than pretended vectors.
+// The portable rows are faster than Highway's emulated vectors.
 void replace_rows(cpu::RowTable& /*table*/) {}
 
 #else

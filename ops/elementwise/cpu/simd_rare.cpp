@@ -159,7 +159,7 @@ struct Formulas {
 
 /// Leaves the lanes for which a formula gives NaN to the function's own definition.
 template <class T, class Lane = double>
-struct Mended {
+struct WithScalarFallback {
   using Wide = Formulas<T, Lane>;
   static constexpr hn::Rebind<T, decltype(Wide::d)> d{};
   using V = hn::Vec<decltype(d)>;
@@ -173,11 +173,11 @@ struct Mended {
       y = hn::DemoteTo(d,
                        Wide::of(F(), hn::PromoteTo(Wide::d, x), hn::PromoteTo(Wide::d, rest)...));
     }
-    return HWY_LIKELY(hn::AllFalse(d, hn::IsNaN(y))) ? y : mended<F>(y, x, rest...);
+    return HWY_LIKELY(hn::AllFalse(d, hn::IsNaN(y))) ? y : redo_nan_lanes<F>(y, x, rest...);
   }
 
   template <class F>
-  static HWY_NOINLINE V mended(V y, V a, V b = V()) {
+  static HWY_NOINLINE V redo_nan_lanes(V y, V a, V b = V()) {
     T lanes[3][hn::MaxLanes(d)];
     hn::StoreU(y, d, lanes[0]);
     hn::StoreU(a, d, lanes[1]);
@@ -193,11 +193,11 @@ void replace_rare_rows(cpu::RowTable& table) {
   using namespace fn;
   const List<Sin, Cos, Log2> in_own_lanes;
   const List<Tan, Asin, Acos, Atan2, Hypot, Sinh, Cosh, Remainder> in_doubles;
-  rows::replace<Mended<float, float> >(table, 4, in_own_lanes);
-  rows::replace<Mended<double> >(table, 8, in_own_lanes);
-  rows::replace<Mended<float> >(table, 8, in_doubles);
-  rows::replace<Mended<double> >(table, 8, in_doubles);
-  rows::replace<Mended<float> >(table, 8, List<Atan, Log10, Pow, FloorDivide>());
+  rows::replace<WithScalarFallback<float, float> >(table, 4, in_own_lanes);
+  rows::replace<WithScalarFallback<double> >(table, 8, in_own_lanes);
+  rows::replace<WithScalarFallback<float> >(table, 8, in_doubles);
+  rows::replace<WithScalarFallback<double> >(table, 8, in_doubles);
+  rows::replace<WithScalarFallback<float> >(table, 8, List<Atan, Log10, Pow, FloorDivide>());
 }
 
 #endif

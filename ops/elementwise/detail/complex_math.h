@@ -9,7 +9,7 @@ namespace spool::detail::fn {
 
 using std::cos, std::exp, std::log, std::pow, std::sin, std::sqrt, std::tanh;
 
-/// A product in which an exact zero outweighs an infinity, so that real arguments stay real.
+/// A product in which 0 times infinity is 0, so that real arguments stay real.
 template <class T>
 SPOOL_HOST_DEVICE T scaled(T factor, T size) {
   return factor == 0 ? factor : factor * size;

@@ -210,7 +210,7 @@ struct ScaledExp : Ternary<NativeFloats> {
 // Activations. Each one's Backward takes the gradient of its result, and then its input: a result
 // that has rounded to its limit no longer tells the slope. Only relu's takes the result.
 
-/// x times a weight that is not negative, or the limit of 0 where x is infinite and that vanishes.
+/// x times a weight that is not negative, which is 0 where the weight is 0, even for an infinite x.
 template <class T>
 SPOOL_HOST_DEVICE T damped(T x, T weight) {
   return choose(weight == 0, copysign(weight, x), x * weight);

@@ -1,4 +1,5 @@
-// The elementwise ops, and the ways from a public function's arguments to them.
+// The elementwise ops, and the helpers that check and promote a public function's arguments for
+// them.
 #pragma once
 
 #include <concepts>

@@ -7,7 +7,7 @@
 namespace spool::detail {
 namespace {
 
-/// What a number becomes when no tensor of its kind is there to say.
+/// The dtype of a number when no operand is a tensor of its kind.
 DType default_dtype(const Scalar& number) {
   if (is_complex(number.dtype())) return DType::complex64;
   return is_floating(number.dtype()) ? DType::float32 : number.dtype();
@@ -38,6 +38,8 @@ void check_tensors(const char* op, const Operands& in) {
   if (first == nullptr) fail("{}: at least one operand must be a tensor", op);
 }
 
+}  // namespace
+
 DType promote_from(const char* op, const Operands& in, std::size_t first) {
   check_tensors(op, in);
   std::optional<DType> with_axes;
@@ -56,8 +58,6 @@ DType promote_from(const char* op, const Operands& in, std::size_t first) {
   return *combine(with_axes, combine(without_axes, of_numbers));
 }
 
-}  // namespace
-
 DType common_dtype(const char* op, const Operands& in) {
   // The usual case needs no promotion: tensors that agree, and numbers of no higher kind.
   const Tensor* lead = in[0].tensor() != nullptr ? in[0].tensor() : in[in.size() - 1].tensor();
@@ -70,8 +70,6 @@ DType common_dtype(const char* op, const Operands& in) {
   }
   return agree ? lead->dtype() : promote_from(op, in, 0);
 }
-
-DType common_dtype_of_rest(const char* op, const Operands& in) { return promote_from(op, in, 1); }
 
 DType widen_for(const char* op, Function function, DType dtype) {
   if (function.takes(dtype)) return dtype;

@@ -11,11 +11,11 @@ constexpr int kind_of(DType dtype) {
   return int{dtype != DType::boolean} + int{is_differentiable(dtype)} + int{is_complex(dtype)};
 }
 
-/// The dtype to which the operands promote. Throws unless one is a tensor, and all that are, are
-/// set and on one device.
+/// The dtype to which the operands promote. Throws unless there is a tensor among them, and all
+/// tensors are set and on one device.
 DType common_dtype(const char* op, const Operands& in);
-/// The same where the first is a tensor that takes no part in promotion.
-DType common_dtype_of_rest(const char* op, const Operands& in);
+/// The same, but operands before `first` are only checked.
+DType promote_from(const char* op, const Operands& in, std::size_t first);
 /// The dtype in which `function` takes values of `dtype`: float32 if it takes no integers. Throws
 /// if there is none.
 DType widen_for(const char* op, Function function, DType dtype);
