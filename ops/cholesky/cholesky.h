@@ -23,7 +23,7 @@ class NotPositiveDefinite : public Error {
   /// The first matrix that failed, counted through the batch in row-major order.
   std::int64_t member() const { return member_; }
   /// The pivot's row in that matrix, as the caller numbers them. For a singular matrix, the pivot
-  /// is the one that kept least of its diagonal entry.
+  /// is the one whose square is smallest relative to its diagonal entry.
   std::int64_t pivot() const { return pivot_; }
 
  private:
@@ -45,9 +45,9 @@ struct CholeskyOptions {
   CholeskyGradient gradient = CholeskyGradient::hermitian;
 };
 
-/// The lower triangular L, with a positive real diagonal, for which L adjoint(L) is the Hermitian
-/// matrix with a's lower triangle. Waits for the device, and throws NotPositiveDefinite if there is
-/// no such L.
+/// potrf: the lower triangular L, with a positive real diagonal, for which L adjoint(L) is the
+/// Hermitian matrix with a's lower triangle. Waits for the device, and throws NotPositiveDefinite
+/// if there is no such L.
 Tensor cholesky(const Tensor& a, const CholeskyOptions& options = {});
 
 template <class Factor>
@@ -74,11 +74,11 @@ struct TriangularSolveOptions {
   bool unit_diagonal = false;
 };
 
-/// The x for which a x = b. A zero on the diagonal gives infinities or NaN, as a division would.
+/// trsm: the x for which a x = b. A zero on the diagonal gives infinities or NaN.
 Tensor triangular_solve(const Tensor& a, const Tensor& b,
                         const TriangularSolveOptions& options = {});
 
-/// The x for which L adjoint(L) x = b, where L is the lower triangle of `l`.
+/// potrs: the x for which L adjoint(L) x = b, where L is the lower triangle of `l`.
 Tensor cholesky_solve(const Tensor& l, const Tensor& b);
 
 }  // namespace spool

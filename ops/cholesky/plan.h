@@ -1,5 +1,5 @@
-// The part of a sparse Cholesky factorisation that depends only on the pattern. It runs on the
-// host, and waits for the device.
+// Symbolic analysis: the part of a sparse Cholesky factorisation that depends only on the pattern.
+// It runs on the host, and waits for the device.
 //
 // A pattern is [N, N] or [B, N, N], and each entry above the diagonal must have a mirror image
 // below it. A permutation p is [N] or [B, N]: row p[i] of the matrix is the i-th to be eliminated.
@@ -14,10 +14,10 @@
 
 namespace spool {
 
-/// How to choose a permutation under which the factor is sparse.
+/// How to choose a fill-reducing permutation.
 enum class Ordering : std::uint8_t {
-  /// For each member, that of the others with the fewest operations. METIS is tried only where
-  /// a few factorisations would take longer than it does.
+  /// For each member, the ordering below that needs the fewest operations. METIS is tried only
+  /// where it takes less time than a few factorisations.
   automatic,
   natural,  ///< The identity.
   amd,      ///< Approximate minimum degree, which is quick to find.
@@ -57,10 +57,10 @@ class CholeskyPlan {
   std::int64_t nnz() const;
   /// The arithmetic operations of a factorisation: the sum of the squares of the column counts.
   double flops() const;
-  /// The bytes that a factor holds, and those that making or differentiating one borrows as well.
+  /// The bytes that a factor holds, and the temporary bytes needed to make or differentiate one.
   std::int64_t factor_bytes(DType dtype) const;
   std::int64_t workspace_bytes(DType dtype) const;
-  /// Into how many dense blocks the columns are gathered.
+  /// The number of dense blocks into which the columns are merged.
   std::int64_t supernodes() const;
 
   // These return new int64 tensors, [N] or [B, N], on the pattern's device.
@@ -83,8 +83,7 @@ class CholeskyPlan {
   std::shared_ptr<const detail::CholeskyAnalysis> analysis_;
 };
 
-/// Done anew on each call. The work is cut up to suit the present thread_count(), though the plan
-/// serves any other.
+/// The result is not cached. It is tuned for the present thread_count(), and works with any other.
 CholeskyPlan analyze_cholesky(const CsrPattern& pattern,
                               const AnalyzeCholeskyOptions& options = {});
 

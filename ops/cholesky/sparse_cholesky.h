@@ -49,7 +49,7 @@ class SparseCholesky {
 /// disagree, it throws InvalidArgument, unless the gradient is CholeskyGradient::lower.
 SparseCholesky cholesky(const CsrMatrix& a, const CholeskyPlan& plan,
                         const CholeskyOptions& options = {});
-/// The same with the automatic ordering, whose plan the pattern remembers.
+/// The same with the automatic ordering, whose plan is cached on the pattern.
 SparseCholesky cholesky(const CsrMatrix& a, const CholeskyOptions& options = {});
 
 /// As cholesky, but with a status for each member. One whose triangles disagree fails at a pivot.

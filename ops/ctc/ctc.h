@@ -27,8 +27,8 @@ enum class CtcAlgorithm : std::uint8_t {
 
 struct CtcLossOptions {
   ByName by_name = ByName();
-  /// A negative class counts from the end. If unset it is 0, but sparse labels need it set: the
-  /// programs that use those have often had it last.
+  /// A negative class counts from the end. If unset it is 0, but sparse labels need it set,
+  /// because programs that use sparse labels often put the blank last.
   std::optional<std::int64_t> blank = std::nullopt;
   bool time_major = true;
   /// If false, the input is taken as log-probabilities, and need not be normalised.

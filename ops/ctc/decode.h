@@ -35,7 +35,7 @@ struct CtcBeamOptions {
   std::int64_t blank = 0;
   bool time_major = true;
   bool from_logits = true;
-  /// How many prefixes outlive each frame.
+  /// How many prefixes are kept after each frame.
   std::int64_t beam_width = 100;
   /// How many results each sample gets; at most beam_width.
   std::int64_t top_paths = 1;
@@ -44,11 +44,11 @@ struct CtcBeamOptions {
   /// Drops a prefix whose score is more than this below the frame's best.
   double beam_margin = std::numeric_limits<double>::infinity();
   /// What appending `label` adds to the score of `prefix`, such as a language model's weighted
-  /// log-probability plus a bonus. -inf forbids it. Answers are reused while the prefix lives. The
-  /// span is valid only during the call.
+  /// log-probability plus a bonus. -inf forbids it. Results are cached while the prefix is in the
+  /// beam. The span is valid only during the call.
   std::function<double(std::span<const std::int64_t> prefix, std::int64_t label)> label_score =
       nullptr;
-  /// What ending there adds to the score of each prefix that outlives the last frame.
+  /// What ending there adds to the score of each prefix in the final beam.
   std::function<double(std::span<const std::int64_t> labels)> end_score = nullptr;
 };
 

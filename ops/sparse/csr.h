@@ -1,6 +1,6 @@
-// Sparse matrices in compressed rows: making them, converting them, and batching them.
+// Sparse matrices in compressed sparse row (CSR) format: making, converting and batching them.
 //
-// All that is here takes any dtype, is differentiable to any order, and keeps stored zeros. Index
+// Every function takes any dtype, is differentiable to any order, and keeps stored zeros. Index
 // tensors have any integer dtype, and are on the device of the values.
 #pragma once
 
@@ -82,7 +82,7 @@ namespace detail {
 struct Assembly;
 }
 
-/// What csr_from_coo learns by checking and sorting coordinates. Cheap to copy.
+/// Checked and sorted coordinates (COO format), for reuse by csr_from_coo. Cheap to copy.
 class CooPlan {
  public:
   CooPlan() = default;

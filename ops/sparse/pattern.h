@@ -23,7 +23,7 @@ const Structure& structure_of(const CsrPattern& pattern);
 /// members may differ. Entries are ordered by member, row and column, and none is stored twice.
 /// M and N are below 2^31.
 ///
-/// A pattern never changes, so any thread and stream may use it, and it remembers what ops derive
+/// A pattern never changes, so any thread and stream may use it, and it caches what ops derive
 /// from it, such as its transpose. A default-constructed one is unset: all but defined() throw.
 class CsrPattern {
  public:
@@ -58,7 +58,7 @@ class CsrPattern {
   Tensor indices() const;
 
   /// Whether the shapes and positions are the same, however and wherever they are stored. The
-  /// first comparison of two patterns that were built apart may wait for the device.
+  /// first comparison of two patterns that were built separately may wait for the device.
   bool operator==(const CsrPattern& other) const;
 
   /// For spool's own use.

@@ -71,8 +71,8 @@ CsrMatrix sampled_add(const CsrPattern& pattern, const Tensor& rows, const Tenso
 /// Over each row, for real dtypes. Empty rows stay empty.
 CsrMatrix softmax(const CsrMatrix& s);
 CsrMatrix log_softmax(const CsrMatrix& s);
-/// What backward makes of the gradient g of y = softmax(x): y * (g - the row's sum of g * y), on
-/// y's pattern. g may have any pattern, and y need not sum to 1.
+/// The gradient for x, given y = softmax(x) and the gradient g for y: y * (g - the row's sum of
+/// g * y), on y's pattern. g may have any pattern, and y need not sum to 1.
 CsrMatrix softmax_gradient(const CsrMatrix& y, const CsrMatrix& g);
 
 /// Dense results. The axes are -1 (a result for each row), -2 (for each column), both (for each
@@ -94,19 +94,19 @@ struct SparseMatmulOptions {
   bool conjugate_output = false;
 };
 
-/// Sparse times dense and dense times sparse, which are dense. A dense vector is a column as `b`
-/// and a row as `a`, and that axis is dropped from the result. A result may be a transposed view.
+/// SpMM and SpMV: sparse times dense, or dense times sparse. A dense vector is a column as `b` and
+/// a row as `a`, and that axis is dropped. The result is dense, and may be a transposed view.
 Tensor matmul(const CsrMatrix& a, const Tensor& b, const SparseMatmulOptions& options = {});
 Tensor matmul(const Tensor& a, const CsrMatrix& b, const SparseMatmulOptions& options = {});
-/// Sparse times sparse. It stores (i, j) if some (i, k) and (k, j) are stored, whatever their sum.
-/// This is sampled_matmul on the product_pattern, which the operands' patterns remember.
+/// SpGEMM: sparse times sparse. The result stores (i, j) if some (i, k) and (k, j) are stored,
+/// whatever their sum. This is sampled_matmul on a cached product_pattern.
 CsrMatrix matmul(const CsrMatrix& a, const CsrMatrix& b, const SparseMatmulOptions& options = {});
 
-/// The symbolic step of sparse times sparse, done anew on each call. Waits for the device.
+/// The symbolic phase of SpGEMM, which is not cached. Waits for the device.
 CsrPattern product_pattern(const CsrPattern& a, const CsrPattern& b,
                            const MatmulOptions& options = {});
-/// The product of two dense or two sparse operands at the entries of `pattern`, which has the
-/// product's shape.
+/// The product at the entries of `pattern`, which has the product's shape: SDDMM for two dense
+/// operands, and masked SpGEMM for two sparse ones.
 CsrMatrix sampled_matmul(const CsrPattern& pattern, const Tensor& a, const Tensor& b,
                          const MatmulOptions& options = {});
 CsrMatrix sampled_matmul(const CsrPattern& pattern, const CsrMatrix& a, const CsrMatrix& b,
