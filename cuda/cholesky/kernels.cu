@@ -4,8 +4,8 @@
 
 #include <spool/core/raw.h>
 #include <spool/cuda/backend.h>
-#include <spool/cuda/cholesky/block_team.h>
-#include <spool/cuda/cholesky/device_team.h>
+#include <spool/cuda/cholesky/block_executor.h>
+#include <spool/cuda/cholesky/device_executor.h>
 #include <spool/ops/cholesky/detail/steps.h>
 
 namespace spool::detail::cuda {
@@ -28,14 +28,14 @@ struct Workspace {
 };
 
 template <class Step>
-__global__ void __launch_bounds__(BlockTeam::threads)
+__global__ void __launch_bounds__(BlockExecutor::threads)
     run_tasks(Step step, const Supernode* nodes, const Task* tasks, std::int64_t count,
               std::int64_t copies, Workspace<typename Step::Element> workspace) {
   for (std::int64_t job = blockIdx.x; job < count * copies; job += gridDim.x) {
     const Task task = tasks[job / copies];
     auto visit = workspace.start(step, nodes, task, job % copies);
     for (int left = task.end - task.first; left > 0; --left) {
-      step(BlockTeam(), visit);
+      step(BlockExecutor(), visit);
       visit.index += Step::descends ? -1 : 1;
     }
   }
@@ -60,11 +60,11 @@ struct Sweeper {
       std::int64_t small = first;
       while (small < end && schedule.tasks[small].is_large) ++small;
       launch(device, run_tasks<Step>, blocks_for((end - small) * schedule.copies, 1),
-             BlockTeam::threads, step, nodes, tasks + small, end - small, schedule.copies,
+             BlockExecutor::threads, step, nodes, tasks + small, end - small, schedule.copies,
              workspace);
       for (std::int64_t t = first; t < small; ++t) {
         for (std::int64_t copy = 0; copy < schedule.copies; ++copy) {
-          step(DeviceTeam<T>{device},
+          step(DeviceExecutor<T>{device},
                workspace.start(step, schedule.nodes.data(), schedule.tasks[t], copy));
         }
       }
@@ -73,9 +73,9 @@ struct Sweeper {
 };
 
 template <class T>
-__global__ void factor_small(T* a, RealOf<T>* ratios, std::int64_t members, std::int64_t n) {
+__global__ void potrf_small(T* a, RealOf<T>* ratios, std::int64_t members, std::int64_t n) {
   for (std::int64_t b = blockIdx.x; b < members; b += gridDim.x) {
-    factor_and_judge(BlockTeam(), packed_block(a + b * n * n, n, n), ratios + b * n);
+    checked_potrf(BlockExecutor(), packed_block(a + b * n * n, n, n), ratios + b * n);
   }
 }
 
@@ -83,8 +83,8 @@ constexpr std::int64_t columns_per_block = 16;
 
 /// `l` and `x` are the first members.
 template <class T>
-__global__ void solve_small(Block<T> l, std::int64_t l_stride, Block<T> x, std::int64_t members,
-                            std::int64_t parts, bool adjoint) {
+__global__ void trsm_small(Block<T> l, std::int64_t l_stride, Block<T> x, std::int64_t members,
+                           std::int64_t parts, bool adjoint) {
   for (std::int64_t job = blockIdx.x; job < members * parts; job += gridDim.x) {
     const std::int64_t begin = job % parts * columns_per_block;
     const std::int64_t end = begin + columns_per_block;
@@ -92,7 +92,7 @@ __global__ void solve_small(Block<T> l, std::int64_t l_stride, Block<T> x, std::
     Block<T> part = x.column_range(begin, end < x.columns ? end : x.columns);
     triangle.data += job / parts * l_stride;
     part.data += job / parts * x.rows * x.columns;
-    BlockTeam().trsm_left(triangle, part, adjoint);
+    BlockExecutor().trsm_left(triangle, part, adjoint);
   }
 }
 
@@ -100,37 +100,38 @@ __global__ void solve_small(Block<T> l, std::int64_t l_stride, Block<T> x, std::
 bool suits_blocks(std::int64_t members, std::int64_t n) { return n <= (members < 16 ? 48 : 256); }
 
 struct CudaCholesky final : MultifrontalKernels<Sweeper> {
-  void factor_dense(const Tensor& a, const Tensor& ratios) const override {
+  void potrf(const Tensor& a, const Tensor& ratios) const override {
     const std::int64_t members = a.size(0);
     const std::int64_t n = a.size(1);
     dispatch<CholeskyTypes>(a.dtype(), [&]<class T>() {
       if (suits_blocks(members, n)) {
-        return launch(a.device(), factor_small<T>, blocks_for(members, 1), BlockTeam::threads,
+        return launch(a.device(), potrf_small<T>, blocks_for(members, 1), BlockExecutor::threads,
                       a.data<T>(), ratios.data<RealOf<T>>(), members, n);
       }
       for (std::int64_t b = 0; b < members; ++b) {
-        factor_and_judge(DeviceTeam<T>{a.device()}, packed_block(a.data<T>() + b * n * n, n, n),
-                         ratios.data<RealOf<T>>() + b * n);
+        checked_potrf(DeviceExecutor<T>{a.device()}, packed_block(a.data<T>() + b * n * n, n, n),
+                      ratios.data<RealOf<T>>() + b * n);
       }
     });
   }
 
-  void solve_dense(const Tensor& l, const Tensor& x, bool adjoint) const override {
+  void trsm(const Tensor& l, const Tensor& x, bool adjoint) const override {
     const std::int64_t members = x.size(0);
     const std::int64_t k = x.size(1);
     const std::int64_t n = x.size(2);
     dispatch<CholeskyTypes>(x.dtype(), [&]<class T>() {
       Block<T> triangle = packed_block(l.data<T>(), n, n);
-      Block<T> sides = packed_block(x.data<T>(), n, k);
+      Block<T> rhs = packed_block(x.data<T>(), n, k);
       if (suits_blocks(members, n)) {
         const std::int64_t parts = ceil_div(k, columns_per_block);
-        return launch(x.device(), solve_small<T>, blocks_for(members * parts, 1),
-                      BlockTeam::threads, triangle, l.strides()[0], sides, members, parts, adjoint);
+        return launch(x.device(), trsm_small<T>, blocks_for(members * parts, 1),
+                      BlockExecutor::threads, triangle, l.strides()[0], rhs, members, parts,
+                      adjoint);
       }
       for (std::int64_t b = 0; b < members; ++b) {
-        DeviceTeam<T>{x.device()}.trsm_left(triangle, sides, adjoint);
+        DeviceExecutor<T>{x.device()}.trsm_left(triangle, rhs, adjoint);
         triangle.data += l.strides()[0];
-        sides.data += n * k;
+        rhs.data += n * k;
       }
     });
   }

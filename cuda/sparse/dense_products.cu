@@ -1,5 +1,4 @@
-// Sparse times dense, and dense times dense at a pattern's entries. Neighbouring lanes read
-// neighbouring packs of a dense row.
+// SpMM and SDDMM. Neighbouring lanes read neighbouring packs of a dense row.
 #include <spool/core/dispatch.h>
 #include <spool/core/summation.h>
 #include <spool/cuda/sparse/kernels.h>
@@ -38,7 +37,7 @@ void dispatch_pack(DType dtype, bool is_wide, const Body& body) {
 /// more than that share the row's entries. The blocks along y take further columns.
 template <class T, int N>
 __global__ void __launch_bounds__(block_size)
-    spmm_kernel(T* __restrict__ out, Schedule schedule, CsrView pattern, Divisor rows,
+    spmm_kernel(T* __restrict__ out, SegmentSchedule schedule, CsrView pattern, Divisor rows,
                 const T* __restrict__ values, DenseBatch<T> dense, std::int64_t width,
                 int across_bits) {
   constexpr int in_flight = 4;
@@ -59,7 +58,7 @@ __global__ void __launch_bounds__(block_size)
 #pragma unroll
         for (int k = 0; k < in_flight; ++k) {
           if (const std::int64_t at = e + k * step; at < end) {
-            scales[k] = own_values[pattern.order != nullptr ? pattern.order[at] : at];
+            scales[k] = own_values[pattern.value_index(at)];
             packs[k] = load<N>(x + pattern.indices[at] * dense.row_stride);
           }
         }
@@ -123,7 +122,7 @@ void LargeKernels::spmm(const Tensor& out, const CsrView& pattern, const Tensor&
   dispatch_pack(out.dtype(), has_wide_rows(dense), [&]<class T, int N>() {
     const int across = lanes_for(width / N);
     const int along = std::min(lanes_for(pattern.entries / pattern.count / 8), warp_size / across);
-    const Schedule schedule(pattern, across * along, std::int64_t{128} * along);
+    const SegmentSchedule schedule(pattern, across * along, std::int64_t{128} * along);
     const auto panels =
         static_cast<unsigned>(std::min<std::int64_t>(ceil_div(width / N, across), 65535));
     launch(out.device(), spmm_kernel<T, N>, dim3(schedule.blocks(), panels), block_size,

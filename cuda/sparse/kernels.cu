@@ -1,4 +1,4 @@
-// The sparse kernels that build patterns and move values. The others are in sparse/.
+// The sparse kernels that build patterns and move values. kernels.h lists the others.
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/cuda/backend.h>
@@ -15,7 +15,7 @@ using namespace sparse;
 
 __global__ void segment_of_entries_kernel(std::int64_t* out, Segments segments) {
   for (auto e = grid_index(); e < segments.entries; e += grid_size()) {
-    out[e] = lower_bound(segments.offsets, std::int64_t{0}, segments.count, e + 1) - 1;
+    out[e] = segments.segment_of(e);
   }
 }
 
@@ -48,10 +48,7 @@ Tensor make_keys(const Tensor& order, const Tensor& major, std::int64_t scale = 
 __global__ void locate_kernel(std::int64_t* out, std::int64_t count, CsrView pattern,
                               const std::int64_t* segments, const std::int64_t* columns) {
   for (auto i = grid_index(); i < count; i += grid_size()) {
-    const auto column = static_cast<std::int32_t>(columns[i]);
-    const std::int64_t end = pattern.offsets[segments[i] + 1];
-    const std::int64_t at = lower_bound(pattern.indices, pattern.offsets[segments[i]], end, column);
-    out[i] = at < end && pattern.indices[at] == column ? at : -1;
+    out[i] = pattern.find(segments[i], static_cast<std::int32_t>(columns[i]));
   }
 }
 
@@ -66,13 +63,13 @@ __global__ void put_kernel(T* out, std::int64_t size, const T* values, std::int6
 }
 
 template <class T, class Result, class Combine>
-__global__ void fold_kernel(T* out, const T* values, Schedule schedule, Result identity) {
+__global__ void fold_kernel(T* out, const T* values, SegmentSchedule schedule, Result identity) {
   const Segments& all = schedule.segments;
   for_each_segment(schedule, [&](auto team, const Segment& segment) {
     const T* block = values + segment.copy * all.entries;
     Result result = identity;
     for (auto e = segment.begin + team.rank; e < segment.end; e += team.size) {
-      result = Combine()(result, convert<Result>(block[all.order != nullptr ? all.order[e] : e]));
+      result = Combine()(result, convert<Result>(block[all.value_index(e)]));
     }
     result = team.reduce(result, Combine());
     if (segment.is_real && team.rank == 0) {
@@ -121,7 +118,7 @@ struct CudaSparse final : sparse::LargeKernels {
   void fold(SegmentFold fold, const Tensor& out, const Tensor& values,
             const Segments& segments) const override {
     const int lanes = lanes_for(segments.entries / segments.count / 4);
-    const Schedule schedule(segments, lanes, std::int64_t{64} * lanes);
+    const SegmentSchedule schedule(segments, lanes, std::int64_t{64} * lanes);
     if (fold == SegmentFold::max) {
       return dispatch<NativeFloats>(out.dtype(), [&]<class T>() {
         launch(out.device(), fold_kernel<T, T, GreaterOrNan>, schedule.blocks(), block_size,

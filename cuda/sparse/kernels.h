@@ -18,9 +18,9 @@ struct LargeKernels : SparseKernels {
   void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of, const Tensor& a,
              const Tensor& b) const override;
 
-  CompressedRows product_pattern(Device device, const CsrView& a, const CsrView& b) const override;
-  void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
-                const CsrOperand& c) const override;
+  CompressedRows spgemm_symbolic(Device device, const CsrView& a, const CsrView& b) const override;
+  void spgemm_numeric(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
+                      const CsrOperand& c) const override;
 };
 
 /// The same through cuSPARSE. Where that was not chosen or does not fit, these return false or
@@ -29,7 +29,7 @@ namespace library {
 
 bool spmm(const Tensor& out, const CsrView& pattern, const Tensor& values, const Tensor& dense);
 bool sddmm(const Tensor& out, const CsrView& pattern, const Tensor& a, const Tensor& b);
-std::optional<CompressedRows> product_pattern(Device device, const CsrView& a, const CsrView& b);
+std::optional<CompressedRows> spgemm_symbolic(Device device, const CsrView& a, const CsrView& b);
 
 }  // namespace library
 }  // namespace spool::detail::cuda::sparse

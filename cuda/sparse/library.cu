@@ -94,9 +94,8 @@ template <class T>
 __global__ void coordinates_kernel(std::int32_t* rows, T* ordered, const T* values,
                                    Segments pattern) {
   for (auto e = grid_index(); e < pattern.entries; e += grid_size()) {
-    rows[e] = static_cast<std::int32_t>(
-        lower_bound(pattern.offsets, std::int64_t{0}, pattern.count, e + 1) - 1);
-    ordered[e] = values[pattern.order != nullptr ? pattern.order[e] : e];
+    rows[e] = static_cast<std::int32_t>(pattern.segment_of(e));
+    ordered[e] = values[pattern.value_index(e)];
   }
 }
 
@@ -162,10 +161,10 @@ bool sddmm(const Tensor& out, const CsrView& pattern, const Tensor& a, const Ten
 }
 
 // cuSPARSE has no symbolic step of its own, so it multiplies matrices of ones, whose sums cannot
-// cancel. Its workspace grows with the number of terms, and may be more than it or the GPU can
-// hold.
+// cancel. Its workspace grows with the number of terms, and may exceed its limits or the GPU's
+// memory.
 
-std::optional<CompressedRows> product_pattern(Device device, const CsrView& a,
+std::optional<CompressedRows> spgemm_symbolic(Device device, const CsrView& a,
                                               const CsrView& b) try {
   if (!fits(a) || !fits(b)) return std::nullopt;
   constexpr DType dtype = DType::float32;

@@ -12,16 +12,11 @@ namespace {
 constexpr int staged_per_thread = 16;
 constexpr int most_staged = block_size * staged_per_thread;
 
-/// Teams are as small as lets a tile of ordinary rows be staged.
-Schedule schedule_for(const Segments& segments) {
-  const int lanes = lanes_for(ceil_div(segments.entries, segments.count * (staged_per_thread - 2)));
-  return {segments, lanes, std::int64_t{64} * lanes};
-}
-
 /// work[i] = rule.read(i); rule.row(team, a row of work, its first i); out[i] = rule.finish(i,
 /// work[i]). A tile too large for shared memory uses `out` as its workspace.
 template <class T, class Rule>
-__global__ void __launch_bounds__(block_size) rows_kernel(T* out, Schedule schedule, Rule rule) {
+__global__ void __launch_bounds__(block_size)
+    rows_kernel(T* out, SegmentSchedule schedule, Rule rule) {
   __shared__ T staged[most_staged];
   const int thread = static_cast<int>(threadIdx.x);
   const std::int64_t entries = schedule.segments.entries;
@@ -98,7 +93,7 @@ struct Forward {
 template <class T>
 struct Gradient {
   __device__ T read(std::int64_t i) const { return is_log ? dy[i] : dy[i] * y[i]; }
-  /// `row` leaves a dominant entry its result, and the others their row's total.
+  /// `row` has stored the result for a dominant entry, and the row's total for any other.
   __device__ T finish(std::int64_t i, T left) const {
     return is_dominant(i) ? left : from_total(i, left);
   }
@@ -134,7 +129,9 @@ struct Gradient {
 
 template <class T, class Rule>
 void run(const Tensor& out, const Segments& segments, const Rule& rule) {
-  const Schedule schedule = schedule_for(segments);
+  // The smallest teams for which a tile of average rows fits in shared memory.
+  const int lanes = lanes_for(ceil_div(segments.entries, segments.count * (staged_per_thread - 2)));
+  const SegmentSchedule schedule(segments, lanes, std::int64_t{64} * lanes);
   launch(out.device(), rows_kernel<T, Rule>, schedule.blocks(), block_size, out.data<T>(), schedule,
          rule);
 }

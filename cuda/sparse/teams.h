@@ -38,8 +38,8 @@ struct Segment {
   std::int64_t index = 0;
   std::int64_t begin = 0;
   std::int64_t end = 0;
-  /// A team with nothing to do is given an empty segment that is not real, so that every lane of a
-  /// warp reaches each exchange.
+  /// False for the empty placeholder that an idle team is given, so that every lane of a warp
+  /// reaches each shuffle.
   bool is_real = false;
 };
 
@@ -97,9 +97,9 @@ struct BlockTeam {
 template <class Team, class T>
 using SumOf = typename Team::template Sum<T>;
 
-struct Schedule {
+struct SegmentSchedule {
   /// Segments of more than `longest_for_lanes` entries go to the block.
-  Schedule(const Segments& all, int lanes, std::int64_t longest_for_lanes)
+  SegmentSchedule(const Segments& all, int lanes, std::int64_t longest_for_lanes)
       : segments(all), count(all.count), team_bits(log2_of(lanes)), longest(longest_for_lanes) {}
 
   unsigned blocks() const {
@@ -120,7 +120,7 @@ struct Schedule {
 /// Calls `body(first, last)` for each of this block's tiles: the numbers of as many segments as it
 /// has teams, counted through all the copies. The grid has `schedule.blocks()` blocks.
 template <class Body>
-__device__ void for_each_tile(const Schedule& schedule, const Body& body) {
+__device__ void for_each_tile(const SegmentSchedule& schedule, const Body& body) {
   const int teams = block_size >> schedule.team_bits;
   const std::int64_t total = schedule.segments.copies * schedule.segments.count;
   for (std::int64_t first = std::int64_t{blockIdx.x} * teams; first < total;
@@ -131,8 +131,8 @@ __device__ void for_each_tile(const Schedule& schedule, const Body& body) {
 
 /// Calls `body(team, segment)` for each segment of a tile, and ends with a barrier.
 template <class Body>
-__device__ void for_each_segment(const Schedule& schedule, std::int64_t first, std::int64_t last,
-                                 const Body& body) {
+__device__ void for_each_segment(const SegmentSchedule& schedule, std::int64_t first,
+                                 std::int64_t last, const Body& body) {
   __shared__ bool is_left[block_size];
   const int thread = static_cast<int>(threadIdx.x);
   const int team = thread >> schedule.team_bits;
@@ -150,7 +150,7 @@ __device__ void for_each_segment(const Schedule& schedule, std::int64_t first, s
 
 /// The same for all of this block's tiles.
 template <class Body>
-__device__ void for_each_segment(const Schedule& schedule, const Body& body) {
+__device__ void for_each_segment(const SegmentSchedule& schedule, const Body& body) {
   for_each_tile(schedule, [&](std::int64_t first, std::int64_t last) {
     for_each_segment(schedule, first, last, body);
   });

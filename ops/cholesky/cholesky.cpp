@@ -27,33 +27,30 @@ Tensor as_batch(const Tensor& x) {
   return view(x, {batch_of(x.shape()).numel(), x.size(-2), x.size(-1)});
 }
 
-/// The batch of b is one to which that of `a` broadcasts.
-Tensor compute_solve(const Tensor& a, const Tensor& b, const TriangularSolveOptions& options) {
-  const Tensor x = copy_of(transpose(b));
-  if (x.numel() == 0) return transpose(x);
-
-  // The kernels take a lower triangle. An upper one is the adjoint of that.
-  Tensor l = options.lower ? transpose(a) : conj(a);
-  if (options.unit_diagonal) {
-    l = copy_of(l);
-    fill(diagonal(l), 1);
-  }
-  Shape shape = b.shape();
-  shape.back() = a.size(-1);
-  l = as_batch(packed(batch_of(a.shape()).numel() == 1 ? l : broadcast_view(l, shape)));
-  const Tensor sides = as_batch(x);
-  cholesky_kernels(x.device())
-      .solve_dense(broadcast_view(l, {sides.size(0), l.size(1), l.size(2)}), sides,
-                   options.adjoint == options.lower);
-  return transpose(x);
-}
-
-/// trsm
+/// trsm. The batch axes of `a` broadcast to those of b.
 struct TriangularSolveOp {
   static constexpr const char* name = "triangular_solve";
   TriangularSolveOptions options;
 
-  Tensor forward(const Tensor& a, const Tensor& b) const { return compute_solve(a, b, options); }
+  Tensor forward(const Tensor& a, const Tensor& b) const {
+    const Tensor x = copy_of(transpose(b));
+    if (x.numel() == 0) return transpose(x);
+
+    // The kernels take a lower triangle. An upper one is the adjoint of that.
+    Tensor l = options.lower ? transpose(a) : conj(a);
+    if (options.unit_diagonal) {
+      l = copy_of(l);
+      fill(diagonal(l), 1);
+    }
+    Shape shape = b.shape();
+    shape.back() = a.size(-1);
+    l = as_batch(packed(batch_of(a).numel() == 1 ? l : broadcast_view(l, shape)));
+    const Tensor rhs = as_batch(x);
+    cholesky_kernels(x.device())
+        .trsm(broadcast_view(l, {rhs.size(0), l.size(1), l.size(2)}), rhs,
+              options.adjoint == options.lower);
+    return transpose(x);
+  }
   static void save(Node& node, const Tensor& x, const Tensor& a, const Tensor& /*b*/) {
     node.save(a, a.requires_grad() ? x : Tensor());
   }
@@ -72,8 +69,12 @@ struct TriangularSolveOp {
   }
 };
 
-Tensor solve_triangle(const Tensor& a, const Tensor& b, const TriangularSolveOptions& options) {
+Tensor trsm(const Tensor& a, const Tensor& b, const TriangularSolveOptions& options) {
   return apply(TriangularSolveOp{options}, a, b);
+}
+
+Tensor potrs(const Tensor& l, const Tensor& b) {
+  return trsm(l, trsm(l, b, {}), {.adjoint = true});
 }
 
 void check_system(const char* op, const Tensor& a, const Tensor& b) {
@@ -88,21 +89,19 @@ Tensor lower_with_half_diagonal(const Tensor& x) { return (tril(x) + tril(x, -1)
 /// L^H G with its diagonal halved.
 Tensor gradient_of_factor(const Tensor& l, const Tensor& g, CholeskyGradient form) {
   const Tensor p = lower_with_half_diagonal(matmul(l, tril(g), {.a = Transform::adjoint}));
-  const Tensor half_way = solve_triangle(l, p, {.adjoint = true});
-  const Tensor whole = solve_triangle(l, adjoint(half_way), {.adjoint = true});
+  const Tensor half_way = trsm(l, p, {.adjoint = true});
+  const Tensor whole = trsm(l, adjoint(half_way), {.adjoint = true});
   const Tensor twice = whole + adjoint(whole);
   return form == CholeskyGradient::hermitian ? twice * 0.5 : lower_with_half_diagonal(twice);
 }
 
-/// Fails the members of `a` that are singular, though they gave the factor `l`.
+/// Writes NaN to the pivots of the members of `a` that are singular to working precision.
 void reject_singular(const Tensor& a, const Tensor& l, const Tensor& ratios) {
   const Tensor below = tril(astype(a, wide_dtype(a.dtype())), -1);
   const auto times_lower = [&](Transform transform, const Tensor& x) {
     return matmul(below, x, {.a = transform});
   };
-  const auto solve = [&](const Tensor& b) {
-    return compute_solve(l, compute_solve(l, b, {}), {.adjoint = true});
-  };
+  const auto solve = [&](const Tensor& b) { return potrs(l, b); };
   const Tensor is_singular =
       mark_singular(ratios, {a.dtype(), astype(diagonal(a), DType::float64), times_lower, solve});
   copy(diagonal(l), where(is_singular, NAN, diagonal(l)));
@@ -123,10 +122,10 @@ struct CholeskyOp {
         allocate(a.shape().sub(0, a.rank() - 1), real_dtype(a.dtype()), a.device());
     if (a.numel() > 0) {
       const Tensor members = as_batch(columns);
-      cholesky_kernels(a.device()).factor_dense(members, view(ratios, members.shape().sub(0, 2)));
+      cholesky_kernels(a.device()).potrf(members, view(ratios, members.shape().sub(0, 2)));
     }
     const Tensor l = transpose(columns);
-    if (!has_sound_pivots(ratios, on_failure == OnFailure::raise)) {
+    if (!has_safe_pivots(ratios, on_failure == OnFailure::raise)) {
       reject_singular(a, l, ratios);
       if (on_failure == OnFailure::raise) check_pivots(name, ratios);
     }
@@ -170,17 +169,16 @@ Tensor logdet(const Tensor& a, const CholeskyOptions& options) {
 Tensor triangular_solve(const Tensor& a, const Tensor& b, const TriangularSolveOptions& options) {
   check_system("triangular_solve", a, b);
   return compose("triangular_solve", {a, b}, [&] {
-    return solve_for_sides("triangular_solve", a.shape(), b,
-                           [&](const Tensor& sides) { return solve_triangle(a, sides, options); });
+    return solve_for_rhs("triangular_solve", a.shape(), b,
+                         [&](const Tensor& rhs) { return trsm(a, rhs, options); });
   });
 }
 
 Tensor cholesky_solve(const Tensor& l, const Tensor& b) {
   check_system("cholesky_solve", l, b);
   return compose("cholesky_solve", {l, b}, [&] {
-    return solve_for_sides("cholesky_solve", l.shape(), b, [&](const Tensor& sides) {
-      return solve_triangle(l, solve_triangle(l, sides, {}), {.adjoint = true});
-    });
+    return solve_for_rhs("cholesky_solve", l.shape(), b,
+                         [&](const Tensor& rhs) { return potrs(l, rhs); });
   });
 }
 

@@ -5,7 +5,6 @@
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
 #include <spool/ops/cholesky/detail/analysis/analysis.h>
-#include <spool/ops/cholesky/detail/analysis/ordering.h>
 #include <spool/ops/cholesky/detail/shared.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/sparse/detail/entries.h>
@@ -102,11 +101,11 @@ CholeskyPlan analyze_cholesky(const CsrPattern& pattern, const AnalyzeCholeskyOp
   return compose(op, {}, [&] { return make_plan(op, pattern, options); });
 }
 
-CholeskyPlan detail::remembered_plan(std::string_view op, const CsrPattern& pattern) {
+CholeskyPlan detail::cached_plan(std::string_view op, const CsrPattern& pattern) {
   check_pattern(op, pattern);
   // Results must not depend on how many threads there were at some earlier call.
   const std::int64_t variant = copies_of(pattern) << 31 | thread_count();
-  return {pattern, remembered({&structure_of(pattern)}, variant, [&] {
+  return {pattern, cached({&structure_of(pattern)}, variant, [&] {
             const HostPattern host(op, pattern);
             return analyze(pattern, host, order_members(host, Ordering::automatic));
           })};

@@ -14,7 +14,6 @@
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
 #include <spool/ops/cholesky/detail/analysis/analysis.h>
-#include <spool/ops/cholesky/detail/analysis/factor_pattern.h>
 #include <spool/ops/cholesky/detail/shared.h>
 #include <spool/ops/cholesky/detail/singularity.h>
 #include <spool/ops/cholesky/detail/symmetry.h>
@@ -28,7 +27,7 @@ namespace spool {
 struct detail::Factorization {
   CholeskyPlan plan;
   CholeskyGradient form;
-  Tensor values;  ///< A's, as a way onto the tape. Unset if the factorisation was not recorded.
+  Tensor values;  ///< A's, which receive the gradient. Unset if the factorisation was not recorded.
   Tensor panels;
   Tensor pivots;  ///< [N] or [B, N]
 };
@@ -58,10 +57,10 @@ struct ReverseSweepOp {
 /// The gradient for the stored values, from that for the whole Hermitian matrix at their places.
 Tensor for_stored_values(const CholeskyPlan& plan, CholeskyGradient form, const Tensor& hermitian) {
   const CholeskyAnalysis& analysis = analysis_of(plan);
-  const Tensor& shares =
-      form == CholeskyGradient::lower ? analysis.lower_shares : analysis.hermitian_shares;
-  if (!shares.defined()) return hermitian;
-  return flatten(reshape(hermitian, {analysis.schedule.copies, shares.numel()}) * shares);
+  const Tensor& weights =
+      form == CholeskyGradient::lower ? analysis.lower_weights : analysis.hermitian_weights;
+  if (!weights.defined()) return hermitian;
+  return flatten(reshape(hermitian, {analysis.schedule.copies, weights.numel()}) * weights);
 }
 
 Tensor outer_product(const CsrPattern& pattern, const Tensor& u, const Tensor& v) {
@@ -129,10 +128,9 @@ struct SolveOp {
 
 /// inverse(L) b or inverse(adjoint(L)) b. The gradient goes to the panels.
 struct HalfSolveOp {
-  HalfSolveOp(CholeskyPlan of_factor, bool is_adjoint)
-      : name(is_adjoint ? "solve_l_adjoint" : "solve_l"),
-        plan(std::move(of_factor)),
-        adjoint(is_adjoint) {}
+  CholeskyPlan plan;
+  bool adjoint;
+  const char* name = adjoint ? "solve_l_adjoint" : "solve_l";
 
   Tensor forward(const Tensor& panels, const Tensor& b) const {
     return compute_solve(plan, panels, b, adjoint ? System::l_adjoint : System::l);
@@ -141,7 +139,7 @@ struct HalfSolveOp {
     node.save(panels, panels.requires_grad() ? x : Tensor());
   }
   void vjp(Backward& tape) const {
-    const Tensor of_b = apply(HalfSolveOp(plan, !adjoint), tape.saved(0), tape.grad());
+    const Tensor of_b = apply(HalfSolveOp{plan, !adjoint}, tape.saved(0), tape.grad());
     tape.set(1, of_b);
     if (!tape.needs(0)) return;
     // The gradient for L is -P u adjoint(v), where u is the one that is in A's order.
@@ -155,10 +153,6 @@ struct HalfSolveOp {
     tape.set(0, place(outer_product(l.pattern, -permuted, v), l.places, schedule.factor_size,
                       schedule.copies));
   }
-
-  const char* name;
-  CholeskyPlan plan;
-  bool adjoint;
 };
 
 // Functions of the factor whose gradients go to A's values. The other inputs have no graph.
@@ -199,16 +193,17 @@ Tensor checked_solve(const char* op, const SparseCholesky& f, const Tensor& b, S
   const Factorization& state = state_of(op, f);
   const Shape& shape = state.plan.pattern().shape();
   check_same_type(op, "the right-hand side", b, "the factor", state.panels);
-  const auto solve = [&](const Tensor& sides) {
-    if (batch_of(sides.shape()) != batch_of(shape)) {
+  const auto solve = [&](const Tensor& rhs) {
+    if (batch_of(rhs.shape()) != batch_of(shape)) {
       fail("{}: the factor has shape {} and the right-hand side {}, whose batches must be equal",
            op, shape, b.shape());
     }
-    if (system == System::both)
-      return apply(SolveOp{state.plan, state.form}, state.values, sides, alias(state.panels));
-    return apply(HalfSolveOp(state.plan, system == System::l_adjoint), state.panels, sides);
+    if (system == System::both) {
+      return apply(SolveOp{state.plan, state.form}, state.values, rhs, alias(state.panels));
+    }
+    return apply(HalfSolveOp{state.plan, system == System::l_adjoint}, state.panels, rhs);
   };
-  return compose(op, {state.pivots, b}, [&] { return solve_for_sides(op, shape, b, solve); });
+  return compose(op, {state.pivots, b}, [&] { return solve_for_rhs(op, shape, b, solve); });
 }
 
 // Factorising.
@@ -220,18 +215,18 @@ Tensor rows_of_pivots(const CholeskyPlan& plan) {
   return view(rows, pattern.shape().sub(0, 2));
 }
 
-/// Fails the members that are singular, though their values gave a factor.
+/// Writes NaN to the pivots of the members that are singular to working precision.
 void reject_singular(const Factorization& f, const Tensor& values, const Tensor& ratios) {
   const CholeskyAnalysis& analysis = analysis_of(f.plan);
   const Schedule& schedule = analysis.schedule;
-  // A diagonal matrix has no shares, and its pivots tell all.
-  const Tensor& shares = analysis.lower_shares;
-  if (!shares.defined()) return;
+  // A diagonal matrix has no weights, and the check of its pivots is enough.
+  const Tensor& weights = analysis.lower_weights;
+  if (!weights.defined()) return;
 
   const Tensor wide =
       reshape(astype(values, wide_dtype(values.dtype())), {schedule.copies, schedule.values});
-  const auto entries_with = [&](int share) {
-    return CsrMatrix(f.plan.pattern(), flatten(where(shares == share, wide, 0)));
+  const auto entries_with = [&](int weight) {
+    return CsrMatrix(f.plan.pattern(), flatten(where(weights == weight, wide, 0)));
   };
   const Tensor diagonal = real(sum(entries_with(1), {.axes = -1}));
   const CsrMatrix below = entries_with(2);
@@ -268,10 +263,11 @@ struct FactorOp {
     const Tensor ratios = allocate(pivots.shape(), pivots);
     const bool checks_symmetry = form == CholeskyGradient::hermitian;
     if (pivots.numel() > 0) {
-      const SparseInput input{{view_of(plan.pattern()), packed(values)}, checks_symmetry};
-      cholesky_kernels(values.device()).factor(schedule, input, panels, pivots, ratios);
+      const CsrOperand a{view_of(plan.pattern()), packed(values)};
+      cholesky_kernels(values.device())
+          .factor(schedule, a, checks_symmetry, panels, pivots, ratios);
     }
-    if (!has_sound_pivots(ratios, on_failure == OnFailure::raise)) {
+    if (!has_safe_pivots(ratios, on_failure == OnFailure::raise)) {
       reject_singular({plan, form, Tensor(), panels, pivots}, values, ratios);
       if (on_failure == OnFailure::raise && !isfinite(sum(ratios)).item<bool>()) {
         if (checks_symmetry) check_symmetry(caller, plan.pattern(), schedule, values);
@@ -289,13 +285,9 @@ struct FactorOp {
   }
 };
 
-struct Factored {
-  SparseCholesky factor;
-  Tensor ratios;
-};
-
-Factored factor(const char* op, const CsrMatrix& a, const CholeskyPlan& plan, CholeskyGradient form,
-                OnFailure on_failure) {
+/// With OnFailure::raise, `failed_pivot` is left unset.
+CholeskyAttempt<SparseCholesky> factor(const char* op, const CsrMatrix& a, const CholeskyPlan& plan,
+                                       CholeskyGradient form, OnFailure on_failure) {
   check_computable(op, "the matrix", a);
   if (!plan.defined()) fail("{}: the plan is unset", op);
   if (plan.pattern().device() != a.device()) {
@@ -313,12 +305,12 @@ Factored factor(const char* op, const CsrMatrix& a, const CholeskyPlan& plan, Ch
   const Tensor values = panels.requires_grad() ? a.values() : Tensor();
   return {SparseCholesky(
               std::make_shared<Factorization>(Factorization{plan, form, values, panels, pivots})),
-          ratios};
+          on_failure == OnFailure::report ? failed_pivots(ratios, rows_of_pivots(plan)) : Tensor()};
 }
 
 CholeskyPlan automatic_plan(const char* op, const CsrMatrix& a) {
   check_computable(op, "the matrix", a);
-  return remembered_plan(op, a.pattern());
+  return cached_plan(op, a.pattern());
 }
 
 }  // namespace
@@ -354,9 +346,7 @@ SparseCholesky cholesky(const CsrMatrix& a, const CholeskyOptions& options) {
 CholeskyAttempt<SparseCholesky> try_cholesky(const CsrMatrix& a, const CholeskyPlan& plan,
                                              const CholeskyOptions& options) {
   return compose("try_cholesky", {}, [&] {
-    const Factored result = factor("try_cholesky", a, plan, options.gradient, OnFailure::report);
-    return CholeskyAttempt<SparseCholesky>{result.factor,
-                                           failed_pivots(result.ratios, rows_of_pivots(plan))};
+    return factor("try_cholesky", a, plan, options.gradient, OnFailure::report);
   });
 }
 

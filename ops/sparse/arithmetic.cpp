@@ -30,8 +30,8 @@ void check_operands(const char* op, CsrList matrices) {
   }
 }
 
-/// A structure that is contained in, or contains, each operand's is the same as any that has as
-/// many entries. That one is preferred, since it may have been analysed already.
+/// `result` is the union or intersection of the operands, so it equals any operand with as many
+/// entries. Such an operand is returned in its place, since it may have cached analyses.
 CsrPattern reuse_if_equal(const StructurePtr& result, const std::vector<CsrPattern>& operands) {
   for (const CsrPattern& operand : operands) {
     if (structure_of(operand).nnz() == result->nnz()) return operand;
@@ -39,8 +39,8 @@ CsrPattern reuse_if_equal(const StructurePtr& result, const std::vector<CsrPatte
   return {result, operands[0].shape()};
 }
 
-Assembly unite(const Structures& parts) {
-  return derived(parts, 0, [&](int generation) {
+Assembly union_of(const Structures& parts) {
+  return cached_structure(parts, 0, [&](int generation) {
     std::vector<Tensor> rows;
     std::vector<Tensor> columns;
     for (const Structure* part : parts) {
@@ -67,9 +67,9 @@ CsrMatrix sum_of(CsrList matrices) {
     return matrices[0].with_values(astype(total, dtype));
   }
 
-  patterns = stored_alike(std::move(patterns));
+  patterns = with_equal_copies(std::move(patterns));
   const Structures parts = structures_of(patterns);
-  const Assembly all = unite(parts);
+  const Assembly all = union_of(parts);
   const std::int64_t copies = copies_of(patterns[0]);
   std::vector<Tensor> terms;
   for (const CsrMatrix& s : matrices) {
@@ -90,10 +90,9 @@ CsrMatrix scaled(const CsrMatrix& s, const Scalar& factor) {
 
 /// The dtype of x * operand, as of x + operand.
 DType result_dtype(const Tensor& x, const Operand& operand) {
-  const Tensor none = allocate({0}, x);
   const Tensor* other = operand.tensor();
   if (other != nullptr && other->rank() > 0) return promote(x.dtype(), other->dtype());
-  return (none * operand).dtype();
+  return (allocate({0}, x) * operand).dtype();
 }
 
 /// The elements of x, broadcast to the pattern's shape, at its entries; or one element for all.
@@ -157,7 +156,7 @@ CsrMatrix subtract(const CsrMatrix& a, const CsrMatrix& b) {
   const DType dtype = promote(a.dtype(), b.dtype());
   if (dtype == DType::boolean) fail("subtract: both operands are boolean; convert with astype");
   return compose("subtract", {a.values(), b.values()},
-                 [&] { return sum_of({a, -astype(b, dtype)}); });
+                 [&] { return sum_of({a, b.with_values(-astype(b.values(), dtype))}); });
 }
 
 CsrMatrix add_n(CsrList matrices) {
@@ -179,8 +178,8 @@ CsrMatrix add_diagonal(const CsrMatrix& s, const Operand& addend) {
   }
   return compose(op, {s.values()}, [&] {
     const Structure& structure = structure_of(s.pattern());
-    const StructurePtr diagonal = remembered(
-        {&structure}, 0, [&] { return diagonal_structure(structure.extent, s.device()); });
+    const StructurePtr diagonal =
+        cached({&structure}, 0, [&] { return diagonal_structure(structure.extent, s.device()); });
     const Tensor values =
         zeros(shape, {.dtype = compute_dtype(s.dtype()), .device = s.device()}) + addend;
     CsrMatrix result = sum_of({s, CsrMatrix({diagonal, s.shape()}, flatten(values))});
@@ -192,10 +191,10 @@ CsrMatrix add_diagonal(const CsrMatrix& s, const Operand& addend) {
 CsrMatrix multiply(const CsrMatrix& a, const CsrMatrix& b) {
   check_operands("multiply", {a, b});
   if (a.pattern() == b.pattern()) return a.with_values(a.values() * b.values());
-  const std::vector<CsrPattern> patterns = stored_alike({a.pattern(), b.pattern()});
+  const std::vector<CsrPattern> patterns = with_equal_copies({a.pattern(), b.pattern()});
   const Structures both = structures_of(patterns);
   const Overlap common = overlap(*both[0], *both[1]);
-  const StructurePtr structure = derived(
+  const StructurePtr structure = cached_structure(
       both, 0, [&](int generation) { return substructure(*both[0], common.in_a, generation); });
   const std::int64_t copies = copies_of(patterns[0]);
   return CsrMatrix(reuse_if_equal(structure, patterns),

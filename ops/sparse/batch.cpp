@@ -14,7 +14,7 @@ namespace {
 
 using namespace detail;
 
-/// A matrix remembers only the last batch that it joined. A data set that is shuffled would
+/// A pattern caches only the last batch that it is part of. A data set that is shuffled would
 /// otherwise keep its batches, with all that was derived from them, for several epochs.
 constexpr std::int64_t batches_kept = 1;
 
@@ -81,7 +81,7 @@ CsrMatrix stack(CsrList matrices) {
       return make_structure({count, shape[0], shape[1]}, joined_rows(parts, false), generation,
                             starts);
     };
-    return CsrMatrix({derived(parts, 0, join, batches_kept), {count, shape[0], shape[1]}},
+    return CsrMatrix({cached_structure(parts, 0, join, batches_kept), {count, shape[0], shape[1]}},
                      joined_values(matrices));
   });
 }
@@ -119,7 +119,7 @@ CsrMatrix block_diagonal(const CsrMatrix& batch) {
   return compose({"block_diagonal", Role::moves}, {}, [&] {
     const CsrPattern pattern = unrolled(batch.pattern());
     const Structure& members = structure_of(pattern);
-    StructurePtr structure = derived({&members}, 0, [&](int generation) {
+    StructurePtr structure = cached_structure({&members}, 0, [&](int generation) {
       return make_structure(
           extent, {copy_of(members.offsets), astype(stacked_columns(members), DType::int32)},
           generation);
@@ -140,7 +140,8 @@ CsrMatrix block_diagonal(CsrList matrices) {
     return make_structure(extent, joined_rows(parts, true), generation);
   };
   return compose({"block_diagonal", Role::moves}, {}, [&] {
-    return CsrMatrix({derived(parts, 0, join, batches_kept), shape}, joined_values(matrices));
+    return CsrMatrix({cached_structure(parts, 0, join, batches_kept), shape},
+                     joined_values(matrices));
   });
 }
 

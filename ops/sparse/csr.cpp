@@ -59,20 +59,25 @@ CsrMatrix assembled(const CsrPattern& pattern, const Grouping& grouping, const T
                    is_permutation ? pick(values, grouping.order) : sum_groups(values, grouping, 1));
 }
 
-/// Checks a batch's components on the host, and joins its members' offsets.
-class ComponentReader {
- public:
-  ComponentReader(const Extent& extent, bool is_batch, const Tensor& columns)
-      : extent_(extent), is_batch_(is_batch), columns_(columns.to_vector<std::int64_t>()) {}
-
-  /// `offsets` are the M + 1 of the next member.
-  void read_member(const std::int64_t* offsets) {
-    const std::int64_t base = starts_.back();
-    const std::int64_t available = std::ssize(columns_) - base;
-    if (offsets[0] != 0) fail("{} starts at offset {}, but must start at 0", name(0), offsets[0]);
-    for (std::int64_t row = 0; row < extent_.rows; ++row) {
-      const std::int64_t begin = offsets[row];
-      const std::int64_t end = offsets[row + 1];
+/// Checks CSR arrays on the host, and joins the members' offsets.
+StructurePtr read_components(const Extent& extent, const Tensor& row_offsets,
+                             const Tensor& column_tensor) {
+  const auto given = row_offsets.to_vector<std::int64_t>();
+  const auto columns = column_tensor.to_vector<std::int64_t>();
+  std::vector<std::int64_t> offsets{0};
+  std::vector<std::int64_t> starts{0};
+  for (std::int64_t member = 0; member < extent.members; ++member) {
+    const auto name = [&](std::int64_t row) {
+      return fmt::format("csr_from_components: row {}{}", row,
+                         row_offsets.rank() == 2 ? fmt::format(" of member {}", member) : "");
+    };
+    const std::int64_t* own = given.data() + member * (extent.rows + 1);
+    const std::int64_t base = starts.back();
+    const std::int64_t available = std::ssize(columns) - base;
+    if (own[0] != 0) fail("{} starts at offset {}, but must start at 0", name(0), own[0]);
+    for (std::int64_t row = 0; row < extent.rows; ++row) {
+      const std::int64_t begin = own[row];
+      const std::int64_t end = own[row + 1];
       if (end < begin) {
         fail("{} starts at offset {} and ends at {}; offsets must not decrease", name(row), begin,
              end);
@@ -80,51 +85,33 @@ class ComponentReader {
       if (end > available) {
         fail("{} ends at offset {}, but there are columns for only {}", name(row), end, available);
       }
-      check_row(row, base + begin, base + end);
-      offsets_.push_back(base + end);
-    }
-    starts_.push_back(offsets_.back());
-  }
-
-  StructurePtr finish(Device device) {
-    if (starts_.back() != std::ssize(columns_)) {
-      fail("csr_from_components: the last row ends after {} entries, but there are {} columns",
-           starts_.back(), columns_.size());
-    }
-    return make_structure(
-        extent_,
-        {tensor(offsets_, {offsets_.size()}, {.device = device}),
-         tensor(columns_, {columns_.size()}, {.dtype = DType::int32, .device = device})},
-        0, std::move(starts_));
-  }
-
- private:
-  void check_row(std::int64_t row, std::int64_t begin, std::int64_t end) const {
-    for (std::int64_t entry = begin; entry < end; ++entry) {
-      const std::int64_t column = columns_[entry];
-      if (column < 0 || column >= extent_.columns) {
-        fail("{} has column {}, which is outside [0, {})", name(row), column, extent_.columns);
+      for (std::int64_t entry = base + begin; entry < base + end; ++entry) {
+        const std::int64_t column = columns[entry];
+        if (column < 0 || column >= extent.columns) {
+          fail("{} has column {}, which is outside [0, {})", name(row), column, extent.columns);
+        }
+        if (entry > base + begin && column <= columns[entry - 1]) {
+          fail(
+              "{} has column {} after column {}; columns must ascend strictly, and csr_from_coo "
+              "sorts them and sums duplicates",
+              name(row), column, columns[entry - 1]);
+        }
       }
-      if (entry > begin && column <= columns_[entry - 1]) {
-        fail(
-            "{} has column {} after column {}; columns must ascend strictly, and csr_from_coo "
-            "sorts them and sums duplicates",
-            name(row), column, columns_[entry - 1]);
-      }
+      offsets.push_back(base + end);
     }
+    starts.push_back(offsets.back());
   }
-
-  std::string name(std::int64_t row) const {
-    return fmt::format("csr_from_components: row {}{}", row,
-                       is_batch_ ? fmt::format(" of member {}", starts_.size() - 1) : "");
+  if (starts.back() != std::ssize(columns)) {
+    fail("csr_from_components: the last row ends after {} entries, but there are {} columns",
+         starts.back(), columns.size());
   }
-
-  Extent extent_;
-  bool is_batch_;
-  std::vector<std::int64_t> columns_;
-  std::vector<std::int64_t> offsets_{0};
-  std::vector<std::int64_t> starts_{0};
-};
+  const Device device = column_tensor.device();
+  return make_structure(
+      extent,
+      {tensor(offsets, {offsets.size()}, {.device = device}),
+       tensor(columns, {columns.size()}, {.dtype = DType::int32, .device = device})},
+      0, std::move(starts));
+}
 
 /// Where each entry lies among the elements of the dense members.
 Tensor dense_positions(const Structure& structure) {
@@ -227,12 +214,7 @@ CsrMatrix csr_from_components(const Tensor& row_offsets, const Tensor& columns,
   check_values(op, values, columns.numel(), "the columns");
 
   return compose({op, Role::moves}, {}, [&] {
-    const std::vector<std::int64_t> offsets = row_offsets.to_vector<std::int64_t>();
-    ComponentReader reader(extent, shape.rank() == 3, columns);
-    for (std::int64_t b = 0; b < extent.members; ++b) {
-      reader.read_member(offsets.data() + b * (extent.rows + 1));
-    }
-    return CsrMatrix({reader.finish(values.device()), shape}, values);
+    return CsrMatrix({read_components(extent, row_offsets, columns), shape}, values);
   });
 }
 

@@ -28,7 +28,7 @@ Tensor interleaved(const Tensor& x) {
               {parts.strides()[0], parts.strides()[1], 1});
 }
 
-// The kernels are real. A complex product is two of theirs, on the interleaved parts.
+// The kernels are real. A complex product takes two real ones, on the interleaved parts.
 
 Tensor compute_spmm(const CsrView& pattern, const Tensor& values, const Tensor& dense) {
   const SparseKernels& kernels = sparse_kernels(dense.device());
@@ -109,8 +109,7 @@ void SpmmOp::vjp(Backward& tape) const {
   if (tape.needs(1)) tape.set(1, apply(SpmmOp{pattern, !is_transposed}, conj(tape.saved(0)), g));
 }
 
-/// An operand as a product reads it: [B, rows, K] if `along_rows`, which is to say that the rows of
-/// the transformed operand are kept, and otherwise [B, columns, K].
+/// The transformed operand with a batch axis, and transposed again unless `along_rows`.
 Tensor arranged(const Tensor& x, Transform transform, bool along_rows, const Shape& batch) {
   Tensor y = transform == Transform::adjoint ? conj(x) : x;
   if (y.rank() == 1) {
@@ -126,7 +125,6 @@ Tensor arranged(const Tensor& x, Transform transform, bool along_rows, const Sha
 Tensor mixed_product(const CsrMatrix& sparse, const Tensor& dense, bool is_sparse_left,
                      const SparseMatmulOptions& options) {
   const char* op = "matmul";
-
   check_same_type(op, "the dense operand", dense, "the sparse operand", sparse.values());
   if (dense.rank() < 1 || dense.rank() > 3) {
     fail("matmul: the dense operand has shape {}, but beside a sparse one needs 1 to 3 axes",
@@ -142,12 +140,8 @@ Tensor mixed_product(const CsrMatrix& sparse, const Tensor& dense, bool is_spars
   const bool is_transposed = (of_sparse == Transform::none) != is_sparse_left;
   const Tensor x = arranged(dense, is_sparse_left ? options.b : options.a, is_sparse_left, batch);
   const std::int64_t inner = sparse.size(is_transposed ? -2 : -1);
-  if (inner != x.size(1)) {
-    fail(
-        "matmul: the shapes are {} and {}, whose inner sizes after the transforms, {} and {}, "
-        "differ",
-        a_shape, b_shape, is_sparse_left ? inner : x.size(1), is_sparse_left ? x.size(1) : inner);
-  }
+  check_inner_sizes(op, a_shape, b_shape, is_sparse_left ? inner : x.size(1),
+                    is_sparse_left ? x.size(1) : inner);
 
   CsrMatrix s = of_sparse == Transform::adjoint ? conj(sparse) : sparse;
   if (s.rank() == 2 && !batch.empty()) s = repeat(s, batch[0]);
@@ -187,11 +181,7 @@ CsrMatrix sampled_matmul(const CsrPattern& pattern, const Tensor& a, const Tenso
   return compose(op, {a, b}, [&] {
     const Tensor left = arranged(a, options.a, true, batch);
     const Tensor right = arranged(b, options.b, false, batch);
-    if (left.size(2) != right.size(2)) {
-      fail(
-          "{}: the shapes are {} and {}, whose inner sizes after the transforms, {} and {}, differ",
-          op, a.shape(), b.shape(), left.size(2), right.size(2));
-    }
+    check_inner_sizes(op, a.shape(), b.shape(), left.size(2), right.size(2));
     if (left.size(1) != pattern.size(-2) || right.size(1) != pattern.size(-1)) {
       fail("{}: the pattern has shape {}, but the product is {} by {}", op, pattern.shape(),
            left.size(1), right.size(1));

@@ -15,15 +15,10 @@ namespace {
 
 using namespace detail;
 
-/// A new array of `copies` times the same block.
-Tensor tiled(const Tensor& block, std::int64_t copies) {
-  return view(copy_of(broadcast_view(block, {copies, block.numel()})), {copies * block.numel()});
-}
-
 bool same_entries(const Structure& a, const Structure& b) {
   if (&a == &b) return true;
   if (a.starts != b.starts) return false;
-  return remembered({&a, &b}, 0, [&] {
+  return cached({&a, &b}, 0, [&] {
     return logical_and(all(a.offsets == to(b.offsets, a.device())),
                        all(a.indices == to(b.indices, a.device())))
         .item<bool>();
@@ -86,7 +81,7 @@ Tensor CsrPattern::row_offsets() const {
 
 Tensor CsrPattern::member_indices() const {
   if (!is_repeated()) return floor_divide(stacked_rows(structure_of(*this)), size(-2));
-  return floor_divide(index_range(nnz(), device()), structure_->nnz());
+  return floor_divide(arange(nnz(), {.device = device()}), structure_->nnz());
 }
 
 Tensor CsrPattern::row_indices() const {
@@ -105,7 +100,7 @@ Tensor CsrPattern::indices() const {
 bool CsrPattern::operator==(const CsrPattern& other) const {
   if (shape() != other.shape() || nnz() != other.nnz()) return false;
   if (nnz() == 0) return true;
-  const std::vector<CsrPattern> both = stored_alike({*this, other});
+  const std::vector<CsrPattern> both = with_equal_copies({*this, other});
   return same_entries(structure_of(both[0]), structure_of(both[1]));
 }
 
@@ -138,7 +133,7 @@ CsrPattern member(const CsrPattern& batch, std::int64_t index) {
                           generation);
   };
   // The members of a batch are together no larger than it is.
-  return {derived({&all}, index, make, /*capacity=*/64), shape};
+  return {cached_structure({&all}, index, make, /*capacity=*/64), shape};
 }
 
 CsrPattern transpose(const CsrPattern& pattern) {
@@ -151,7 +146,7 @@ CsrPattern transpose(const CsrPattern& pattern) {
 CsrPattern to(const CsrPattern& pattern, Device device) {
   check_defined("to", "the pattern", pattern);
   if (pattern.device() == device) return pattern;
-  // Not remembered, or a data set on the host would pile up on the GPU.
+  // Not cached, or a data set on the host would pile up on the GPU.
   const Structure& source = structure_of(pattern);
   return {make_structure(source.extent, {to(source.offsets, device), to(source.indices, device)}, 0,
                          source.starts),

@@ -27,7 +27,7 @@ CsrMatrix triangle(const char* op, const CsrMatrix& s, std::int64_t offset, bool
   offset = clamped_offset(whole.extent, offset);
   return compose({op, Role::moves}, {s.values()}, [&] {
     const auto [part, kept] =
-        derived({&whole}, 2 * offset + (is_lower ? 1 : 0), [&](int generation) {
+        cached_structure({&whole}, 2 * offset + (is_lower ? 1 : 0), [&](int generation) {
           const Tensor diagonals = diagonals_of_entries(whole);
           const Tensor entries = find_true(is_lower ? diagonals <= offset : diagonals >= offset);
           return std::pair(substructure(whole, entries, generation), entries);
@@ -73,7 +73,7 @@ Tensor diagonal(const CsrMatrix& s, std::int64_t offset) {
   const std::int64_t length =
       std::min(extent.rows - first_row, extent.columns - first_row - offset);
   return compose({"diagonal", Role::moves}, {s.values()}, [&] {
-    const auto [entries, elements] = remembered({&structure}, offset, [&] {
+    const auto [entries, elements] = cached({&structure}, offset, [&] {
       const Tensor found = find_true(diagonals_of_entries(structure) == offset);
       const Tensor rows = pick(stacked_rows(structure), found);
       return std::pair(found,
@@ -96,7 +96,7 @@ CsrMatrix with_pattern(const CsrMatrix& s, const CsrPattern& pattern) {
   }
   if (s.pattern() == pattern) return CsrMatrix(pattern, s.values());
   return compose({"with_pattern", Role::moves}, {s.values()}, [&] {
-    const std::vector<CsrPattern> both = stored_alike({s.pattern(), pattern});
+    const std::vector<CsrPattern> both = with_equal_copies({s.pattern(), pattern});
     const Structure& target = structure_of(both[1]);
     const Overlap common = overlap(structure_of(both[0]), target);
     const std::int64_t copies = copies_of(both[0]);

@@ -77,11 +77,7 @@ struct GroupMaxOp {
   std::int64_t copies;
 
   Tensor forward(const Tensor& x) const {
-    Tensor y = allocate({copies * grouping.groups()}, x);
-    if (y.numel() > 0) {
-      sparse_kernels(y.device()).fold(SegmentFold::max, y, packed(x), grouping.segments(copies));
-    }
-    return y;
+    return fold_groups(SegmentFold::max, x, grouping, copies);
   }
   static void save(Node& node, const Tensor& y, const Tensor& x) { node.save(x, y); }
   void vjp(Backward& tape) const {
@@ -111,8 +107,9 @@ struct SoftmaxBackwardOp {
 
   Tensor forward(const Tensor& dy, const Tensor& y) const {
     Tensor dx = allocate(y.shape(), y);
-    if (dx.numel() > 0)
+    if (dx.numel() > 0) {
       sparse_kernels(y.device()).softmax_backward(is_log, dx, packed(dy), y, view_of(pattern));
+    }
     return dx;
   }
   Tensor composite(const Tensor& dy, const Tensor& y) const {
@@ -166,7 +163,7 @@ CsrMatrix softmax_gradient(const CsrMatrix& y, const CsrMatrix& g) {
   if (g.shape() != y.shape()) {
     fail("{}: the gradient has shape {}, but the softmax has {}", op, g.shape(), y.shape());
   }
-  // The rows of this y need not sum to 1, so the result is not balanced as a softmax's gradient is.
+  // The rows of this y need not sum to 1, so the correction of dominant_output does not apply.
   return compose(op, {y.values(), g.values()}, [&] {
     const Tensor dy = with_pattern(g, y.pattern()).values();
     return y.with_values(y.values() * (dy - row_totals(y.pattern(), dy * y.values())));

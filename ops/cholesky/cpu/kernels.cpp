@@ -1,11 +1,11 @@
-// Threads take the tasks of a stage one each, but share a supernode that outweighs the rest.
+// Each task of a stage runs on one thread, but all threads share a supernode that dominates it.
 #include <algorithm>
 #include <atomic>
 
 #include <spool/core/cpu/backend.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
-#include <spool/ops/cholesky/cpu/team.h>
+#include <spool/ops/cholesky/cpu/thread_executor.h>
 #include <spool/ops/cholesky/detail/steps.h>
 
 namespace spool::detail::cpu {
@@ -47,13 +47,13 @@ struct Sweeper {
     const Tensor shared = allocate({schedule.copies, shared_size}, dtype_of<T>, Device::cpu());
     const Tensor own = allocate({threads, own_size}, dtype_of<T>, Device::cpu());
 
-    const ThreadTeam<T> team;
+    const ThreadExecutor<T> executor;
     const auto run = [&](const Task& task, std::int64_t copy, std::int64_t thread) {
       Visit<T> visit{schedule.nodes.data(), 0, copy, shared.data<T>() + copy * shared_size,
                      own.data<T>() + thread * own_size};
       for (std::int32_t i = 0; i < task.end - task.first; ++i) {
         visit.index = Step::descends ? task.end - 1 - i : task.first + i;
-        step(team, visit);
+        step(executor, visit);
       }
     };
     for (std::int64_t i = 0; i < schedule.stages(); ++i) {
@@ -63,7 +63,7 @@ struct Sweeper {
   }
 };
 
-/// Threads take whole members, unless there are too few to go round.
+/// Threads take whole members, unless there are fewer members than threads.
 void for_each_member(std::int64_t members, std::int64_t flops,
                      FunctionRef<void(std::int64_t)> body) {
   const std::int64_t cost = members < thread_count() ? 0 : 16 + flops / flops_per_operation;
@@ -73,25 +73,25 @@ void for_each_member(std::int64_t members, std::int64_t flops,
 }
 
 struct CpuCholesky final : MultifrontalKernels<Sweeper> {
-  void factor_dense(const Tensor& a, const Tensor& ratios) const override {
+  void potrf(const Tensor& a, const Tensor& ratios) const override {
     const std::int64_t n = a.size(1);
     dispatch<CholeskyTypes>(a.dtype(), [&]<class T>() {
-      const ThreadTeam<T> team;
+      const ThreadExecutor<T> executor;
       for_each_member(a.size(0), n * n * n, [&](std::int64_t b) {
-        factor_and_judge(team, packed_block(a.data<T>() + b * n * n, n, n),
-                         ratios.data<RealOf<T>>() + b * n);
+        checked_potrf(executor, packed_block(a.data<T>() + b * n * n, n, n),
+                      ratios.data<RealOf<T>>() + b * n);
       });
     });
   }
 
-  void solve_dense(const Tensor& l, const Tensor& x, bool adjoint) const override {
+  void trsm(const Tensor& l, const Tensor& x, bool adjoint) const override {
     const std::int64_t n = x.size(2);
     const std::int64_t k = x.size(1);
     dispatch<CholeskyTypes>(x.dtype(), [&]<class T>() {
-      const ThreadTeam<T> team;
+      const ThreadExecutor<T> executor;
       for_each_member(x.size(0), n * n * k, [&](std::int64_t b) {
-        team.trsm_left(packed_block(l.data<T>() + b * l.strides()[0], n, n),
-                       packed_block(x.data<T>() + b * n * k, n, k), adjoint);
+        executor.trsm_left(packed_block(l.data<T>() + b * l.strides()[0], n, n),
+                           packed_block(x.data<T>() + b * n * k, n, k), adjoint);
       });
     });
   }

@@ -28,7 +28,7 @@ constexpr int tallest_tile = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
 /// A matrix with any strides, whose elements multiply whole vectors.
 template <class T>
-struct Factors {
+struct Multipliers {
   const T* data;
   std::int64_t row_stride;
   std::int64_t column_stride;
@@ -36,15 +36,15 @@ struct Factors {
   T operator()(std::int64_t i, std::int64_t j) const {
     return data[i * row_stride + j * column_stride];
   }
-  Factors from_column(std::int64_t j) const {
+  Multipliers from_column(std::int64_t j) const {
     return {data + j * column_stride, row_stride, column_stride};
   }
 };
 
-/// c -= a b, for a c of up to `Vectors` vectors by tile_columns. If `solves`, it then divides c by
+/// c -= a b, for a c of up to `Vectors` vectors by tile_columns. If `solves`, a trsm follows, with
 /// the upper triangle that continues b downwards, whose diagonal has the given reciprocals.
 template <int Vectors, bool solves, class T>
-HWY_INLINE void update_tile(Block<T> c, Block<T> a, Factors<T> b, const T* reciprocals) {
+HWY_INLINE void update_tile(Block<T> c, Block<T> a, Multipliers<T> b, const T* reciprocals) {
   if constexpr (Vectors > 1) {
     if (c.rows <= (Vectors - 1) * lanes<T>) {
       return update_tile<Vectors - 1, solves>(c, a, b, reciprocals);
@@ -106,7 +106,7 @@ HWY_INLINE void update_tile(Block<T> c, Block<T> a, Factors<T> b, const T* recip
 
 /// The same for a c of any height.
 template <bool solves, class T>
-HWY_NOINLINE void update_columns(const Block<T> c, const Block<T> a, const Factors<T> b) {
+HWY_NOINLINE void update_columns(const Block<T> c, const Block<T> a, const Multipliers<T> b) {
   T reciprocals[tile_columns] = {};
   if constexpr (solves) {
     for (std::int64_t j = 0; j < c.columns; ++j) reciprocals[j] = 1 / b(a.columns + j, j);
@@ -125,21 +125,21 @@ Block<T> tile_columns_from(Block<T> c, std::int64_t j) {
 template <class T>
 void subtract_gemm(Block<T> c, Block<T> a, Block<T> b) {
   for (std::int64_t j = 0; j < c.columns; j += tile_columns) {
-    update_columns<false>(tile_columns_from(c, j), a, Factors<T>{&b(0, j), 1, b.pitch});
+    update_columns<false>(tile_columns_from(c, j), a, Multipliers<T>{&b(0, j), 1, b.pitch});
   }
 }
 
 template <class T>
-void subtract_lower(Block<T> c, Block<T> a, Block<T> b) {
+void subtract_syrk(Block<T> c, Block<T> a) {
   for (std::int64_t j = 0; j < c.columns; j += tile_columns) {
     update_columns<false>(tile_columns_from(c, j).row_range(j, c.rows), a.row_range(j, c.rows),
-                          Factors<T>{&b(j, 0), b.pitch, 1});
+                          Multipliers<T>{&a(j, 0), a.pitch, 1});
   }
 }
 
 template <class T>
 void trsm_right(Block<T> b, Block<T> l, bool adjoint) {
-  Factors<T> upper{l.data, l.pitch, 1};
+  Multipliers<T> upper{l.data, l.pitch, 1};
   if (!adjoint) {
     // Read backwards, a lower triangle is an upper one.
     const std::int64_t last = l.rows - 1;
@@ -152,7 +152,7 @@ void trsm_right(Block<T> b, Block<T> l, bool adjoint) {
 }
 
 template <class T>
-void factor(Block<T> a) {
+void potrf(Block<T> a) {
   for (std::int64_t first = 0; first < a.rows; first += tile_columns) {
     const std::int64_t end = std::min(first + tile_columns, a.rows);
     for (std::int64_t j = first; j < end; ++j) {
@@ -165,16 +165,15 @@ void factor(Block<T> a) {
     if (end == a.rows) break;
     const Block<T> below = a.row_range(end, a.rows);
     update_columns<true>(below.column_range(first, end), below.column_range(0, first),
-                         Factors<T>{&a(first, 0), a.pitch, 1});
+                         Multipliers<T>{&a(first, 0), a.pitch, 1});
   }
 }
 
-void list_floats(cpu::NarrowKernels<float>* kernels) {
-  *kernels = {factor, trsm_right, subtract_lower, subtract_gemm};
-}
-void list_doubles(cpu::NarrowKernels<double>* kernels) {
-  *kernels = {factor, trsm_right, subtract_lower, subtract_gemm};
-}
+template <class T>
+constexpr cpu::NarrowKernels<T> all_kernels{potrf<T>, trsm_right<T>, subtract_syrk<T>,
+                                            subtract_gemm<T>};
+cpu::NarrowKernels<float> float_kernels() { return all_kernels<float>; }
+cpu::NarrowKernels<double> double_kernels() { return all_kernels<double>; }
 
 }  // namespace
 }  // namespace spool::detail::HWY_NAMESPACE
@@ -183,22 +182,18 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace spool::detail {
 
-HWY_EXPORT(list_floats);
-HWY_EXPORT(list_doubles);
+HWY_EXPORT(float_kernels);
+HWY_EXPORT(double_kernels);
 
-template <class T>
-cpu::NarrowKernels<T> cpu::narrow_kernels() {
-  NarrowKernels<T> kernels{};
-  if constexpr (std::same_as<T, float>) {
-    HWY_DYNAMIC_DISPATCH(list_floats)(&kernels);
-  } else {
-    HWY_DYNAMIC_DISPATCH(list_doubles)(&kernels);
-  }
-  return kernels;
+template <>
+cpu::NarrowKernels<float> cpu::narrow_kernels() {
+  return HWY_DYNAMIC_DISPATCH(float_kernels)();
 }
 
-template cpu::NarrowKernels<float> cpu::narrow_kernels();
-template cpu::NarrowKernels<double> cpu::narrow_kernels();
+template <>
+cpu::NarrowKernels<double> cpu::narrow_kernels() {
+  return HWY_DYNAMIC_DISPATCH(double_kernels)();
+}
 
 }  // namespace spool::detail
 #endif

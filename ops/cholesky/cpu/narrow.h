@@ -1,5 +1,5 @@
 // SIMD kernels for real blocks with few columns, where a call of BLAS would take longer than the
-// arithmetic. They do what a Team's functions of the same names do, on the calling thread.
+// arithmetic. They are the Executor operations of block.h, on the calling thread.
 #pragma once
 
 #include <spool/ops/cholesky/detail/block.h>
@@ -8,10 +8,9 @@ namespace spool::detail::cpu {
 
 template <class T>
 struct NarrowKernels {
-  void (*factor)(Block<T> a);
+  void (*potrf)(Block<T> a);
   void (*trsm_right)(Block<T> b, Block<T> l, bool adjoint);
-  /// c -= a b^T, on and below the diagonal of c.
-  void (*subtract_lower)(Block<T> c, Block<T> a, Block<T> b);
+  void (*subtract_syrk)(Block<T> c, Block<T> a);
   void (*subtract_gemm)(Block<T> c, Block<T> a, Block<T> b);
 };
 

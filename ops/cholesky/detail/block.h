@@ -1,19 +1,18 @@
-// Dense blocks, and the team that works on them.
+// Dense blocks, and the executors that run BLAS and LAPACK operations on them.
 //
-// A Team is whoever visits a supernode: CPU threads, one CUDA thread block, or a whole GPU. Each of
-// its functions is finished, as far as the next can tell, when it returns. Any size may be 0.
+// An Executor is a set of CPU threads, one CUDA thread block, or a whole GPU. Each call sees the
+// results of the calls before it. Any size may be 0.
 //
 //   each(rows, columns, f)           calls f(i, j) for every element, in any order
 //   each_lower(rows, columns, f)     the same for i >= j
-//   factor(a)                        a = L, where L L^H = a; leaves a pivot that fails not positive
+//   potrf(a)                         a = L, where L L^H = a; a failed pivot is left not positive
 //   trsm_left(l, b, adjoint)         b = L^-1 b, or L^-H b
 //   trsm_right(b, l, adjoint)        b = b L^-1, or b L^-H
 //   subtract_gemm(c, a, b, adj)      c -= a b, or a^H b
-//   subtract_herk(c, a)              c -= a a^H
-//   subtract_hemm(c, s, b)           c -= s b, for a Hermitian s
+//   subtract_herk(c, a)              c -= a a^H; syrk for a real a
+//   subtract_hemm(c, s, b)           c -= s b, for a Hermitian s; symm for a real s
 //
-// Of a Hermitian block, only the lower triangle is read; the upper may be overwritten with
-// anything.
+// Only the lower triangle of a Hermitian block is read, and the upper may be overwritten.
 #pragma once
 
 #include <cstdint>
@@ -21,11 +20,11 @@
 
 #include <spool/core/numbers.h>
 
-/// For a function that runs wherever its Team does: on the host, or on the device.
+/// For a function that runs wherever its Executor does: on the host, or on the device.
 #ifdef __CUDACC__
-#define SPOOL_FOR_ANY_TEAM _Pragma("nv_exec_check_disable")
+#define SPOOL_FOR_ANY_EXECUTOR _Pragma("nv_exec_check_disable")
 #else
-#define SPOOL_FOR_ANY_TEAM
+#define SPOOL_FOR_ANY_EXECUTOR
 #endif
 
 namespace spool::detail {

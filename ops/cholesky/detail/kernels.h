@@ -11,12 +11,6 @@ namespace spool::detail {
 
 using CholeskyTypes = Join<NativeFloats, Complexes>;
 
-struct SparseInput {
-  CsrOperand matrix;
-  /// Whether an entry that fails the SymmetryCheck is read as NaN, which fails a pivot.
-  bool checks_symmetry;
-};
-
 /// Matrices are column-major. Tensors are contiguous unless stated, not empty, and of one of the
 /// CholeskyTypes. `pivots` and `ratios` are real: the diagonal of L, and the square of each over
 /// the diagonal entry of A that it came from. Both are NaN for a pivot that is not acceptable.
@@ -24,21 +18,22 @@ struct CholeskyKernels {
   virtual ~CholeskyKernels() = default;
 
   /// Replaces each matrix of [B, N, N] by its factor. `ratios` is [B, N].
-  virtual void factor_dense(const Tensor& a, const Tensor& ratios) const = 0;
+  virtual void potrf(const Tensor& a, const Tensor& ratios) const = 0;
   /// Replaces x of [B, K, N] by inverse(L) x, or inverse(adjoint(L)) x. `l` is [B, N, N], and may
   /// be broadcast along its first axis. Only its lower triangle is read.
-  virtual void solve_dense(const Tensor& l, const Tensor& x, bool adjoint) const = 0;
+  virtual void trsm(const Tensor& l, const Tensor& x, bool adjoint) const = 0;
 
   /// For a sparse factorisation of this much work in all.
   virtual Granularity granularity(double work) const = 0;
-  /// How many elements `factor` and `reverse` borrow while they run.
+  /// How many temporary elements `factor` and `reverse` allocate.
   virtual std::int64_t workspace_size(const Schedule& schedule) const = 0;
 
   // These tensors hold one block for each of the schedule's copies.
 
-  virtual void factor(const Schedule& schedule, const SparseInput& a, const Tensor& panels,
-                      const Tensor& pivots, const Tensor& ratios) const = 0;
-  /// As solve_dense, for x of [copies, K, columns]. Its first stride is free, and K is at most
+  /// With `checks_symmetry`, an entry that fails the SymmetryCheck is read as NaN.
+  virtual void factor(const Schedule& schedule, const CsrOperand& a, bool checks_symmetry,
+                      const Tensor& panels, const Tensor& pivots, const Tensor& ratios) const = 0;
+  /// As trsm, for x of [copies, K, columns]. Its first stride is free, and K is at most
   /// most_right_hand_sides.
   virtual void solve(const Schedule& schedule, const Tensor& panels, const Tensor& x,
                      bool adjoint) const = 0;

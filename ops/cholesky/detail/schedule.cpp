@@ -6,7 +6,7 @@
 namespace spool::detail {
 namespace {
 
-/// Deals out ranges of a workspace that is not yet allocated, first fit.
+/// Assigns ranges of a workspace that is not yet allocated, first fit.
 class Arena {
  public:
   std::int64_t take(std::int64_t size) {
@@ -43,7 +43,7 @@ class Arena {
     }
   }
 
-  /// Rounded up, so that workspaces laid end to end are all aligned alike.
+  /// Rounded up, so that workspaces laid end to end are all aligned.
   std::int64_t peak() const { return (peak_ + 15) / 16 * 16; }
 
  private:

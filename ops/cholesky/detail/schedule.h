@@ -4,8 +4,8 @@
 // A supernode is a run of `width` columns of L that share the `below` rows under them. Its front is
 // the Hermitian matrix on those width + below rows and columns, kept as two column-major parts:
 //
-//   [ panel .      ]     The panel becomes the supernode's part of L. The update is what is left
-//   [ panel update ]     after that, and is added into the front of the parent.
+//   [ panel .      ]     The panel becomes the supernode's part of L. The update is the Schur
+//   [ panel update ]     complement, which is added into the front of the parent (extend-add).
 #pragma once
 
 #include <cstdint>
@@ -36,7 +36,7 @@ struct Supernode {
   std::int32_t below;
   std::int32_t first_child;   ///< -1 for none.
   std::int32_t next_sibling;  ///< -1 for none.
-  bool leaves_task;           ///< Then its slots are in the workspace that tasks share.
+  bool leaves_task;           ///< Its parent is in another task, so its slots are shared.
 };
 
 /// A stored entry of A's lower triangle, which the ordering may have taken above the diagonal.
@@ -52,7 +52,7 @@ struct FrontEntry {
   std::int32_t column;
 };
 
-/// Consecutive supernodes, which one team visits in turn.
+/// Consecutive supernodes, which one executor visits in turn.
 struct Task {
   std::int32_t first;
   std::int32_t end;
@@ -95,7 +95,7 @@ struct Schedule {
   Device device() const { return entries.device(); }
 };
 
-/// How a back end wants its work cut, in the units of front_work.
+/// The task sizes that suit a back end, in the units of front_work.
 struct Granularity {
   double task;   ///< Subtrees are packed into tasks of up to this much.
   double large;  ///< A supernode outside those is large from here on.

@@ -45,14 +45,14 @@ void check_pivots(std::string_view op, const Tensor& ratios, const Tensor& rows)
       member, *pivot);
 }
 
-Tensor solve_for_sides(std::string_view op, const Shape& matrices, const Tensor& b,
-                       FunctionRef<Tensor(const Tensor&)> solve) {
+Tensor solve_for_rhs(std::string_view op, const Shape& matrices, const Tensor& b,
+                     FunctionRef<Tensor(const Tensor&)> solve) {
   const std::int64_t n = matrices.back();
   if (b.rank() == 0 || b.size(b.rank() == 1 ? 0 : -2) != n) {
     fail("{}: the matrix has shape {}, so the right-hand side must be [{}] or [..., {}, K], not {}",
          op, matrices, n, n, b.shape());
   }
-  if (b.rank() == 1) return squeeze(solve_for_sides(op, matrices, unsqueeze(b, 1), solve), -1);
+  if (b.rank() == 1) return squeeze(solve_for_rhs(op, matrices, unsqueeze(b, 1), solve), -1);
   if (matrices.rank() > 2) {
     Shape shape = broadcast_shapes(op, batch_of(matrices), batch_of(b.shape()));
     shape.push_back(n);

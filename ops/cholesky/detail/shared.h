@@ -16,7 +16,7 @@ inline const CholeskyKernels& cholesky_kernels(Device device) { return backend(d
 /// Throws unless the shape is [..., N, N].
 void check_square(std::string_view op, const Shape& shape);
 
-/// cholesky raises, for which it must wait for the device; try_cholesky reports, and must not.
+/// `raise` waits for the device, to throw. `report` never waits, and leaves NaN in the ratios.
 enum class OnFailure : std::uint8_t { raise, report };
 
 /// CholeskyAttempt::failed_pivot, from the kernels' ratios as [..., N]. `rows`, unless it is unset,
@@ -28,7 +28,7 @@ void check_pivots(std::string_view op, const Tensor& ratios, const Tensor& rows 
 /// Checks b's shape against that of the matrices, and returns `solve(b)` in the shape that the
 /// caller expects. `solve` is given [N, K] for a single matrix, or else [..., N, K] with batch axes
 /// to which those of the matrices broadcast.
-Tensor solve_for_sides(std::string_view op, const Shape& matrices, const Tensor& b,
-                       FunctionRef<Tensor(const Tensor&)> solve);
+Tensor solve_for_rhs(std::string_view op, const Shape& matrices, const Tensor& b,
+                     FunctionRef<Tensor(const Tensor&)> solve);
 
 }  // namespace spool::detail

@@ -30,7 +30,7 @@ double suspicious_ratio(const Tensor& ratios) {
 
 /// [..., 1]: an upper bound on the smallest eigenvalue of A scaled to a unit diagonal, which is
 /// close if that is tiny. Inverse iteration finds the eigenvector. Its Rayleigh quotient is taken
-/// with A itself, so that the factor's rounding errors cannot condemn a matrix that is sound.
+/// with A itself, so that the factor's rounding errors cannot make a matrix look singular.
 Tensor smallest_eigenvalue(const FactoredMatrices& a) {
   constexpr int iterations = 2;
   const Tensor diagonal = unsqueeze(a.diagonal, -1);
@@ -50,14 +50,14 @@ Tensor smallest_eigenvalue(const FactoredMatrices& a) {
 
 }  // namespace
 
-bool has_sound_pivots(const Tensor& ratios, bool may_wait) {
+bool has_safe_pivots(const Tensor& ratios, bool may_wait) {
   if (ratios.numel() == 0) return true;
   if (!may_wait && !ratios.device().is_cpu()) return false;
   return min(ratios).item<double>() > suspicious_ratio(ratios);
 }
 
 Tensor mark_singular(const Tensor& ratios, const FactoredMatrices& a) {
-  // The largest eigenvalue is at least 1, so a condition number under 0.1 / epsilon stays clear.
+  // The largest eigenvalue is at least 1, so a condition number under 0.1 / epsilon always passes.
   const double least_eigenvalue = 8 * epsilon_of(a.dtype);
   const Tensor least_ratio = min(ratios, {.axes = -1, .keepdims = true});
   // An estimate that overflowed is NaN, and counts as singular.

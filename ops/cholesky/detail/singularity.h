@@ -1,8 +1,8 @@
 // Telling a singular matrix whose pivots all came out positive from one that is positive definite.
 //
 // Where a pivot should be 0, it holds the rounding errors of the whole elimination, which grow with
-// the size of the matrix. So no bound on the pivots separates the two. A small pivot only prompts
-// an estimate of the smallest eigenvalue of the matrix scaled to a unit diagonal, which does.
+// the size of the matrix. So no bound on the pivots separates the two. A small pivot only triggers
+// the real test: an estimate of the smallest eigenvalue of the matrix scaled to a unit diagonal.
 #pragma once
 
 #include <spool/core/function_ref.h>
@@ -11,9 +11,9 @@
 
 namespace spool::detail {
 
-/// Whether no pivot has failed or is small enough to prompt an estimate. `ratios` are the kernels',
-/// as [..., N]. If the answer would need a wait for the device and `may_wait` is false, it is no.
-bool has_sound_pivots(const Tensor& ratios, bool may_wait);
+/// Whether no pivot has failed or is small enough to need that test. `ratios` are the kernels', as
+/// [..., N]. Returns false if the answer needs a wait for the device and `may_wait` is false.
+bool has_safe_pivots(const Tensor& ratios, bool may_wait);
 
 /// A batch of Hermitian matrices A and their factors. Vectors are [..., N, 1].
 struct FactoredMatrices {

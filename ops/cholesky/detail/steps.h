@@ -1,5 +1,5 @@
-// The multifrontal algorithms, written once for every Team of block.h. A step is what is done at
-// one supernode; a back end supplies the teams, and takes them through the schedule.
+// The multifrontal algorithms, written once for every Executor of block.h. A step is the work at
+// one supernode; a back end supplies the executors, and runs the steps in the schedule's order.
 //
 // Each front gathers from its children in a fixed order, so results do not depend on timing.
 #pragma once
@@ -13,10 +13,10 @@
 
 namespace spool::detail {
 
-/// A supernode as one team meets it, for one of the schedule's copies.
+/// The supernode that a step works on, in one of the schedule's copies.
 template <class T>
 struct Visit {
-  const Supernode* nodes;  ///< In memory that the team's leader can read.
+  const Supernode* nodes;  ///< In the memory of whichever processor calls the step.
   std::int32_t index;
   std::int64_t copy;
   T* shared;  ///< The two workspaces.
@@ -49,9 +49,10 @@ struct Front {
   Block<T> panel;
   Block<T> update;
 
-  SPOOL_HOST_DEVICE T& operator()(std::int64_t i, std::int64_t j) const {
+  /// The element for (i, j) of a child's update, whose `rows` are given in this front.
+  SPOOL_HOST_DEVICE T& of_child(const std::int32_t* rows, std::int64_t i, std::int64_t j) const {
     const std::int64_t width = panel.columns;
-    return j < width ? panel(i, j) : update(i - width, j - width);
+    return rows[j] < width ? panel(rows[i], rows[j]) : update(rows[i] - width, rows[j] - width);
   }
 };
 
@@ -61,8 +62,8 @@ struct FrontVectors {
   Block<T> top;
   Block<T> bottom;
 
-  SPOOL_HOST_DEVICE T& operator()(std::int64_t i, std::int64_t j) const {
-    return i < top.rows ? top(i, j) : bottom(i - top.rows, j);
+  SPOOL_HOST_DEVICE T& of_child(const std::int32_t* rows, std::int64_t i, std::int64_t j) const {
+    return rows[i] < top.rows ? top(rows[i], j) : bottom(rows[i] - top.rows, j);
   }
 };
 
@@ -76,7 +77,7 @@ struct Clear {
 };
 
 template <class T>
-struct NoteDiagonal {
+struct SaveDiagonal {
   Block<T> a;
   RealOf<T>* diagonal;
   SPOOL_HOST_DEVICE void operator()(std::int64_t i, std::int64_t /*j*/) const {
@@ -85,16 +86,16 @@ struct NoteDiagonal {
   }
 };
 
-/// Libraries accept NaN, and a pivot that is all rounding error, such as the second of
+/// A library's potrf accepts NaN, and a pivot that is all rounding error, such as the second of
 /// [[2, -2], [-2, 2]]. With each_lower, this also clears the upper triangle.
 template <class T>
-struct JudgePivots {
+struct CheckPivots {
   using Real = RealOf<T>;
   static constexpr Real least_ratio = 4 * std::numeric_limits<Real>::epsilon();
   static constexpr Real largest = std::numeric_limits<Real>::max();
 
   Block<T> l;
-  Real* ratios;  ///< They start as NoteDiagonal left them.
+  Real* ratios;  ///< They start as SaveDiagonal left them.
   Real* pivots;  ///< May be null.
   SPOOL_HOST_DEVICE void operator()(std::int64_t i, std::int64_t j) const {
     if (i != j) {
@@ -104,10 +105,10 @@ struct JudgePivots {
     const Real pivot = real_part(l(i, i));
     const Real ratio = pivot * pivot / ratios[i];
     const bool holds = pivot > 0 && pivot <= largest && ratio > least_ratio;
-    const Real judged = holds ? pivot : Real(NAN);
+    const Real checked = holds ? pivot : Real(NAN);
     ratios[i] = holds ? ratio : Real(NAN);
-    l(i, i) = T(judged);
-    if (pivots != nullptr) pivots[i] = judged;
+    l(i, i) = T(checked);
+    if (pivots != nullptr) pivots[i] = checked;
   }
 };
 
@@ -142,31 +143,17 @@ struct WriteEntry {
   }
 };
 
-/// Adds a child's update into its parent's front or, in reverse, reads it from there.
-template <class T, bool is_reverse>
-struct PassUpdate {
-  Front<T> parent;
+/// Adds a child's block into its parent's Front or FrontVectors. In reverse, reads it from there.
+template <class T, class Parent, bool is_reverse>
+struct ExtendAdd {
+  Parent parent;
   Block<T> child;
   const std::int32_t* rows;
   SPOOL_HOST_DEVICE void operator()(std::int64_t i, std::int64_t j) const {
     if constexpr (is_reverse) {
-      child(i, j) = parent(rows[i], rows[j]);
+      child(i, j) = parent.of_child(rows, i, j);
     } else {
-      parent(rows[i], rows[j]) += child(i, j);
-    }
-  }
-};
-
-template <class T, bool is_reverse>
-struct PassVectors {
-  FrontVectors<T> parent;
-  Block<T> child;
-  const std::int32_t* rows;
-  SPOOL_HOST_DEVICE void operator()(std::int64_t i, std::int64_t j) const {
-    if constexpr (is_reverse) {
-      child(i, j) = parent(rows[i], j);
-    } else {
-      parent(rows[i], j) += child(i, j);
+      parent.of_child(rows, i, j) += child(i, j);
     }
   }
 };
@@ -198,12 +185,12 @@ struct NegateAdjoint {
 }  // namespace element
 
 /// A whole dense factorisation.
-SPOOL_FOR_ANY_TEAM
-template <class Team, class T>
-SPOOL_HOST_DEVICE void factor_and_judge(const Team& team, Block<T> a, RealOf<T>* ratios) {
-  team.each(a.rows, 1, element::NoteDiagonal<T>{a, ratios});
-  team.factor(a);
-  team.each_lower(a.rows, a.rows, element::JudgePivots<T>{a, ratios, nullptr});
+SPOOL_FOR_ANY_EXECUTOR
+template <class Executor, class T>
+SPOOL_HOST_DEVICE void checked_potrf(const Executor& executor, Block<T> a, RealOf<T>* ratios) {
+  executor.each(a.rows, 1, element::SaveDiagonal<T>{a, ratios});
+  executor.potrf(a);
+  executor.each_lower(a.rows, a.rows, element::CheckPivots<T>{a, ratios, nullptr});
 }
 
 /// From the leaves up: assembles a front, and eliminates its first columns.
@@ -219,39 +206,38 @@ struct FactorStep {
   const std::int32_t* rows_in_parent;
   SymmetryCheck<T> a;  ///< With the values of the first copy.
   bool checks_symmetry;
-  std::int64_t values_per_copy;
   RealOf<T>* pivots;
   RealOf<T>* ratios;
   std::int64_t pivots_per_copy;
 
-  SPOOL_FOR_ANY_TEAM
-  template <class Team>
-  SPOOL_HOST_DEVICE void operator()(const Team& team, const Visit<T>& visit) const {
+  SPOOL_FOR_ANY_EXECUTOR
+  template <class Executor>
+  SPOOL_HOST_DEVICE void operator()(const Executor& executor, const Visit<T>& visit) const {
     const Supernode node = visit.nodes[visit.index];
     const Front<T> front{factor.of(node, visit.copy), visit.update_of(node)};
     const Block<T> top = front.panel.row_range(0, node.width);
     const Block<T> bottom = front.panel.row_range(node.width, front.panel.rows);
     const std::int64_t first_pivot = visit.copy * pivots_per_copy + node.first_column;
     SymmetryCheck<T> own_copy = a;
-    own_copy.values += visit.copy * values_per_copy;
+    own_copy.values += visit.copy * a.pattern.entries;
 
-    team.each(front.panel.rows * node.width, 1, element::Clear<T>{front.panel});
-    team.each_lower(node.below, node.below, element::Clear<T>{front.update});
-    team.each(
+    executor.each(front.panel.rows * node.width, 1, element::Clear<T>{front.panel});
+    executor.each_lower(node.below, node.below, element::Clear<T>{front.update});
+    executor.each(
         node.entries, 1,
         element::ReadEntry<T>{front.panel, entries + node.first_entry, own_copy, checks_symmetry});
-    team.each(node.width, 1, element::NoteDiagonal<T>{top, ratios + first_pivot});
+    executor.each(node.width, 1, element::SaveDiagonal<T>{top, ratios + first_pivot});
     for (std::int32_t c = node.first_child; c >= 0; c = visit.nodes[c].next_sibling) {
       const Supernode& child = visit.nodes[c];
-      team.each_lower(child.below, child.below,
-                      element::PassUpdate<T, false>{front, visit.update_of(child),
-                                                    rows_in_parent + child.first_row});
+      executor.each_lower(child.below, child.below,
+                          element::ExtendAdd<T, Front<T>, false>{front, visit.update_of(child),
+                                                                 rows_in_parent + child.first_row});
     }
-    team.factor(top);
-    team.each_lower(node.width, node.width,
-                    element::JudgePivots<T>{top, ratios + first_pivot, pivots + first_pivot});
-    team.trsm_right(bottom, top, true);
-    team.subtract_herk(front.update, bottom);
+    executor.potrf(top);
+    executor.each_lower(node.width, node.width,
+                        element::CheckPivots<T>{top, ratios + first_pivot, pivots + first_pivot});
+    executor.trsm_right(bottom, top, true);
+    executor.subtract_herk(front.update, bottom);
   }
 };
 
@@ -268,9 +254,9 @@ struct SolveStep {
   std::int64_t x_per_copy;
   std::int64_t payloads;  ///< The columns of x.
 
-  SPOOL_FOR_ANY_TEAM
-  template <class Team>
-  SPOOL_HOST_DEVICE void operator()(const Team& team, const Visit<T>& visit) const {
+  SPOOL_FOR_ANY_EXECUTOR
+  template <class Executor>
+  SPOOL_HOST_DEVICE void operator()(const Executor& executor, const Visit<T>& visit) const {
     const Supernode node = visit.nodes[visit.index];
     const Block<T> panel = factor.of(node, visit.copy);
     const Block<T> top = panel.row_range(0, node.width);
@@ -280,20 +266,21 @@ struct SolveStep {
     front.top.data += visit.copy * x_per_copy;
 
     if constexpr (adjoint) {
-      team.subtract_gemm(front.top, bottom, front.bottom, true);
-      team.trsm_left(top, front.top, true);
+      executor.subtract_gemm(front.top, bottom, front.bottom, true);
+      executor.trsm_left(top, front.top, true);
     } else {
-      team.each(node.below * payloads, 1, element::Clear<T>{front.bottom});
+      executor.each(node.below * payloads, 1, element::Clear<T>{front.bottom});
     }
     for (std::int32_t c = node.first_child; c >= 0; c = visit.nodes[c].next_sibling) {
       const Supernode& child = visit.nodes[c];
-      team.each(child.below, payloads,
-                element::PassVectors<T, adjoint>{front, visit.vectors_of(child, payloads),
-                                                 rows_in_parent + child.first_row});
+      executor.each(
+          child.below, payloads,
+          element::ExtendAdd<T, FrontVectors<T>, adjoint>{front, visit.vectors_of(child, payloads),
+                                                          rows_in_parent + child.first_row});
     }
     if constexpr (!adjoint) {
-      team.trsm_left(top, front.top, false);
-      team.subtract_gemm(front.bottom, bottom, front.top, false);
+      executor.trsm_left(top, front.top, false);
+      executor.subtract_gemm(front.bottom, bottom, front.top, false);
     }
   }
 };
@@ -320,79 +307,78 @@ struct ReverseStep {
   T* result;
   std::int64_t result_per_copy;
 
-  SPOOL_FOR_ANY_TEAM
-  template <class Team>
-  SPOOL_HOST_DEVICE void operator()(const Team& team, const Visit<T>& visit) const {
+  SPOOL_FOR_ANY_EXECUTOR
+  template <class Executor>
+  SPOOL_HOST_DEVICE void operator()(const Executor& executor, const Visit<T>& visit) const {
     const Supernode node = visit.nodes[visit.index];
     const Block<T> l = factor.of(node, visit.copy);
     const Block<T> s = packed_block(visit.own + node.scratch, l.rows, l.columns);
     const Front<T> front{s, visit.update_of(node)};
 
     const T* const own_seed = seed.data == nullptr ? nullptr : seed.of(node, visit.copy).data;
-    team.each(s.rows, s.columns, element::HalfSeed<T>{s, l, own_seed});
-    reverse_below(team, l, s, front.update);
+    executor.each(s.rows, s.columns, element::HalfSeed<T>{s, l, own_seed});
+    reverse_below(executor, l, s, front.update);
     // The diagonal block is a dense factorisation, which is undone as a chain of narrow fronts.
     for (std::int64_t end = node.width; end > 0; end -= strip_width) {
       const std::int64_t begin = end > strip_width ? end - strip_width : 0;
-      reverse_below(team, l.square(begin, node.width).column_range(0, end - begin),
+      reverse_below(executor, l.square(begin, node.width).column_range(0, end - begin),
                     s.square(begin, node.width).column_range(0, end - begin),
                     s.square(end, node.width));
-      reverse_diagonal(team, l.square(begin, end), s.square(begin, end),
+      reverse_diagonal(executor, l.square(begin, end), s.square(begin, end),
                        s.data + s.rows * s.columns);
     }
 
-    team.each(node.entries, 1,
-              element::WriteEntry<T>{s, entries + node.first_entry,
-                                     result + visit.copy * result_per_copy});
+    executor.each(node.entries, 1,
+                  element::WriteEntry<T>{s, entries + node.first_entry,
+                                         result + visit.copy * result_per_copy});
     for (std::int32_t c = node.first_child; c >= 0; c = visit.nodes[c].next_sibling) {
       const Supernode& child = visit.nodes[c];
-      team.each_lower(child.below, child.below,
-                      element::PassUpdate<T, true>{front, visit.update_of(child),
-                                                   rows_in_parent + child.first_row});
+      executor.each_lower(child.below, child.below,
+                          element::ExtendAdd<T, Front<T>, true>{front, visit.update_of(child),
+                                                                rows_in_parent + child.first_row});
     }
   }
 
   /// Turns the panel `g` from G11 over G21 into G11 - S21^H L21 over S21.
-  SPOOL_FOR_ANY_TEAM
-  template <class Team>
-  SPOOL_HOST_DEVICE static void reverse_below(const Team& team, Block<T> l, Block<T> g,
+  SPOOL_FOR_ANY_EXECUTOR
+  template <class Executor>
+  SPOOL_HOST_DEVICE static void reverse_below(const Executor& executor, Block<T> l, Block<T> g,
                                               Block<T> s22) {
     if (s22.empty()) return;
     const Block<T> l21 = l.row_range(l.columns, l.rows);
     const Block<T> g21 = g.row_range(l.columns, l.rows);
-    team.subtract_hemm(g21, s22, l21);
-    team.trsm_right(g21, l.row_range(0, l.columns), false);
-    team.subtract_gemm(g.row_range(0, l.columns), g21, l21, true);
+    executor.subtract_hemm(g21, s22, l21);
+    executor.trsm_right(g21, l.row_range(0, l.columns), false);
+    executor.subtract_gemm(g.row_range(0, l.columns), g21, l21, true);
   }
 
-  SPOOL_FOR_ANY_TEAM
-  template <class Team>
-  SPOOL_HOST_DEVICE static void reverse_diagonal(const Team& team, Block<T> l, Block<T> g,
+  SPOOL_FOR_ANY_EXECUTOR
+  template <class Executor>
+  SPOOL_HOST_DEVICE static void reverse_diagonal(const Executor& executor, Block<T> l, Block<T> g,
                                                  T* scratch) {
     const std::int64_t n = l.rows;
     const Block<T> minus_m = packed_block(scratch, n, n);
-    team.each(n * n, 1, element::Clear<T>{minus_m});
-    team.subtract_gemm(minus_m, l, g, true);
-    team.each_lower(n, n, Mirror<T>{minus_m});
-    team.trsm_right(minus_m, l, false);
-    team.each(n, n, element::NegateAdjoint<T>{g, minus_m});
-    team.trsm_right(g, l, false);
+    executor.each(n * n, 1, element::Clear<T>{minus_m});
+    executor.subtract_gemm(minus_m, l, g, true);
+    executor.each_lower(n, n, Mirror<T>{minus_m});
+    executor.trsm_right(minus_m, l, false);
+    executor.each(n, n, element::NegateAdjoint<T>{g, minus_m});
+    executor.trsm_right(g, l, false);
   }
 };
 
-/// The sparse kernels of a back end, given `Sweeper::sweep(schedule, step)`, which has a team call
+/// The sparse kernels of a back end, given `Sweeper::sweep(schedule, step)`, which calls
 /// the step on every supernode of every copy.
 template <class Sweeper>
 struct MultifrontalKernels : CholeskyKernels {
-  void factor(const Schedule& schedule, const SparseInput& a, const Tensor& panels,
-              const Tensor& pivots, const Tensor& ratios) const final {
+  void factor(const Schedule& schedule, const CsrOperand& a, bool checks_symmetry,
+              const Tensor& panels, const Tensor& pivots, const Tensor& ratios) const final {
     dispatch<CholeskyTypes>(panels.dtype(), [&]<class T>() {
       Sweeper::sweep(schedule, FactorStep<T>{{panels.data<T>(), schedule.factor_size},
                                              entries_of(schedule),
                                              schedule.rows_in_parent.data<std::int32_t>(),
-                                             {a.matrix.pattern, a.matrix.values.data<T>()},
-                                             a.checks_symmetry,
-                                             schedule.values,
+                                             {a.pattern, a.values.data<T>()},
+                                             checks_symmetry,
                                              pivots.data<RealOf<T>>(),
                                              ratios.data<RealOf<T>>(),
                                              schedule.columns});

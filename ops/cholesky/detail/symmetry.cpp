@@ -36,12 +36,13 @@ void check_symmetry(const char* op, const CsrPattern& pattern, const Schedule& s
       const SymmetryCheck<T> check{rows, host_values.data<T>() + copy * schedule.values};
       const FrontEntry* first = nullptr;
       for (const FrontEntry& entry : entries) {
-        if (!check.passes(entry) && (first == nullptr || entry.source < first->source))
+        if (!check.passes(entry) && (first == nullptr || entry.source < first->source)) {
           first = &entry;
+        }
       }
       if (first == nullptr) continue;
 
-      const std::int64_t stacked_row = check.row_of(first->source);
+      const std::int64_t stacked_row = rows.segment_of(first->source);
       const std::int64_t row = stacked_row % rows.rows;
       const std::int64_t column = rows.indices[first->source];
       const std::int64_t member = copy * rows.members + stacked_row / rows.rows;
@@ -53,8 +54,7 @@ void check_symmetry(const char* op, const CsrPattern& pattern, const Schedule& s
       }
       fail(
           "{}: {} is not {}: entry ({}, {}) is {}, but {}; to factor the lower triangle alone, "
-          "pass "
-          "tril of the matrix or {{.gradient = CholeskyGradient::lower}}",
+          "pass tril of the matrix or {{.gradient = CholeskyGradient::lower}}",
           op, pattern.rank() == 2 ? "the matrix" : fmt::format("batch member {}", member),
           ComplexNumber<T> ? "Hermitian" : "symmetric", row, column,
           text_of(check.values[first->source]), conflict);

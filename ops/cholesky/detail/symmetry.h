@@ -1,11 +1,10 @@
 // Whether a sparse matrix that stores both triangles is Hermitian. The factorisation reads only the
-// lower one, and would otherwise solve another system without a word.
+// lower one, and would otherwise silently solve another system.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
-#include <spool/core/search.h>
 #include <spool/ops/cholesky/detail/block.h>
 #include <spool/ops/cholesky/detail/schedule.h>
 #include <spool/ops/sparse/detail/kernels.h>
@@ -20,18 +19,8 @@ struct SymmetryCheck {
   using Real = RealOf<T>;
   static constexpr Real tolerance = sizeof(Real) == 4 ? 0x1p-12 : 0x1p-26;
 
-  const std::int64_t* offsets;
-  const std::int32_t* indices;
-  std::int32_t stacked_rows;
-  std::int32_t size;
+  CsrView pattern;
   const T* values;  ///< Of one copy.
-
-  SymmetryCheck(const CsrView& pattern, const T* stored)
-      : offsets(pattern.offsets),
-        indices(pattern.indices),
-        stacked_rows(static_cast<std::int32_t>(pattern.count)),
-        size(static_cast<std::int32_t>(pattern.rows)),
-        values(stored) {}
 
   /// The conjugate of what the matrix holds at the entry's mirror image.
   SPOOL_HOST_DEVICE T reflection(const FrontEntry& entry) const {
@@ -48,15 +37,10 @@ struct SymmetryCheck {
     return gap <= tolerance * magnitude(value) || is_negligible(gap, entry.source);
   }
 
-  /// The stacked row of a stored value.
-  SPOOL_HOST_DEVICE std::int64_t row_of(std::int64_t position) const {
-    return lower_bound(offsets, 0, stacked_rows, position + 1) - 1;
-  }
-
  private:
   SPOOL_HOST_DEVICE bool is_negligible(Real gap, std::int64_t position) const {
-    const std::int64_t row = row_of(position);
-    const std::int64_t column = row - row % size + indices[position];
+    const std::int64_t row = pattern.segment_of(position);
+    const std::int64_t column = row - row % pattern.rows + pattern.indices[position];
     const Real limit = tolerance * std::sqrt(diagonal(row)) * std::sqrt(diagonal(column));
     return gap <= limit || !std::isfinite(limit + magnitude(values[position]));
   }
@@ -70,10 +54,8 @@ struct SymmetryCheck {
   }
 
   SPOOL_HOST_DEVICE Real diagonal(std::int64_t row) const {
-    const std::int64_t column = row % size;
-    const std::int64_t end = offsets[row + 1];
-    const std::int64_t at = lower_bound(indices, offsets[row], end, column);
-    return at < end && indices[at] == column ? std::abs(real_part(values[at])) : 0;
+    const std::int64_t at = pattern.find(row, static_cast<std::int32_t>(row % pattern.rows));
+    return at >= 0 ? std::abs(real_part(values[at])) : 0;
   }
 };
 

@@ -59,8 +59,8 @@ HWY_INLINE hn::Vec<D> padded(D d, const Portion& at, hn::Vec<D> x) {
   }
 }
 
-/// Stores a portion, and spoils what follows it if that lies before `limit`. AVX2's masked stores
-/// are slow, and whoever fills an array in order will overwrite that anyway.
+/// Stores a whole vector in place of a portion if it ends by `limit`, because AVX2's masked stores
+/// are slow. The array must be filled in order, so that the extra lanes are overwritten later.
 template <class Portion, class V, class T>
 HWY_INLINE void store_over(const Portion& at, V values, T* array, std::int64_t limit) {
   using D = hn::DFromV<V>;
@@ -103,7 +103,7 @@ HWY_NOINLINE void long_softmax(bool is_log, T* y, const T* x, std::int64_t count
                    [&](auto at) HWY_ATTR { store_over(at, hn::Div(at.load(y), total), y, limit); });
 }
 
-/// Rows that fit one vector have no loops, and so overlap in the processor.
+/// Rows that fit one vector need no inner loops, so the processor can overlap consecutive rows.
 template <class T>
 void softmax(bool is_log, T* y, const T* x, const std::int64_t* offsets, std::int64_t rows) {
   constexpr Full<T> d;
@@ -176,7 +176,7 @@ void either_softmax_backward(bool is_log, T* dx, const T* dy, const T* y,
   (is_log ? softmax_backward<true, T> : softmax_backward<false, T>)(dx, dy, y, offsets, rows);
 }
 
-/// The hardware cannot guess which dense row comes next, so it is fetched this many entries early.
+/// Dense rows are prefetched this many entries early, since the hardware cannot predict them.
 constexpr std::int64_t lookahead = 32;
 
 template <std::int64_t Count, class T>
@@ -192,8 +192,8 @@ void spmm(T* out, SparseRows<T> rows, DenseRows<T> dense);
 
 /// One row of a panel, from the entries [begin, end), as the total of partial sums.
 template <class T>
-HWY_NOINLINE void times_long_row(T* out, SparseRows<T> rows, std::int64_t begin, std::int64_t end,
-                                 DenseRows<T> dense) {
+HWY_NOINLINE void spmm_long_row(T* out, SparseRows<T> rows, std::int64_t begin, std::int64_t end,
+                                DenseRows<T> dense) {
   double totals[widest_panel * lanes_of<Full<T>>] = {};
   for (; begin < end; begin += longest_serial_sum) {
     const std::int64_t part[] = {begin, std::min(begin + longest_serial_sum, end)};
@@ -206,7 +206,7 @@ HWY_NOINLINE void times_long_row(T* out, SparseRows<T> rows, std::int64_t begin,
 /// A panel of the result that is `Vectors` wide, the last of them perhaps in part, is summed in
 /// registers. Rows of `out` are `pitch` apart.
 template <int Vectors, class D, class T>
-void times_panel(D d, T* out, std::int64_t pitch, SparseRows<T> rows, DenseRows<T> dense) {
+void spmm_panel(D d, T* out, std::int64_t pitch, SparseRows<T> rows, DenseRows<T> dense) {
   constexpr std::int64_t lanes = lanes_of<D>;
   constexpr int whole = Vectors - 1;
   const PartialPortion<D> rest{whole * lanes, dense.width - whole * lanes};
@@ -214,7 +214,7 @@ void times_panel(D d, T* out, std::int64_t pitch, SparseRows<T> rows, DenseRows<
     const std::int64_t begin = rows.offsets[row];
     const std::int64_t end = std::min(rows.offsets[row + 1], rows.end);
     if (end - begin > longest_serial_sum) [[unlikely]] {
-      times_long_row(out, rows, begin, end, dense);
+      spmm_long_row(out, rows, begin, end, dense);
       continue;
     }
     hn::Vec<D> sums[Vectors];
@@ -249,17 +249,17 @@ void spmm(T* out, SparseRows<T> rows, DenseRows<T> dense) {
         (pitch - left > (widest_panel - 1) * lanes ? widest_panel : 4) * lanes;
     const DenseRows<T> panel{dense.data + left, dense.stride, std::min(pitch - left, most)};
     if (panel.width <= lanes_of<Narrow<T>>) {
-      times_panel<1>(Narrow<T>(), out + left, pitch, rows, panel);
+      spmm_panel<1>(Narrow<T>(), out + left, pitch, rows, panel);
     } else if (panel.width <= lanes) {
-      times_panel<1>(d, out + left, pitch, rows, panel);
+      spmm_panel<1>(d, out + left, pitch, rows, panel);
     } else if (panel.width <= 2 * lanes) {
-      times_panel<2>(d, out + left, pitch, rows, panel);
+      spmm_panel<2>(d, out + left, pitch, rows, panel);
     } else if (panel.width <= 3 * lanes) {
-      times_panel<3>(d, out + left, pitch, rows, panel);
+      spmm_panel<3>(d, out + left, pitch, rows, panel);
     } else if (panel.width <= 4 * lanes) {
-      times_panel<4>(d, out + left, pitch, rows, panel);
+      spmm_panel<4>(d, out + left, pitch, rows, panel);
     } else {
-      times_panel<widest_panel>(d, out + left, pitch, rows, panel);
+      spmm_panel<widest_panel>(d, out + left, pitch, rows, panel);
     }
     left += panel.width;
   }

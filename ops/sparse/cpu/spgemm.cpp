@@ -1,5 +1,5 @@
-// Sparse times sparse, a row at a time: row i of the product combines the rows of b that row i of a
-// names (Gustavson, 1978). Threads take equal numbers of terms.
+// SpGEMM, a row at a time: row i of the product combines the rows of b that are indexed by the
+// columns in row i of a (Gustavson, 1978). Threads take equal numbers of terms.
 #include <algorithm>
 #include <bit>
 #include <map>
@@ -12,16 +12,11 @@
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
 #include <spool/ops/reduce/detail/reducers.h>
-#include <spool/ops/sparse/cpu/kernels.h>
+#include <spool/ops/sparse/cpu/spgemm.h>
 #include <spool/ops/sparse/cpu/split.h>
 
 namespace spool::detail::cpu::sparse {
 namespace {
-
-/// The offsets of the rows of b that row `row` of a refers to: those of the same member.
-const std::int64_t* partner_offsets(const CsrView& a, const CsrView& b, std::int64_t row) {
-  return a.members == 1 ? b.offsets : b.offsets + row / a.rows * b.rows;
-}
 
 /// [rows + 1]: how many terms come before each row's.
 Tensor term_offsets(const CsrView& a, const CsrView& b) {
@@ -31,10 +26,10 @@ Tensor term_offsets(const CsrView& a, const CsrView& b) {
   const Segments one_copy{1, a.count, a.entries, a.offsets};
   for_each_range(one_copy, 2, [&](std::int64_t /*copy*/, std::int64_t first, std::int64_t last) {
     for (std::int64_t row = first; row < last; ++row) {
-      const std::int64_t* partners = partner_offsets(a, b, row);
+      const std::int64_t* b_offsets = b.offsets_for(a, row);
       std::int64_t count = 0;
       for (std::int64_t e = a.offsets[row]; e < a.offsets[row + 1]; ++e) {
-        count += partners[a.indices[e] + 1] - partners[a.indices[e]];
+        count += b_offsets[a.indices[e] + 1] - b_offsets[a.indices[e]];
       }
       terms[row + 1] = count;
     }
@@ -43,9 +38,8 @@ Tensor term_offsets(const CsrView& a, const CsrView& b) {
   return result;
 }
 
-/// Rows of b are visited in no order that the hardware could guess, so each is fetched early: this
-/// is the row that an entry of a, a little after `e`, names.
-std::int32_t named_soon(const CsrView& a, std::int64_t e) {
+/// The row of b to prefetch at entry `e` of a. The hardware cannot predict the order of those rows.
+std::int32_t row_to_prefetch(const CsrView& a, std::int64_t e) {
   return a.indices[std::min(e + 8, a.entries - 1)];
 }
 
@@ -112,11 +106,11 @@ class ColumnMerger {
   static constexpr std::int64_t bits_per_summary = std::int64_t{bits_per_word} * bits_per_word;
 
   std::int32_t* by_sorting(std::int64_t row, std::int32_t* out) const {
-    const std::int64_t* partners = partner_offsets(a_, b_, row);
+    const std::int64_t* b_offsets = b_.offsets_for(a_, row);
     std::int32_t* end = out;
     for (std::int64_t e = a_.offsets[row]; e < a_.offsets[row + 1]; ++e) {
-      const std::int64_t* partner = partners + a_.indices[e];
-      end = std::copy(b_.indices + partner[0], b_.indices + partner[1], end);
+      const std::int64_t* b_row = b_offsets + a_.indices[e];
+      end = std::copy(b_.indices + b_row[0], b_.indices + b_row[1], end);
     }
     std::sort(out, end);
     return std::unique(out, end);
@@ -130,9 +124,9 @@ class ColumnMerger {
     }
     const std::span words(words_);
     const std::span summaries(summaries_);
-    const std::int64_t top = partner_offsets(a_, b_, row) - b_.offsets;
+    const std::int64_t top = b_.offsets_for(a_, row) - b_.offsets;
     for (std::int64_t e = a_.offsets[row], last = a_.offsets[row + 1]; e < last; ++e) {
-      __builtin_prefetch(bitmaps_[top + named_soon(a_, e)].data());
+      __builtin_prefetch(bitmaps_[top + row_to_prefetch(a_, e)].data());
       for (const auto [bits, number] : bitmaps_[top + a_.indices[e]]) {
         words[number] |= bits;
         summaries[number / bits_per_word] |= std::uint64_t{1} << number % bits_per_word;
@@ -156,70 +150,29 @@ class ColumnMerger {
   std::vector<std::uint64_t> summaries_;
 };
 
-/// Finds the entries of one row of a pattern by their columns, in a table as wide as the matrix.
-/// What earlier rows left there points outside the row, so it is never cleared.
-class TableFinder {
- public:
-  explicit TableFinder(const CsrView& pattern)
-      : indices_(pattern.indices),
-        memory_(allocate({pattern.columns}, DType::int64, Device::cpu())),
-        table_(memory_.data<std::int64_t>()) {
-    std::fill_n(table_, pattern.columns, -1);
-  }
-
-  /// Rows come in ascending order. The result gives a column's entry, or a number below `begin`.
-  auto open(std::int64_t begin, std::int64_t end) const {
-    for (std::int64_t e = begin; e < end; ++e) table_[indices_[e]] = e;
-    return [table = table_](std::int32_t column) { return table[column]; };
-  }
-
- private:
-  const std::int32_t* indices_;
-  Tensor memory_;
-  std::int64_t* table_;
-};
-
-/// The same by bisection, for matrices with far more columns than there is work.
-class SearchFinder {
- public:
-  explicit SearchFinder(const CsrView& pattern) : indices_(pattern.indices) {}
-
-  auto open(std::int64_t begin, std::int64_t end) const {
-    return [indices = indices_, begin, end](std::int32_t column) -> std::int64_t {
-      const std::int32_t* found = std::lower_bound(indices + begin, indices + end, column);
-      return found != indices + end && *found == column ? found - indices : -1;
-    };
-  }
-
- private:
-  const std::int32_t* indices_;
-};
-
-template <class T>
-struct Factor {
-  Factor(const CsrOperand& operand, std::int64_t copy)
-      : pattern(operand.pattern), values(operand.values.data<T>() + copy * pattern.entries) {}
-
-  CsrView pattern;
-  T* values;
-};
-
-template <class T, class Finder>
-void contract_rows(Unknown unknown, Factor<T> a, Factor<T> b, Factor<T> c, std::int64_t first,
-                   std::int64_t last) {
-  const Finder finder(c.pattern);
+/// Looks up the entry of c for each term. With `uses_table` that is done in a table as wide as c,
+/// and otherwise by bisection, which suits matrices with far more columns than there is work.
+template <class T, bool uses_table>
+void lookup_rows(Unknown unknown, TypedCsr<T> a, TypedCsr<T> b, TypedCsr<T> c, std::int64_t first,
+                 std::int64_t last) {
+  const Tensor memory = allocate({uses_table ? c.columns : 0}, DType::int64, Device::cpu());
+  auto* const table = memory.data<std::int64_t>();
+  std::fill_n(table, memory.numel(), -1);
   std::vector<Wide<T>> sums;
   for (std::int64_t row = first; row < last; ++row) {
-    const std::int64_t begin = c.pattern.offsets[row];
-    const std::int64_t end = c.pattern.offsets[row + 1];
-    const auto find = finder.open(begin, end);
+    const std::int64_t begin = c.offsets[row];
+    const std::int64_t end = c.offsets[row + 1];
+    if constexpr (uses_table) {
+      // What earlier rows left in the table is below `begin`, so it is never cleared.
+      for (std::int64_t e = begin; e < end; ++e) table[c.indices[e]] = e;
+    }
     if (unknown == Unknown::c) sums.assign(end - begin, 0);
-    const std::int64_t* partners = partner_offsets(a.pattern, b.pattern, row);
-    for (std::int64_t e = a.pattern.offsets[row]; e < a.pattern.offsets[row + 1]; ++e) {
+    const std::int64_t* b_offsets = b.offsets_for(a, row);
+    for (std::int64_t e = a.offsets[row]; e < a.offsets[row + 1]; ++e) {
       const auto for_each_term = [&](const auto& visit) {
-        const std::int64_t* partner = partners + a.pattern.indices[e];
-        for (std::int64_t f = partner[0], stop = partner[1]; f < stop; ++f) {
-          const std::int64_t at = find(b.pattern.indices[f]);
+        const std::int64_t* b_row = b_offsets + a.indices[e];
+        for (std::int64_t f = b_row[0], stop = b_row[1]; f < stop; ++f) {
+          const std::int64_t at = uses_table ? table[b.indices[f]] : c.find(row, b.indices[f]);
           if (at >= begin) visit(b.values[f], at);
         }
       };
@@ -238,49 +191,47 @@ void contract_rows(Unknown unknown, Factor<T> a, Factor<T> b, Factor<T> c, std::
   }
 }
 
-/// One row of an unknown c, in a dense row of sums. Terms that c does not store pile up there
-/// unread, which is cheaper than looking for each.
-template <class T, class Sum>
-void sum_row(const Factor<T>& a, const Factor<T>& b, const Factor<T>& c, std::int64_t row,
-             std::vector<Sum>& workspace) {
-  if (workspace.empty()) workspace.assign(c.pattern.columns, Sum(0));
-  Sum* const sums = workspace.data();
-  const std::int64_t begin = c.pattern.offsets[row];
-  const std::int64_t end = c.pattern.offsets[row + 1];
-  for (std::int64_t e = begin; e < end; ++e) sums[c.pattern.indices[e]] = Sum(0);
-  const std::int64_t* partners = partner_offsets(a.pattern, b.pattern, row);
-  for (std::int64_t e = a.pattern.offsets[row]; e < a.pattern.offsets[row + 1]; ++e) {
-    const std::int64_t soon = partners[named_soon(a.pattern, e)];
-    __builtin_prefetch(b.pattern.indices + soon);
-    __builtin_prefetch(b.values + soon);
-    const std::int64_t* partner = partners + a.pattern.indices[e];
-    const T scale = a.values[e];
-    for (std::int64_t f = partner[0]; f < partner[1]; ++f) {
-      sums[b.pattern.indices[f]] += convert<Sum>(scale * b.values[f]);
-    }
-  }
-  for (std::int64_t e = begin; e < end; ++e) c.values[e] = convert<T>(sums[c.pattern.indices[e]]);
-}
-
-/// contract_rows for an unknown c. No sum has more terms than its row of a has entries.
+/// Computes rows of c in a dense accumulator. Terms that c does not store are added there and never
+/// read, which is cheaper than looking up each.
 template <class T>
-void sum_densely(Unknown /*unknown*/, Factor<T> a, Factor<T> b, Factor<T> c, std::int64_t first,
-                 std::int64_t last) {
+void accumulate_rows(TypedCsr<T> a, TypedCsr<T> b, TypedCsr<T> c, std::int64_t first,
+                     std::int64_t last) {
+  const auto sum_row = [&]<class Sum>(std::int64_t row, std::vector<Sum>& accumulator) {
+    if (accumulator.empty()) accumulator.assign(c.columns, Sum(0));
+    Sum* const sums = accumulator.data();
+    const std::int64_t begin = c.offsets[row];
+    const std::int64_t end = c.offsets[row + 1];
+    for (std::int64_t e = begin; e < end; ++e) sums[c.indices[e]] = Sum(0);
+    const std::int64_t* b_offsets = b.offsets_for(a, row);
+    for (std::int64_t e = a.offsets[row]; e < a.offsets[row + 1]; ++e) {
+      const std::int64_t soon = b_offsets[row_to_prefetch(a, e)];
+      __builtin_prefetch(b.indices + soon);
+      __builtin_prefetch(b.values + soon);
+      const std::int64_t* b_row = b_offsets + a.indices[e];
+      const T scale = a.values[e];
+      for (std::int64_t f = b_row[0]; f < b_row[1]; ++f) {
+        sums[b.indices[f]] += convert<Sum>(scale * b.values[f]);
+      }
+    }
+    for (std::int64_t e = begin; e < end; ++e) c.values[e] = convert<T>(sums[c.indices[e]]);
+  };
+
+  // No sum has more terms than its row of a has entries.
   std::vector<T> short_sums;
   std::vector<Wide<T>> long_sums;
   for (std::int64_t row = first; row < last; ++row) {
-    if (a.pattern.offsets[row + 1] - a.pattern.offsets[row] > longest_serial_sum) {
-      sum_row(a, b, c, row, long_sums);
+    if (a.offsets[row + 1] - a.offsets[row] > longest_serial_sum) {
+      sum_row(row, long_sums);
     } else {
-      sum_row(a, b, c, row, short_sums);
+      sum_row(row, short_sums);
     }
   }
 }
 
 }  // namespace
 
-CompressedRows LargeKernels::product_pattern(Device /*device*/, const CsrView& a,
-                                             const CsrView& b) const {
+CompressedRows SpgemmKernels::spgemm_symbolic(Device /*device*/, const CsrView& a,
+                                              const CsrView& b) const {
   const Tensor term_counts = term_offsets(a, b);
   const auto* terms = term_counts.data<std::int64_t>();
   const Tensor result = allocate({a.count + 1}, term_counts);
@@ -326,18 +277,21 @@ CompressedRows LargeKernels::product_pattern(Device /*device*/, const CsrView& a
   return {result, indices};
 }
 
-void LargeKernels::contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
-                            const CsrOperand& c) const {
+void SpgemmKernels::spgemm_numeric(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
+                                   const CsrOperand& c) const {
   const Tensor term_counts = term_offsets(a.pattern, b.pattern);
   const auto* terms = term_counts.data<std::int64_t>();
   const Segments work{a.pattern.copies, a.pattern.count, terms[a.pattern.count], terms};
   const bool is_table_worthwhile = c.pattern.columns <= 16 * steps_per_copy(work);
   dispatch<Join<NativeFloats, Complexes>>(a.values.dtype(), [&]<class T>() {
-    const auto rows = !is_table_worthwhile    ? contract_rows<T, SearchFinder>
-                      : unknown == Unknown::c ? sum_densely<T>
-                                              : contract_rows<T, TableFinder>;
     for_each_range(work, 4, [&](std::int64_t copy, std::int64_t first, std::int64_t last) {
-      rows(unknown, {a, copy}, {b, copy}, {c, copy}, first, last);
+      const TypedCsr<T> left(a, copy);
+      const TypedCsr<T> right(b, copy);
+      const TypedCsr<T> product(c, copy);
+      if (!is_table_worthwhile)
+        return lookup_rows<T, false>(unknown, left, right, product, first, last);
+      if (unknown == Unknown::c) return accumulate_rows(left, right, product, first, last);
+      lookup_rows<T, true>(unknown, left, right, product, first, last);
     });
   });
 }

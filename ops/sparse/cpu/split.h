@@ -23,24 +23,25 @@ inline std::int64_t segments_before(const Segments& segments, std::int64_t step)
          offsets;
 }
 
-/// Calls `body(copy, first, last)` for the part of each copy in the steps [begin, end) of all.
+/// A parallel_for over `copies` blocks of `size` items, which calls `body(copy, from, to)` on
+/// ranges that each lie within one block.
 template <class Body>
-void for_each_copy(std::int64_t per_copy, std::int64_t begin, std::int64_t end, const Body& body) {
-  for (std::int64_t copy = begin / per_copy; copy * per_copy < end; ++copy) {
-    body(copy, std::max<std::int64_t>(begin - copy * per_copy, 0),
-         std::min(end - copy * per_copy, per_copy));
-  }
+void parallel_for_copies(std::int64_t copies, std::int64_t size, std::int64_t item_cost,
+                         const Body& body) {
+  parallel_for(copies * size, item_cost, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t copy = begin / size; copy * size < end; ++copy) {
+      body(copy, std::max<std::int64_t>(begin - copy * size, 0), std::min(end - copy * size, size));
+    }
+  });
 }
 
 /// Calls `body(copy, first, last)` in parallel, on ranges of whole segments that cover all of them.
 template <class Body>
 void for_each_range(const Segments& segments, std::int64_t step_cost, const Body& body) {
-  const std::int64_t steps = steps_per_copy(segments);
-  parallel_for(segments.copies * steps, step_cost, [&](std::int64_t begin, std::int64_t end) {
-    for_each_copy(steps, begin, end, [&](std::int64_t copy, std::int64_t from, std::int64_t to) {
-      body(copy, segments_before(segments, from), segments_before(segments, to));
-    });
-  });
+  parallel_for_copies(segments.copies, steps_per_copy(segments), step_cost,
+                      [&](std::int64_t copy, std::int64_t from, std::int64_t to) {
+                        body(copy, segments_before(segments, from), segments_before(segments, to));
+                      });
 }
 
 }  // namespace spool::detail::cpu

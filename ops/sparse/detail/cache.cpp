@@ -11,12 +11,12 @@ namespace spool::detail {
 namespace {
 
 /// One lock serves all patterns: it is held only to search short lists, never to compute.
-struct Ledger {
+struct CacheState {
   ForkSafeMutex mutex;
   std::uint64_t clock = 0;
 };
 
-Ledger& ledger() { return immortal<Ledger>(); }
+CacheState& cache_state() { return immortal<CacheState>(); }
 
 }  // namespace
 
@@ -26,8 +26,8 @@ StreamSharing::StreamSharing(Device device) : home_(Stream::current(device)) {
 
 StreamSharing::~StreamSharing() {
   try {
-    // The memory goes back to the home stream, which must not reuse it while a guest reads.
-    for (const Stream guest : guests_) home_.wait(guest);
+    // The memory goes back to the home stream, which must not reuse it while another reads.
+    for (const Stream reader : readers_) home_.wait(reader);
   } catch (const Error&) {
     return;  // The device has failed or is shutting down, and will run nothing more.
   }
@@ -36,10 +36,10 @@ StreamSharing::~StreamSharing() {
 void StreamSharing::admit_current_stream() const {
   const Stream current = Stream::current(home_.device());
   if (current == home_) return;
-  const std::lock_guard lock(ledger().mutex);
-  if (std::find(guests_.begin(), guests_.end(), current) != guests_.end()) return;
+  const std::lock_guard lock(cache_state().mutex);
+  if (std::find(readers_.begin(), readers_.end(), current) != readers_.end()) return;
   current.wait(*complete_);
-  guests_.push_back(current);
+  readers_.push_back(current);
 }
 
 struct CacheOwner::Result {
@@ -49,8 +49,8 @@ struct CacheOwner::Result {
   StreamSharing sharing;
 };
 
-/// Every source lists it. `result` is null once it is forgotten, and `sources` may then dangle.
-struct CacheOwner::Memo {
+/// Every source lists it. `result` is null once it is evicted, and `sources` may then dangle.
+struct CacheOwner::CacheEntry {
   std::vector<const CacheOwner*> sources;
   CacheKey key;
   std::uint64_t last_used;
@@ -58,56 +58,57 @@ struct CacheOwner::Memo {
 };
 
 CacheOwner::~CacheOwner() {
-  for (const auto& memo : memos_) {
-    std::shared_ptr<const Result> forgotten;
-    const std::lock_guard lock(ledger().mutex);
-    forgotten = std::move(memo->result);
+  for (const auto& entry : cache_) {
+    std::shared_ptr<const Result> evicted;
+    const std::lock_guard lock(cache_state().mutex);
+    evicted = std::move(entry->result);
   }
 }
 
-CacheOwner::Memo* CacheOwner::find(Sources sources, const CacheKey& key) {
-  for (const auto& memo : sources.front()->memos_) {
-    if (memo->result && memo->key.parameter == key.parameter && *memo->key.kind == *key.kind &&
-        std::ranges::equal(memo->sources, sources)) {
-      memo->last_used = ++ledger().clock;
-      return memo.get();
+CacheOwner::CacheEntry* CacheOwner::find(Sources sources, const CacheKey& key) {
+  for (const auto& entry : sources.front()->cache_) {
+    if (entry->result && entry->key.parameter == key.parameter && *entry->key.kind == *key.kind &&
+        std::ranges::equal(entry->sources, sources)) {
+      entry->last_used = ++cache_state().clock;
+      return entry.get();
     }
   }
   return nullptr;
 }
 
-std::shared_ptr<const CacheOwner::Result> CacheOwner::make_room(const CacheKey& key) const {
-  std::erase_if(memos_, [](const auto& memo) { return !memo->result; });
-  Memo* stalest = nullptr;
+std::shared_ptr<const CacheOwner::Result> CacheOwner::evict(const CacheKey& key,
+                                                            std::int64_t capacity) const {
+  std::erase_if(cache_, [](const auto& entry) { return !entry->result; });
+  CacheEntry* oldest = nullptr;
   std::int64_t kept = 0;
-  for (const auto& memo : memos_) {
-    if (*memo->key.kind != *key.kind) continue;
-    if (kept++ == 0 || memo->last_used < stalest->last_used) stalest = memo.get();
+  for (const auto& entry : cache_) {
+    if (*entry->key.kind != *key.kind) continue;
+    if (kept++ == 0 || entry->last_used < oldest->last_used) oldest = entry.get();
   }
-  return stalest != nullptr && kept >= key.capacity ? std::move(stalest->result) : nullptr;
+  return oldest != nullptr && kept >= capacity ? std::move(oldest->result) : nullptr;
 }
 
 std::any CacheOwner::find_or_make(Sources sources, Device device, const CacheKey& key,
-                                  FunctionRef<std::any()> make) {
+                                  std::int64_t capacity, FunctionRef<std::any()> make) {
   std::shared_ptr<const Result> result;
   {
-    const std::lock_guard lock(ledger().mutex);
-    if (const Memo* memo = find(sources, key)) result = memo->result;
+    const std::lock_guard lock(cache_state().mutex);
+    if (const CacheEntry* entry = find(sources, key)) result = entry->result;
   }
   if (!result) {
     const auto made = std::make_shared<const Result>(make(), device);
-    std::vector<std::shared_ptr<const Result>> forgotten;
-    const std::lock_guard lock(ledger().mutex);
-    if (const Memo* memo = find(sources, key)) {
-      result = memo->result;
+    std::vector<std::shared_ptr<const Result>> evicted;
+    const std::lock_guard lock(cache_state().mutex);
+    if (const CacheEntry* entry = find(sources, key)) {
+      result = entry->result;
     } else {
       result = made;
-      const auto added = std::make_shared<Memo>(
-          Memo{{sources.begin(), sources.end()}, key, ++ledger().clock, made});
+      const auto added = std::make_shared<CacheEntry>(
+          CacheEntry{{sources.begin(), sources.end()}, key, ++cache_state().clock, made});
       for (const CacheOwner* source : sources) {
-        if (!source->memos_.empty() && source->memos_.back() == added) continue;
-        forgotten.push_back(source->make_room(key));
-        source->memos_.push_back(added);
+        if (!source->cache_.empty() && source->cache_.back() == added) continue;
+        evicted.push_back(source->evict(key, capacity));
+        source->cache_.push_back(added);
       }
     }
   }

@@ -29,20 +29,14 @@ class StreamSharing {
  private:
   Stream home_;
   std::optional<Event> complete_;
-  mutable std::vector<Stream> guests_;
+  mutable std::vector<Stream> readers_;
 };
 
-/// Names a result among those that are derived from the same sources.
-struct CacheKey {
-  const std::type_info* kind;
-  std::int64_t parameter;
-  /// How many results of this kind a source keeps.
-  std::int64_t capacity;
-};
+/// How many results of one kind a source keeps, for different parameters or other sources.
+inline constexpr std::int64_t usual_capacity = 8;
 
-/// A base for immutable objects from which others are derived. A result is kept until one of its
-/// sources is destroyed, or is full of others of its kind that were used more recently. It must not
-/// own a source.
+/// A base for immutable objects that each hold an LRU cache of results derived from them. A result
+/// is dropped when any of its sources is destroyed or evicts it. It must not own a source.
 class CacheOwner {
  public:
   using Sources = std::span<const CacheOwner* const>;
@@ -52,21 +46,31 @@ class CacheOwner {
   CacheOwner& operator=(const CacheOwner&) = delete;
   ~CacheOwner();
 
-  /// The result that is kept for these sources and this key, or else that of `make`. Two
-  /// threads that ask at once may both make it, and then both get the one that was finished first.
-  static std::any find_or_make(Sources sources, Device device, const CacheKey& key,
-                               FunctionRef<std::any()> make);
+  /// The cached result of `make`. The cache key is the sources, the parameter and the type of
+  /// `make`. Two threads that miss at once may both call `make`, and both get the first result.
+  template <class Make>
+  static auto get(Sources sources, Device device, std::int64_t parameter, const Make& make,
+                  std::int64_t capacity = usual_capacity) {
+    return std::any_cast<decltype(make())>(find_or_make(
+        sources, device, {&typeid(Make), parameter}, capacity, [&] { return std::any(make()); }));
+  }
 
  private:
-  struct Memo;
+  struct CacheKey {
+    const std::type_info* kind;
+    std::int64_t parameter;
+  };
+  struct CacheEntry;
   struct Result;
 
+  static std::any find_or_make(Sources sources, Device device, const CacheKey& key,
+                               std::int64_t capacity, FunctionRef<std::any()> make);
   /// The caller holds the lock. Results are destroyed only once it is released, since they may be
   /// sources themselves.
-  static Memo* find(Sources sources, const CacheKey& key);
-  std::shared_ptr<const Result> make_room(const CacheKey& key) const;
+  static CacheEntry* find(Sources sources, const CacheKey& key);
+  std::shared_ptr<const Result> evict(const CacheKey& key, std::int64_t capacity) const;
 
-  mutable std::vector<std::shared_ptr<Memo>> memos_;
+  mutable std::vector<std::shared_ptr<CacheEntry>> cache_;
 };
 
 }  // namespace spool::detail

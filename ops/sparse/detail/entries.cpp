@@ -68,11 +68,7 @@ struct SumGroupsOp {
   Tensor forward(const Tensor& values) const {
     const DType dtype =
         is_differentiable(values.dtype()) ? compute_dtype(values.dtype()) : DType::int64;
-    const Tensor sums = allocate({copies * grouping.groups()}, dtype, values.device());
-    if (sums.numel() > 0) {
-      sparse_kernels(sums.device())
-          .fold(SegmentFold::sum, sums, packed(values, dtype), grouping.segments(copies));
-    }
+    const Tensor sums = fold_groups(SegmentFold::sum, packed(values, dtype), grouping, copies);
     return packed(sums, values.dtype());
   }
   void vjp(Backward& tape) const { tape.set(0, spread(tape.grad(), grouping, copies)); }
@@ -106,11 +102,6 @@ Tensor place(const Tensor& values, const Tensor& positions, std::int64_t size,
   return apply(PlaceOp{positions, size, copies}, values);
 }
 
-Segments Grouping::segments(std::int64_t copies) const {
-  return {copies, groups(), group_of.numel(), offsets.data<std::int64_t>(),
-          order.defined() ? order.data<std::int64_t>() : nullptr};
-}
-
 Grouping by_row(const Structure& structure) {
   return {structure.offsets, Tensor(), stacked_rows(structure)};
 }
@@ -121,11 +112,21 @@ Grouping by_column(const Structure& structure) {
 }
 
 Grouping by_member(const Structure& structure) {
-  return remembered({&structure}, 0, [&] {
+  return cached({&structure}, 0, [&] {
     const auto [members, rows, columns] = structure.extent;
     return Grouping{copy_of(view(structure.offsets, {members + 1}, {rows})), Tensor(),
                     floor_divide(stacked_rows(structure), rows)};
   });
+}
+
+Tensor fold_groups(SegmentFold fold, const Tensor& values, const Grouping& grouping,
+                   std::int64_t copies) {
+  Tensor y = allocate({copies * grouping.groups()}, values);
+  const Segments segments{copies, grouping.groups(), grouping.group_of.numel(),
+                          grouping.offsets.data<std::int64_t>(),
+                          grouping.order.defined() ? grouping.order.data<std::int64_t>() : nullptr};
+  if (y.numel() > 0) sparse_kernels(y.device()).fold(fold, y, packed(values), segments);
+  return y;
 }
 
 Tensor sum_groups(const Tensor& values, const Grouping& grouping, std::int64_t copies) {
@@ -190,6 +191,14 @@ void check_same_device(std::string_view op, const CsrPattern& a, const CsrPatter
   check_defined(op, "an operand", b);
   if (a.device() != b.device()) {
     fail("{}: the operands are on {} and {}; move one with `to`", op, a.device(), b.device());
+  }
+}
+
+void check_inner_sizes(std::string_view op, const Shape& a, const Shape& b, std::int64_t a_inner,
+                       std::int64_t b_inner) {
+  if (a_inner != b_inner) {
+    fail("{}: the shapes are {} and {}, whose inner sizes after the transforms, {} and {}, differ",
+         op, a, b, a_inner, b_inner);
   }
 }
 

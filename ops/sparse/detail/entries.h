@@ -1,5 +1,5 @@
-// Linear maps between arrays of values, from which most sparse ops are built. They come in pairs,
-// each the other's derivative. An array is 1-D, and holds `copies` blocks that are treated alike.
+// Gather and scatter, and segment sum and broadcast: the adjoint pairs from which most sparse ops
+// are built. An array is 1-D, and holds `copies` blocks that all use the same indices.
 #pragma once
 
 #include <cstdint>
@@ -25,13 +25,15 @@ struct Grouping {
   Tensor group_of;  ///< For each entry.
 
   std::int64_t groups() const { return offsets.numel() - 1; }
-  Segments segments(std::int64_t copies) const;
 };
 
 Grouping by_row(const Structure& structure);
 Grouping by_column(const Structure& structure);
 Grouping by_member(const Structure& structure);
 
+/// The unrecorded kernel call, for the dtypes of SparseKernels::fold.
+Tensor fold_groups(SegmentFold fold, const Tensor& values, const Grouping& grouping,
+                   std::int64_t copies);
 /// The sum of each group. Any dtype.
 Tensor sum_groups(const Tensor& values, const Grouping& grouping, std::int64_t copies);
 /// Gives each entry the value of its group.
@@ -61,8 +63,11 @@ void check_computable(std::string_view op, std::string_view name, const CsrMatri
 
 /// Both are set and on one device.
 void check_same_device(std::string_view op, const CsrPattern& a, const CsrPattern& b);
-/// Takes in the batch axis, if it has one, of an operand whose other axes number `rank`. `batch` is
-/// [] or [B], for the operands so far.
+/// The inner sizes of a product, after its transforms, are equal.
+void check_inner_sizes(std::string_view op, const Shape& a, const Shape& b, std::int64_t a_inner,
+                       std::int64_t b_inner);
+/// `batch` is [] or [B], for the operands so far. If this operand has more than `rank` axes, its
+/// first must agree with `batch`, and is stored there.
 void join_batch(std::string_view op, Shape& batch, const Shape& operand, std::int64_t rank = 2);
 /// The pattern itself, unless it lacks the batch's axis and must be repeated.
 CsrPattern over_batch(const CsrPattern& pattern, const Shape& batch);

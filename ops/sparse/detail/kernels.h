@@ -4,6 +4,7 @@
 
 #include <spool/core/backend.h>
 #include <spool/core/portable.h>
+#include <spool/core/search.h>
 #include <spool/core/tensor.h>
 
 namespace spool::detail {
@@ -17,6 +18,13 @@ struct Segments {
   const std::int64_t* offsets;  ///< [count + 1], from 0 to `entries`.
   /// [entries]: where in its array the value of each entry lies. Null if they are in order.
   const std::int64_t* order = nullptr;
+
+  SPOOL_HOST_DEVICE std::int64_t value_index(std::int64_t entry) const {
+    return order != nullptr ? order[entry] : entry;
+  }
+  SPOOL_HOST_DEVICE std::int64_t segment_of(std::int64_t entry) const {
+    return lower_bound(offsets, std::int64_t{0}, count, entry + 1) - 1;
+  }
 };
 
 /// A batch of matrices. The segments are the rows of `members` matrices, one below another, so that
@@ -26,6 +34,17 @@ struct CsrView : Segments {
   std::int64_t rows;
   std::int64_t columns;
   const std::int32_t* indices;  ///< [entries]: the column of each.
+
+  /// The entry of that segment and column, or -1.
+  SPOOL_HOST_DEVICE std::int64_t find(std::int64_t segment, std::int32_t column) const {
+    const std::int64_t end = offsets[segment + 1];
+    const std::int64_t at = lower_bound(indices, offsets[segment], end, column);
+    return at < end && indices[at] == column ? at : -1;
+  }
+  /// The offsets of the member that multiplies segment `row` of `left` in SpGEMM.
+  SPOOL_HOST_DEVICE const std::int64_t* offsets_for(const CsrView& left, std::int64_t row) const {
+    return members == 1 ? offsets : offsets + row / left.rows * rows;
+  }
 };
 
 struct CsrOperand {
@@ -33,6 +52,16 @@ struct CsrOperand {
   Tensor values;
 };
 
+/// A CsrOperand as a kernel reads it, with the values from the start of one copy.
+template <class T>
+struct TypedCsr : CsrView {
+  explicit TypedCsr(const CsrOperand& operand, std::int64_t copy = 0)
+      : CsrView(operand.pattern), values(operand.values.data<T>() + copy * entries) {}
+
+  T* values;
+};
+
+/// Which operand SpGEMM computes: c is the product, and a gives its gradients.
 enum class Unknown : std::uint8_t {
   a,  ///< a[i, k] = the sum over j of c[i, j] * b[k, j]
   c,  ///< c[i, j] = the sum over k of a[i, k] * b[k, j]
@@ -40,9 +69,9 @@ enum class Unknown : std::uint8_t {
 
 enum class SegmentFold : std::uint8_t { sum, max };
 
-/// In the gradient of a softmax, that of an entry with nearly all its row's probability is a
-/// difference of nearly equal numbers. A row's gradients add up to 0, so it is taken as minus the
-/// sum of the others. This is the output of softmax, or of log_softmax, above which that is done.
+/// The softmax gradient of an entry with nearly all its row's probability suffers cancellation.
+/// A row's gradients add up to 0, so an entry whose softmax or log_softmax is above this threshold
+/// gets minus the sum of the other gradients instead.
 template <class T>
 SPOOL_HOST_DEVICE constexpr T dominant_output(bool is_log) {
   return (is_log ? 0 : 1) - T(1) / 64;
@@ -65,8 +94,7 @@ struct SparseKernels {
   virtual void segment_of_entries(const Tensor& out, const Segments& segments) const = 0;
   /// The inverse: out[s] is how many of the ascending `segments`, which may be none, are below s.
   virtual void offsets_of_segments(const Tensor& out, const Tensor& segments) const = 0;
-  /// The positions of the coordinates from the least to the greatest, with equal ones in their own
-  /// order. Each lies below its limit. `minor` may be unset.
+  /// A stable argsort by (major, minor). Each key lies below its limit. `minor` may be unset.
   virtual Tensor sort(const Tensor& major, std::int64_t major_limit, const Tensor& minor,
                       std::int64_t minor_limit) const = 0;
 
@@ -78,7 +106,7 @@ struct SparseKernels {
 
   /// out[c, positions[i]] = values[c, i], for any dtype. No position is named twice.
   virtual void put(const Tensor& out, const Tensor& values, const Tensor& positions) const = 0;
-  /// One result for each segment, which is 0 if it is empty. `sum` also takes int64, and `max`
+  /// A segmented reduction, which gives 0 for an empty segment. `sum` also takes int64, and `max`
   /// only real values.
   virtual void fold(SegmentFold fold, const Tensor& out, const Tensor& values,
                     const Segments& segments) const = 0;
@@ -100,16 +128,16 @@ struct SparseKernels {
   virtual void sddmm(const Tensor& out, const CsrView& pattern, const Tensor& segment_of,
                      const Tensor& a, const Tensor& b) const = 0;
 
-  // Products of sparse matrices, which have equal numbers of copies and values that are in order.
+  // SpGEMM, for operands that have equal numbers of copies and values that are in order.
   // No operand is empty.
 
-  /// For one copy. The result may have no entries. Waits.
-  virtual CompressedRows product_pattern(Device device, const CsrView& a,
+  /// The product's pattern, for one copy. It may have no entries. Waits.
+  virtual CompressedRows spgemm_symbolic(Device device, const CsrView& a,
                                          const CsrView& b) const = 0;
   /// Runs over all the terms in which (i, k) is stored in `a`, (k, j) in `b` and (i, j) in `c`, and
   /// overwrites the values of the operand that is `unknown`.
-  virtual void contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
-                        const CsrOperand& c) const = 0;
+  virtual void spgemm_numeric(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
+                              const CsrOperand& c) const = 0;
 };
 
 }  // namespace spool::detail

@@ -11,9 +11,11 @@
 namespace spool::detail {
 namespace {
 
-std::vector<std::int64_t> read_starts(const Extent& extent, const CompressedRows& rows) {
-  if (extent.members == 1) return {0, rows.indices.numel()};
-  return view(rows.offsets, {extent.members + 1}, {extent.rows}).to_vector<std::int64_t>();
+/// The starts of members that have equal numbers of entries.
+std::vector<std::int64_t> equal_starts(std::int64_t members, std::int64_t entries) {
+  std::vector<std::int64_t> starts;
+  for (std::int64_t b = 0; b <= members; ++b) starts.push_back(b * entries);
+  return starts;
 }
 
 Tensor offsets_of(const Tensor& segments, std::int64_t count) {
@@ -40,13 +42,13 @@ Extent checked_extent(std::string_view op, const Shape& shape) {
   return {shape.rank() == 3 ? shape[0] : 1, shape[shape.rank() - 2], shape.back()};
 }
 
-Structure::Structure(const Extent& sizes, CompressedRows rows,
+Structure::Structure(const Extent& sizes, CompressedRows rows, int derivations,
                      std::vector<std::int64_t> member_starts)
     : extent(sizes),
       offsets(std::move(rows.offsets)),
       indices(std::move(rows.indices)),
-      starts(member_starts.empty() ? read_starts(sizes, {offsets, indices})
-                                   : std::move(member_starts)),
+      starts(std::move(member_starts)),
+      generation(derivations),
       sharing(offsets.device()) {}
 
 CsrView Structure::view(std::int64_t copies) const {
@@ -57,17 +59,13 @@ CsrView Structure::view(std::int64_t copies) const {
           indices.data<std::int32_t>()};
 }
 
-int next_generation(const Structures& sources) {
-  int generation = 0;
-  for (const Structure* source : sources) generation = std::max(generation, source->generation);
-  return generation < INT32_MAX ? generation + 1 : generation;
-}
-
 StructurePtr make_structure(const Extent& extent, CompressedRows rows, int generation,
                             std::vector<std::int64_t> starts) {
-  auto structure = std::make_shared<Structure>(extent, std::move(rows), std::move(starts));
-  structure->generation = generation;
-  return structure;
+  if (extent.members == 1) starts = {0, rows.indices.numel()};
+  if (starts.empty()) {
+    starts = view(rows.offsets, {extent.members + 1}, {extent.rows}).to_vector<std::int64_t>();
+  }
+  return std::make_shared<Structure>(extent, std::move(rows), generation, std::move(starts));
 }
 
 StructurePtr compress(const Extent& extent, const Tensor& rows, const Tensor& columns,
@@ -86,25 +84,22 @@ StructurePtr empty_structure(const Extent& extent, Device device) {
       extent,
       {zeros({extent.stacked_rows() + 1}, {.dtype = DType::int64, .device = device}),
        allocate({0}, DType::int32, device)},
-      0, std::vector<std::int64_t>(extent.members + 1));
+      0, equal_starts(extent.members, 0));
 }
 
 StructurePtr diagonal_structure(const Extent& extent, Device device) {
   const std::int64_t length = std::min(extent.rows, extent.columns);
-  const Tensor rows = index_range(length, device);
-  const Tensor tops = view(index_range(extent.members, device) * extent.rows, {extent.members, 1});
-  const Shape all{extent.members * length};
-  std::vector<std::int64_t> starts;
-  for (std::int64_t b = 0; b <= extent.members; ++b) starts.push_back(b * length);
-  const Tensor columns = broadcast_view(rows, {extent.members, length});
+  const Tensor rows = arange(length, {.device = device});
+  const Tensor tops = arange(extent.members, {.device = device}) * extent.rows;
+  const Tensor stacked = view(view(tops, {extent.members, 1}) + rows, {extent.members * length});
   return make_structure(extent,
-                        {offsets_of(view(tops + rows, all), extent.stacked_rows()),
-                         view(packed(columns, DType::int32), all)},
-                        0, std::move(starts));
+                        {offsets_of(stacked, extent.stacked_rows()),
+                         tiled(packed(rows, DType::int32), extent.members)},
+                        0, equal_starts(extent.members, length));
 }
 
 Tensor stacked_rows(const Structure& structure) {
-  return remembered({&structure}, 0, [&] {
+  return cached({&structure}, 0, [&] {
     Tensor rows = allocate({structure.nnz()}, structure.offsets);
     if (rows.numel() > 0) sparse_kernels(rows.device()).segment_of_entries(rows, structure.view());
     return rows;
@@ -112,7 +107,7 @@ Tensor stacked_rows(const Structure& structure) {
 }
 
 Tensor stacked_columns(const Structure& structure) {
-  return remembered({&structure}, 0, [&] {
+  return cached({&structure}, 0, [&] {
     const auto [members, rows, columns] = structure.extent;
     if (members == 1) return columns_of(structure);
     return floor_divide(stacked_rows(structure), rows) * columns + structure.indices;
@@ -129,18 +124,17 @@ Tensor columns_of(const Structure& structure) { return astype(structure.indices,
 Transposition transposed(const Structure& structure) {
   if (StructurePtr source = structure.transpose_of.lock()) {
     source->sharing.admit_current_stream();
-    return {source, remembered({&structure}, 0, [&] { return transposing_order(structure); })};
+    return {source, cached({&structure}, 0, [&] { return transposing_order(structure); })};
   }
-  Transposition result = remembered({&structure}, 0, [&] {
+  Transposition result = cached({&structure}, 0, [&] {
     const auto [members, rows, columns] = structure.extent;
     const Tensor order = transposing_order(structure);
     auto flipped = std::make_shared<Structure>(
         Extent{members, columns, rows},
         CompressedRows{offsets_of(pick(stacked_columns(structure), order), members * columns),
                        astype(pick(rows_of(structure), order), DType::int32)},
-        structure.starts);
+        structure.generation, structure.starts);
     flipped->transpose_of = structure.weak_from_this();
-    flipped->generation = structure.generation;
     return Transposition{std::move(flipped), order};
   });
   result.structure->sharing.admit_current_stream();
@@ -148,7 +142,7 @@ Transposition transposed(const Structure& structure) {
 }
 
 Overlap overlap(const Structure& a, const Structure& b) {
-  return remembered({&a, &b}, 0, [&] {
+  return cached({&a, &b}, 0, [&] {
     const Tensor partners = allocate({a.nnz()}, a.offsets);
     if (a.nnz() > 0) {
       sparse_kernels(a.device()).locate(partners, b.view(), stacked_rows(a), columns_of(a));
@@ -163,20 +157,17 @@ CsrPattern unrolled(const CsrPattern& pattern) {
   const Structure& one = structure_of(pattern);
   const std::int64_t copies = copies_of(pattern);
   const auto make = [&](int generation) {
-    const Tensor bases = view(index_range(copies, one.device()) * one.nnz(), {copies, 1});
+    const Tensor bases = view(arange(copies, {.device = one.device()}) * one.nnz(), {copies, 1});
     const Tensor ends = bases + narrow_view(one.offsets, 0, 1, one.extent.rows);
-    const Tensor indices = copy_of(broadcast_view(one.indices, {copies, one.nnz()}));
-    std::vector<std::int64_t> starts;
-    for (std::int64_t b = 0; b <= copies; ++b) starts.push_back(b * one.nnz());
+    const Tensor offsets = concat({narrow_view(one.offsets, 0, 0, 1), view(ends, {ends.numel()})});
     return make_structure({copies, one.extent.rows, one.extent.columns},
-                          {concat({narrow_view(one.offsets, 0, 0, 1), view(ends, {ends.numel()})}),
-                           view(indices, {indices.numel()})},
-                          generation, std::move(starts));
+                          {offsets, tiled(one.indices, copies)}, generation,
+                          equal_starts(copies, one.nnz()));
   };
-  return {derived({&one}, copies, make), pattern.shape()};
+  return {cached_structure({&one}, copies, make), pattern.shape()};
 }
 
-std::vector<CsrPattern> stored_alike(std::vector<CsrPattern> patterns) {
+std::vector<CsrPattern> with_equal_copies(std::vector<CsrPattern> patterns) {
   if (!std::ranges::all_of(patterns, &CsrPattern::is_repeated)) {
     for (CsrPattern& pattern : patterns) pattern = unrolled(pattern);
   }
@@ -189,7 +180,9 @@ Structures structures_of(const std::vector<CsrPattern>& patterns) {
   return structures;
 }
 
-Tensor index_range(std::int64_t count, Device device) { return arange(count, {.device = device}); }
+Tensor tiled(const Tensor& block, std::int64_t copies) {
+  return view(copy_of(broadcast_view(block, {copies, block.numel()})), {copies * block.numel()});
+}
 
 Tensor sorted_order(const Tensor& major, std::int64_t major_limit, const Tensor& minor,
                     std::int64_t minor_limit) {

@@ -34,8 +34,8 @@ Extent checked_extent(std::string_view op, const Shape& shape);
 
 class Structure : public CacheOwner, public std::enable_shared_from_this<Structure> {
  public:
-  /// Without `member_starts`, a batch waits for the device to learn them.
-  Structure(const Extent& sizes, CompressedRows rows, std::vector<std::int64_t> member_starts = {});
+  Structure(const Extent& sizes, CompressedRows rows, int derivations,
+            std::vector<std::int64_t> member_starts);
 
   std::int64_t nnz() const { return starts.back(); }
   Device device() const { return offsets.device(); }
@@ -48,7 +48,7 @@ class Structure : public CacheOwner, public std::enable_shared_from_this<Structu
   /// Set on a transpose, which its source owns.
   std::weak_ptr<const Structure> transpose_of;
   /// How many derivations lead here from a pattern that the user built.
-  int generation = 0;
+  const int generation;
   StreamSharing sharing;
 };
 
@@ -60,33 +60,29 @@ inline CsrView view_of(const CsrPattern& pattern) {
   return structure_of(pattern).view(copies_of(pattern));
 }
 
-/// How many results of one analysis a structure keeps, for different parameters or partners.
-inline constexpr std::int64_t usual_capacity = 8;
-
-/// The result of `make`, which depends on nothing but the sources and the parameter, is computed
-/// once. The type of `make` tells one analysis from another.
+/// The cached result of `make`, which must depend on nothing but the sources and the parameter.
 template <class Make>
-auto remembered(const Structures& sources, std::int64_t parameter, const Make& make,
-                std::int64_t capacity = usual_capacity) {
-  const std::vector<const CacheOwner*> bases(sources.begin(), sources.end());
-  return std::any_cast<decltype(make())>(CacheOwner::find_or_make(
-      bases, sources.front()->device(), {&typeid(Make), parameter, capacity},
-      [&] { return std::any(make()); }));
+auto cached(const Structures& sources, std::int64_t parameter, const Make& make,
+            std::int64_t capacity = usual_capacity) {
+  const std::vector<const CacheOwner*> owners(sources.begin(), sources.end());
+  return CacheOwner::get(owners, sources.front()->device(), parameter, make, capacity);
 }
-
-int next_generation(const Structures& sources);
 
 /// The same for a result that holds a new structure. `make` takes that structure's generation. Late
 /// generations are not kept, or in `x = matmul(x, a)` the first x would keep all the others alive.
 template <class Make>
-auto derived(const Structures& sources, std::int64_t parameter, const Make& make,
-             std::int64_t capacity = usual_capacity) {
+auto cached_structure(const Structures& sources, std::int64_t parameter, const Make& make,
+                      std::int64_t capacity = usual_capacity) {
   constexpr int last_kept_generation = 8;
-  const int generation = next_generation(sources);
+  int generation = 1;
+  for (const Structure* source : sources) {
+    generation = std::max(generation, std::min(source->generation, last_kept_generation) + 1);
+  }
   if (generation > last_kept_generation) return make(generation);
-  return remembered(sources, parameter, [&] { return make(generation); }, capacity);
+  return cached(sources, parameter, [&] { return make(generation); }, capacity);
 }
 
+/// Without `starts`, a batch waits for the device to read them.
 StructurePtr make_structure(const Extent& extent, CompressedRows rows, int generation = 0,
                             std::vector<std::int64_t> starts = {});
 /// From the stacked rows and the columns of entries that are distinct and in order.
@@ -122,13 +118,15 @@ Overlap overlap(const Structure& a, const Structure& b);
 
 /// The same pattern with every member stored, so that copies_of is 1.
 CsrPattern unrolled(const CsrPattern& pattern);
-/// Equal patterns with equal copies_of: all are unrolled, unless all are repeated.
-std::vector<CsrPattern> stored_alike(std::vector<CsrPattern> patterns);
+/// The same patterns with equal copies_of: all are unrolled, unless all are repeated.
+std::vector<CsrPattern> with_equal_copies(std::vector<CsrPattern> patterns);
 Structures structures_of(const std::vector<CsrPattern>& patterns);
 
 // Unrecorded steps on index tensors, any of which may be empty.
-Tensor index_range(std::int64_t count, Device device);
 
+/// A new array of `copies` times the same block.
+Tensor tiled(const Tensor& block, std::int64_t copies);
+/// SparseKernels::sort.
 Tensor sorted_order(const Tensor& major, std::int64_t major_limit, const Tensor& minor = {},
                     std::int64_t minor_limit = 1);
 

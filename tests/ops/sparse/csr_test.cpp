@@ -254,7 +254,7 @@ TEST_CASE("what patterns remember is bounded, and goes with them") {
     const std::int64_t after_one = epochs(1);
     CHECK(epochs(6) == after_one);
 
-    // Each result's pattern is remembered by the one before.
+    // Each result's pattern is cached on the one before.
     CsrMatrix x = graphs[0];
     const auto powers = [&] {
       for (int i = 0; i < 12; ++i) x = matmul(x, graphs[1]);

@@ -21,8 +21,8 @@ Tensor upload_bytes(const std::vector<T>& structs, Device device) {
 }
 
 /// An entry goes to the front that eliminates the earlier of its row and its column.
-std::vector<FrontEntry> deal_out_entries(const HostPattern& pattern, const Indices& column_of,
-                                         const Fronts& fronts, std::vector<Supernode>& nodes) {
+std::vector<FrontEntry> assign_entries(const HostPattern& pattern, const Indices& column_of,
+                                       const Fronts& fronts, std::vector<Supernode>& nodes) {
   const auto node_for = [&](std::int32_t i, std::int32_t j) -> Supernode& {
     return nodes[fronts.node_of[std::min(column_of[i], column_of[j])]];
   };
@@ -36,8 +36,9 @@ std::vector<FrontEntry> deal_out_entries(const HostPattern& pattern, const Indic
   std::vector<bool> has_upper(pattern.members);
   for (std::int32_t row = 0; row < pattern.rows(); ++row) {
     const std::int64_t end = pattern.offsets[row + 1];
-    if (end > pattern.offsets[row] && pattern.columns[end - 1] > row)
+    if (end > pattern.offsets[row] && pattern.columns[end - 1] > row) {
       has_upper[row / pattern.size] = true;
+    }
   }
   const auto mirror_of = [&](std::int32_t i, std::int32_t j) {
     if (!has_upper[i / pattern.size]) return FrontEntry::lower_only;
@@ -75,16 +76,16 @@ std::vector<std::int64_t> places_of_pivots(const Schedule& schedule) {
   return places;
 }
 
-Tensor gradient_shares(const std::vector<FrontEntry>& entries, std::int64_t values,
-                       bool mirrors_share, Device device) {
-  std::vector<std::uint8_t> shares(values, 1);
+Tensor gradient_weights(const std::vector<FrontEntry>& entries, std::int64_t values,
+                        bool mirrors_share, Device device) {
+  std::vector<std::uint8_t> weights(values, 1);
   for (const FrontEntry& entry : entries) {
     if (entry.row == entry.column || (mirrors_share && entry.mirror >= 0)) continue;
-    shares[entry.source] = 2;
-    if (entry.mirror >= 0) shares[entry.mirror] = 0;
+    weights[entry.source] = 2;
+    if (entry.mirror >= 0) weights[entry.mirror] = 0;
   }
-  if (std::ranges::count(shares, 1) == values) return {};
-  return upload(shares, DType::uint8, device);
+  if (std::ranges::count(weights, 1) == values) return {};
+  return upload(weights, DType::uint8, device);
 }
 
 }  // namespace
@@ -104,7 +105,7 @@ std::shared_ptr<const CholeskyAnalysis> analyze(const CsrPattern& pattern, const
   Indices rows = fronts.positions;
   for (std::int32_t& row : rows) row = elimination.permutation[row];
   const std::vector<FrontEntry> entries =
-      deal_out_entries(host, inverse_permutation(rows), fronts, schedule.nodes);
+      assign_entries(host, inverse_permutation(rows), fronts, schedule.nodes);
 
   double work = 0;
   for (const Supernode& node : schedule.nodes) work += front_work(node.width, node.below);
@@ -119,8 +120,8 @@ std::shared_ptr<const CholeskyAnalysis> analyze(const CsrPattern& pattern, const
   analysis->rows = upload(rows, DType::int64, device);
   analysis->positions = upload(fronts.positions, DType::int64, device);
   analysis->pivot_places = upload(places_of_pivots(schedule), DType::int64, device);
-  analysis->hermitian_shares = gradient_shares(entries, schedule.values, true, device);
-  analysis->lower_shares = gradient_shares(entries, schedule.values, false, device);
+  analysis->hermitian_weights = gradient_weights(entries, schedule.values, true, device);
+  analysis->lower_weights = gradient_weights(entries, schedule.values, false, device);
   analysis->sharing.emplace(device);
   return analysis;
 }

@@ -25,19 +25,31 @@ struct CholeskyAnalysis : CacheOwner {
   Tensor positions;
   Tensor pivot_places;  ///< Where its diagonal element lies in the panels.
 
-  // uint8 on the device: how many entries of the whole matrix each stored one answers for, under
+  // uint8 on the device: how many entries of the whole matrix each stored one represents, under
   // each CholeskyGradient. Unset if that is 1 throughout.
-  Tensor hermitian_shares;
-  Tensor lower_shares;
+  Tensor hermitian_weights;
+  Tensor lower_weights;
 
   std::optional<StreamSharing> sharing;
 };
+
+/// A permutation of the stacked rows that keeps each member's in their own range.
+Indices order_members(const HostPattern& pattern, Ordering ordering);
 
 /// `host` is the pattern's, and the permutation is of its stacked rows.
 std::shared_ptr<const CholeskyAnalysis> analyze(const CsrPattern& pattern, const HostPattern& host,
                                                 Indices permutation);
 
 /// The plan with the automatic ordering, which is made once for each pattern.
-CholeskyPlan remembered_plan(std::string_view op, const CsrPattern& pattern);
+CholeskyPlan cached_plan(std::string_view op, const CsrPattern& pattern);
+
+/// The entries of L without the supernodes' padding, numbered by position in the permutation.
+struct FactorPattern {
+  CsrPattern pattern;
+  Tensor places;  ///< int64: where each entry of one copy lies in its panels.
+};
+
+/// It is as large as a factor and few uses need it, so it is computed on first use, and cached.
+FactorPattern factor_pattern(const CholeskyPlan& plan);
 
 }  // namespace spool::detail

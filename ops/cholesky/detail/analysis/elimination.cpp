@@ -6,7 +6,7 @@
 namespace spool::detail {
 namespace {
 
-/// Liu's algorithm: a vertex adopts the root of each earlier neighbour's tree.
+/// Liu's algorithm: each vertex becomes the parent of the root of each earlier neighbour's tree.
 Indices elimination_tree(const Graph& graph) {
   Indices parent(graph.size(), -1);
   Indices shortcut(graph.size(), -1);
@@ -37,7 +37,7 @@ Indices column_counts(const Graph& graph, const Indices& parent) {
     --counts[meeting];
   };
 
-  for (const std::int32_t j : inverse_permutation(postorder_ranks(parent, subtree_sizes(parent)))) {
+  for (const std::int32_t j : inverse_permutation(postorder_ranks(parent))) {
     start_path(j, j);
     for (const std::int32_t i : graph.of(j)) {
       if (i > j) start_path(i, j);
@@ -71,25 +71,19 @@ Elimination eliminate(const Graph& graph, Indices permutation) {
   return {std::move(permutation), std::move(parent), std::move(counts)};
 }
 
-Indices subtree_sizes(const Indices& parent) {
-  Indices sizes(parent.size(), 1);
-  for (std::size_t node = 0; node < parent.size(); ++node) {
-    if (parent[node] >= 0) sizes[parent[node]] += sizes[node];
-  }
-  return sizes;
-}
-
-Indices postorder_ranks(const Indices& parent, const Indices& sizes) {
+Indices postorder_ranks(const Indices& parent) {
   const auto count = static_cast<std::int32_t>(parent.size());
-  // The largest child comes last. A long chain with twigs is then in one piece, and one task.
+  Indices sizes(count, 1);
+  // The largest child comes last, so that a long chain with small branches becomes one task.
   Indices largest_child(count, -1);
   for (std::int32_t node = 0; node < count; ++node) {
     if (parent[node] < 0) continue;
+    sizes[parent[node]] += sizes[node];
     std::int32_t& largest = largest_child[parent[node]];
     if (largest < 0 || sizes[node] >= sizes[largest]) largest = node;
   }
 
-  // Each node deals out the ranks below its own, from the top down.
+  // From the top down, each node's children divide the ranks below its own.
   Indices ranks(count);
   Indices end_of_free(count);
   std::int32_t end_of_roots = count;

@@ -1,4 +1,4 @@
-// The shape of a factor, found in little more time than it takes to read the graph.
+// The elimination tree and the column counts of a factor, in nearly linear time.
 #pragma once
 
 #include <cstdint>
@@ -19,10 +19,8 @@ struct Elimination {
 
 Elimination eliminate(const Graph& graph, Indices permutation);
 
-/// The size of each subtree of a forest in which parents have higher numbers than their children.
-Indices subtree_sizes(const Indices& parent);
-
-/// The place of each node of such a forest in a postorder, which takes the roots in their order.
-Indices postorder_ranks(const Indices& parent, const Indices& sizes);
+/// The place of each node of a forest in a postorder, which takes the roots in their order. Parents
+/// must have higher numbers than their children.
+Indices postorder_ranks(const Indices& parent);
 
 }  // namespace spool::detail

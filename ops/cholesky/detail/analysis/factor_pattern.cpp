@@ -1,5 +1,3 @@
-#include <spool/ops/cholesky/detail/analysis/factor_pattern.h>
-
 #include <algorithm>
 
 #include <spool/autograd/convert.h>
@@ -68,11 +66,9 @@ FactorPattern find_pattern(const CsrPattern& of_a, const CholeskyAnalysis& analy
 FactorPattern factor_pattern(const CholeskyPlan& plan) {
   const CholeskyAnalysis& analysis = analysis_of(plan);
   const CacheOwner* const sources[] = {&analysis};
-  // A remembered analysis serves both a matrix and a batch of one.
-  return std::any_cast<FactorPattern>(
-      CacheOwner::find_or_make(sources, plan.pattern().device(),
-                               {&typeid(FactorPattern), plan.pattern().rank(), usual_capacity},
-                               [&] { return std::any(find_pattern(plan.pattern(), analysis)); }));
+  // The rank is in the cache key, since one analysis serves both a matrix and a batch of one.
+  return CacheOwner::get(sources, plan.pattern().device(), plan.pattern().rank(),
+                         [&] { return find_pattern(plan.pattern(), analysis); });
 }
 
 }  // namespace spool::detail

@@ -1,10 +1,8 @@
-#include <spool/ops/cholesky/detail/analysis/ordering.h>
-
 #include <suitesparse/amd.h>
 
 #include <spool/core/check.h>
 #include <spool/core/cpu/parallel.h>
-#include <spool/ops/cholesky/detail/analysis/elimination.h>
+#include <spool/ops/cholesky/detail/analysis/analysis.h>
 #include <spool/ops/cholesky/detail/analysis/metis_ordering.h>
 
 namespace spool::detail {
@@ -22,14 +20,14 @@ Indices amd_ordering(const Graph& graph) {
 
 Indices cheapest_ordering(const Graph& graph) {
   // For each entry, METIS takes as long as some 40,000 of a factorisation's operations.
-  constexpr double flops_that_repay_metis = 1e4;
+  constexpr double least_flops_for_metis = 1e4;
   Elimination best = eliminate(graph, identity_permutation(graph.size()));
   const auto consider = [&](Indices permutation) {
     Elimination other = eliminate(graph, std::move(permutation));
     if (other.flops() < best.flops()) best = std::move(other);
   };
   consider(amd_ordering(graph));
-  if (best.flops() > flops_that_repay_metis * graph.starts.back() && fits_metis(graph)) {
+  if (best.flops() > least_flops_for_metis * graph.starts.back() && fits_metis(graph)) {
     consider(metis_ordering(graph));
   }
   return std::move(best.permutation);

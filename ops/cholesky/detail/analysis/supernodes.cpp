@@ -16,8 +16,8 @@ struct Group {
   double padded_entries() const { return width * ((width + 1) / 2 + below); }
 };
 
-/// Padding is arithmetic on zeros, but saves handing an update from one front to another. It is
-/// limited for memory's sake too.
+/// Relaxed supernode amalgamation. Padding costs arithmetic on zeros, but saves an extend-add. It
+/// is also limited to save memory.
 bool is_worth_merging(const Group& child, const Group& parent, const Group& both) {
   constexpr double free_zeros = 64;
   constexpr double most_growth = 1.25;
@@ -26,7 +26,7 @@ bool is_worth_merging(const Group& child, const Group& parent, const Group& both
                        both.padded_entries() <= most_growth * both.entries + free_zeros);
 }
 
-/// Whether each column is in the supernode of its parent. A column is offered its children's groups
+/// Whether each column is in the supernode of its parent. A column tries its children's groups
 /// with the tallest first, since those need the least padding.
 std::vector<bool> merge_columns(const Elimination& elimination) {
   const Indices& parent = elimination.parent;
@@ -72,7 +72,7 @@ Forest supernode_forest(const Elimination& elimination) {
     if (!joins_parent[j]) parent[count] = above;
   }
 
-  const Indices rank = postorder_ranks(parent, subtree_sizes(parent));
+  const Indices rank = postorder_ranks(parent);
   Forest forest{std::move(node_at), Indices(parent.size())};
   for (std::int32_t& node : forest.node_at) node = rank[node];
   for (std::size_t s = 0; s < parent.size(); ++s) {
@@ -91,7 +91,7 @@ std::int64_t lay_out_nodes(const Elimination& elimination, const Forest& forest,
   for (std::size_t j = 0; j < forest.node_at.size(); ++j) {
     Supernode& node = nodes[forest.node_at[j]];
     ++node.width;
-    node.below = elimination.counts[j] - 1;  // The top column is the last to say.
+    node.below = elimination.counts[j] - 1;  // The top column is assigned last.
   }
 
   std::int32_t columns = 0;

@@ -1,4 +1,4 @@
-// Products of two sparse matrices.
+// SpGEMM: products of two sparse matrices.
 //
 // The product and both its gradients are derivatives of one sum, of a[i, k] b[k, j] c[i, j] over
 // the entries that all three store. Each visits the same terms as the product does, and each is
@@ -18,7 +18,7 @@ namespace {
 
 using namespace detail;
 
-/// Of a, b and c, stored alike.
+/// Of a, b and c, with equal copies_of.
 using Patterns = std::array<CsrPattern, 3>;
 using Values = std::array<Tensor, 3>;
 constexpr std::size_t slot_a = 0;
@@ -26,10 +26,10 @@ constexpr std::size_t slot_b = 1;
 constexpr std::size_t slot_c = 2;
 
 /// The values of the operand in slot `unknown`, from those of the other two.
-Tensor contract(const Patterns& patterns, const Values& values, std::size_t unknown);
+Tensor spgemm(const Patterns& patterns, const Values& values, std::size_t unknown);
 
-/// The same for a or c, whose input is unset. With c it is SpGEMM.
-struct ContractOp {
+/// The same for a or c, whose input is unset. With c it is the product itself.
+struct SpgemmOp {
   static constexpr const char* name = "matmul";
   Patterns patterns;
   std::size_t unknown;
@@ -43,8 +43,8 @@ struct ContractOp {
         return CsrOperand{view_of(patterns[slot]), slot == unknown ? y : packed(values[slot])};
       };
       sparse_kernels(y.device())
-          .contract(unknown == slot_a ? Unknown::a : Unknown::c, operand(slot_a), operand(slot_b),
-                    operand(slot_c));
+          .spgemm_numeric(unknown == slot_a ? Unknown::a : Unknown::c, operand(slot_a),
+                          operand(slot_b), operand(slot_c));
     }
     return y;
   }
@@ -58,12 +58,12 @@ struct ContractOp {
       Values known;
       known[unknown] = tape.grad();
       known[other] = conj(tape.saved(other));
-      tape.set(slot, contract(patterns, known, slot));
+      tape.set(slot, spgemm(patterns, known, slot));
     }
   }
 };
 
-Tensor contract(const Patterns& patterns, const Values& values, std::size_t unknown) {
+Tensor spgemm(const Patterns& patterns, const Values& values, std::size_t unknown) {
   if (unknown == slot_b) {
     // Transposing all three swaps the places of a and b.
     const auto flipped = [&](std::size_t slot) {
@@ -72,12 +72,12 @@ Tensor contract(const Patterns& patterns, const Values& values, std::size_t unkn
     const CsrMatrix a = flipped(slot_a);
     const CsrMatrix c = flipped(slot_c);
     const CsrPattern& b = patterns[slot_b];
-    const Tensor y = contract({transpose(b), a.pattern(), c.pattern()},
-                              {Tensor(), a.values(), c.values()}, slot_a);
+    const Tensor y = spgemm({transpose(b), a.pattern(), c.pattern()},
+                            {Tensor(), a.values(), c.values()}, slot_a);
     return place(y, transposed(structure_of(b)).order, structure_of(b).nnz(), copies_of(b));
   }
 
-  return detail::apply(ContractOp{patterns, unknown}, values);
+  return detail::apply(SpgemmOp{patterns, unknown}, values);
 }
 
 CsrPattern transformed(const CsrPattern& pattern, Transform transform) {
@@ -98,21 +98,16 @@ Shape product_shape(const char* op, const CsrPattern& a, const CsrPattern& b,
   join_batch(op, batch, b.shape());
   const bool keeps_a = options.a == Transform::none;
   const bool keeps_b = options.b == Transform::none;
-  const std::int64_t a_inner = a.size(keeps_a ? -1 : -2);
-  const std::int64_t b_inner = b.size(keeps_b ? -2 : -1);
-  if (a_inner != b_inner) {
-    fail("{}: the shapes are {} and {}, whose inner sizes after the transforms, {} and {}, differ",
-         op, a.shape(), b.shape(), a_inner, b_inner);
-  }
+  check_inner_sizes(op, a.shape(), b.shape(), a.size(keeps_a ? -1 : -2), b.size(keeps_b ? -2 : -1));
   batch.push_back(a.size(keeps_a ? -2 : -1));
   batch.push_back(b.size(keeps_b ? -1 : -2));
   return batch;
 }
 
-/// The patterns of the factors as they are multiplied, stored alike.
+/// The patterns of the factors after their transforms, with equal copies_of.
 std::vector<CsrPattern> factors(const CsrPattern& a, const CsrPattern& b,
                                 const MatmulOptions& options, const Shape& batch) {
-  return stored_alike(
+  return with_equal_copies(
       {over_batch(transformed(a, options.a), batch), over_batch(transformed(b, options.b), batch)});
 }
 
@@ -120,7 +115,7 @@ StructurePtr product_structure(const Structure& a, const Structure& b, int gener
   const Extent extent{a.extent.members, a.extent.rows, b.extent.columns};
   if (a.nnz() == 0 || b.nnz() == 0) return empty_structure(extent, a.device());
   return make_structure(extent,
-                        sparse_kernels(a.device()).product_pattern(a.device(), a.view(), b.view()),
+                        sparse_kernels(a.device()).spgemm_symbolic(a.device(), a.view(), b.view()),
                         generation);
 }
 
@@ -135,9 +130,9 @@ CsrMatrix product_at(const CsrPattern& pattern, const CsrMatrix& a, const CsrMat
   const Shape batch = batch_of(pattern.shape());
   const CsrMatrix left = transformed(a, options.a, batch);
   const CsrMatrix right = transformed(b, options.b, batch);
-  const std::vector<CsrPattern> alike = stored_alike({left.pattern(), right.pattern(), pattern});
-  return CsrMatrix(pattern, contract({alike[0], alike[1], alike[2]},
-                                     {left.values(), right.values(), Tensor()}, slot_c));
+  const std::vector<CsrPattern> all = with_equal_copies({left.pattern(), right.pattern(), pattern});
+  return CsrMatrix(
+      pattern, spgemm({all[0], all[1], all[2]}, {left.values(), right.values(), Tensor()}, slot_c));
 }
 
 }  // namespace
@@ -172,7 +167,7 @@ CsrMatrix matmul(const CsrMatrix& a, const CsrMatrix& b, const SparseMatmulOptio
     const std::vector<CsrPattern> patterns =
         factors(a.pattern(), b.pattern(), transforms, batch_of(shape));
     const Structures both = structures_of(patterns);
-    StructurePtr structure = derived(
+    StructurePtr structure = cached_structure(
         both, 0, [&](int generation) { return product_structure(*both[0], *both[1], generation); });
     CsrMatrix y = product_at({std::move(structure), shape}, a, b, transforms);
 

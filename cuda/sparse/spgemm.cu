@@ -1,5 +1,5 @@
-// Sparse times sparse, a row at a time: row i of the product combines the rows of b that row i of a
-// names. No step needs memory beyond a multiple of its result.
+// SpGEMM, a row at a time: row i of the product combines the rows of b that are indexed by the
+// columns in row i of a. No step needs memory beyond a multiple of its result.
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
@@ -11,12 +11,6 @@ namespace spool::detail::cuda::sparse {
 namespace {
 
 constexpr int warps = block_size / warp_size;
-
-/// The offsets of the rows of b that row `row` of a refers to: those of the same member.
-__device__ const std::int64_t* partner_offsets(const CsrView& a, const CsrView& b,
-                                               std::int64_t row) {
-  return a.members == 1 ? b.offsets : b.offsets + row / a.rows * b.rows;
-}
 
 struct Least {
   __device__ int operator()(int a, int b) const { return a < b ? a : b; }
@@ -69,8 +63,8 @@ struct ColumnWindow {
 /// 2^team_bits lanes walk each row of b. With no `indices`, only the row's length is written, to
 /// offsets[row + 1].
 __global__ void __launch_bounds__(block_size)
-    merge_kernel(CsrView a, CsrView b, int team_bits, std::int64_t* offsets,
-                 std::int32_t* indices) {
+    spgemm_symbolic_kernel(CsrView a, CsrView b, int team_bits, std::int64_t* offsets,
+                           std::int32_t* indices) {
   __shared__ ColumnWindow windows[warps];
   ColumnWindow& window = windows[threadIdx.x / warp_size];
   const int lane = static_cast<int>(threadIdx.x % warp_size);
@@ -78,17 +72,17 @@ __global__ void __launch_bounds__(block_size)
   constexpr int none = INT32_MAX;
   window.clear(lane);
   for (auto row = grid_index() / warp_size; row < a.count; row += grid_size() / warp_size) {
-    const std::int64_t* partners = partner_offsets(a, b, row);
+    const std::int64_t* b_offsets = b.offsets_for(a, row);
     std::int64_t length = 0;
     for (int left = 0; left != none;) {
       __syncwarp();
       int next = none;
       for (auto e = a.offsets[row] + (lane >> team_bits); e < a.offsets[row + 1];
            e += warp_size >> team_bits) {
-        const std::int64_t* partner = partners + a.indices[e];
-        const std::int64_t end = partner[1];
+        const std::int64_t* b_row = b_offsets + a.indices[e];
+        const std::int64_t end = b_row[1];
         const std::int64_t begin =
-            left == 0 ? partner[0] : lower_bound(b.indices, partner[0], end, left);
+            left == 0 ? b_row[0] : lower_bound(b.indices, b_row[0], end, left);
         for (auto f = begin + (lane & (lanes - 1)); f < end; f += lanes) {
           const int column = b.indices[f];
           if (column - left >= ColumnWindow::width) {
@@ -114,36 +108,30 @@ __global__ void __launch_bounds__(block_size)
   }
 }
 
-template <class T>
-struct Factor : CsrView {
-  explicit Factor(const CsrOperand& operand)
-      : CsrView(operand.pattern), values(operand.values.data<T>()) {}
-
-  T* values;
-};
-
 /// Calls `visit(b's value, the position of c's)` for a lane's share of the terms of entry `e` of a.
 template <class T, class Visit>
-__device__ void for_each_term(const Factor<T>& a, const Factor<T>& b, const Factor<T>& c,
+__device__ void for_each_term(const TypedCsr<T>& a, const TypedCsr<T>& b, const TypedCsr<T>& c,
                               std::int64_t copy, std::int64_t row, std::int64_t e, LaneTeam team,
                               const Visit& visit) {
-  const std::int64_t* partner = partner_offsets(a, b, row) + a.indices[e];
+  const std::int64_t* b_row = b.offsets_for(a, row) + a.indices[e];
   const std::int32_t* columns = c.indices + c.offsets[row];
   const std::int64_t first = copy * c.entries + c.offsets[row];
   const auto length = static_cast<int>(c.offsets[row + 1] - c.offsets[row]);
   int at = 0;
-  for (auto f = partner[0] + team.rank, end = partner[1]; f < end; f += team.size) {
+  for (auto f = b_row[0] + team.rank, end = b_row[1]; f < end; f += team.size) {
     at = lower_bound(columns, at, length, b.indices[f]);
-    if (at < length && columns[at] == b.indices[f])
+    if (at < length && columns[at] == b.indices[f]) {
       visit(b.values[copy * b.entries + f], first + at);
+    }
   }
 }
 
 /// Adds one row of b after another into `sums`, which is laid out like c's values. Within a row of
 /// b the columns differ, so no two lanes add to the same entry at once.
 template <class T, class Sum>
-__device__ void add_terms(Sum* sums, const Factor<T>& a, const Factor<T>& b, const Factor<T>& c,
-                          std::int64_t copy, std::int64_t row, LaneTeam team, unsigned teammates) {
+__device__ void add_terms(Sum* sums, const TypedCsr<T>& a, const TypedCsr<T>& b,
+                          const TypedCsr<T>& c, std::int64_t copy, std::int64_t row, LaneTeam team,
+                          unsigned teammates) {
   for (auto e = a.offsets[row]; e < a.offsets[row + 1]; ++e) {
     __syncwarp(teammates);
     const T scale = a.values[copy * a.entries + e];
@@ -155,7 +143,7 @@ __device__ void add_terms(Sum* sums, const Factor<T>& a, const Factor<T>& b, con
 /// A team takes a row of c. Long rows of a are summed in `wide`, unless it is null.
 template <class T>
 __global__ void __launch_bounds__(block_size)
-    product_kernel(Factor<T> a, Factor<T> b, Factor<T> c, int team_bits, Wide<T>* wide) {
+    spgemm_kernel(TypedCsr<T> a, TypedCsr<T> b, TypedCsr<T> c, int team_bits, Wide<T>* wide) {
   const int lane = static_cast<int>(threadIdx.x % warp_size);
   const LaneTeam team{1 << team_bits, lane & ((1 << team_bits) - 1)};
   const unsigned teammates = whole_warp >> (warp_size - team.size) << (lane - team.rank);
@@ -180,7 +168,7 @@ __global__ void __launch_bounds__(block_size)
 /// A team takes an entry of a.
 template <class T>
 __global__ void __launch_bounds__(block_size)
-    dots_kernel(Factor<T> a, Factor<T> b, Factor<T> c, int team_bits) {
+    spgemm_gradient_kernel(TypedCsr<T> a, TypedCsr<T> b, TypedCsr<T> c, int team_bits) {
   const LaneTeam team{1 << team_bits, static_cast<int>(threadIdx.x) & ((1 << team_bits) - 1)};
   const int teams = block_size >> team_bits;
   const std::int64_t total = a.copies * a.entries;
@@ -191,7 +179,7 @@ __global__ void __launch_bounds__(block_size)
     if (number < total) {
       const std::int64_t copy = number / a.entries;
       const std::int64_t e = number - copy * a.entries;
-      const std::int64_t row = lower_bound(a.offsets, std::int64_t{0}, a.count, e + 1) - 1;
+      const std::int64_t row = a.segment_of(e);
       for_each_term(a, b, c, copy, row, e, team,
                     [&](T of_b, std::int64_t at) { dot += convert<Wide<T>>(c.values[at] * of_b); });
     }
@@ -206,15 +194,15 @@ std::int64_t mean_length(const CsrView& pattern) {
 
 }  // namespace
 
-CompressedRows LargeKernels::product_pattern(Device device, const CsrView& a,
+CompressedRows LargeKernels::spgemm_symbolic(Device device, const CsrView& a,
                                              const CsrView& b) const {
-  if (const auto rows = library::product_pattern(device, a, b)) return *rows;
+  if (const auto rows = library::spgemm_symbolic(device, a, b)) return *rows;
   const auto merge = [&](const Tensor& offsets, std::int32_t* indices) {
     // Few enough blocks that each clears its windows for several rows.
     const unsigned blocks =
         std::min(blocks_for(a.count, warps), 32U * multiprocessor_count(device));
-    launch(device, merge_kernel, blocks, block_size, a, b, log2_of(lanes_for(mean_length(b) / 4)),
-           offsets.data<std::int64_t>(), indices);
+    launch(device, spgemm_symbolic_kernel, blocks, block_size, a, b,
+           log2_of(lanes_for(mean_length(b) / 4)), offsets.data<std::int64_t>(), indices);
   };
   const Tensor lengths = allocate({a.count + 1}, DType::int64, device);
   const Tensor offsets = allocate(lengths.shape(), lengths);
@@ -227,22 +215,22 @@ CompressedRows LargeKernels::product_pattern(Device device, const CsrView& a,
   return {offsets, indices};
 }
 
-void LargeKernels::contract(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
-                            const CsrOperand& c) const {
+void LargeKernels::spgemm_numeric(Unknown unknown, const CsrOperand& a, const CsrOperand& b,
+                                  const CsrOperand& c) const {
   const bool by_rows = unknown == Unknown::c;
   const int lanes = lanes_for(mean_length(b.pattern) / (by_rows ? 1 : 4));
   const std::int64_t teams = a.pattern.copies * (by_rows ? a.pattern.count : a.pattern.entries);
   dispatch<Join<NativeFloats, Complexes>>(a.values.dtype(), [&]<class T>() {
     const auto run = [&](auto kernel, auto... more) {
       launch(a.values.device(), kernel, blocks_for(teams, block_size / lanes), block_size,
-             Factor<T>(a), Factor<T>(b), Factor<T>(c), log2_of(lanes), more...);
+             TypedCsr<T>(a), TypedCsr<T>(b), TypedCsr<T>(c), log2_of(lanes), more...);
     };
-    if (!by_rows) return run(dots_kernel<T>);
+    if (!by_rows) return run(spgemm_gradient_kernel<T>);
     const bool may_be_long =
         is_single_precision(dtype_of<T>) && a.pattern.columns > longest_serial_sum;
     const Tensor wide =
         allocate({may_be_long ? c.values.numel() : 0}, dtype_of<Wide<T>>, c.values.device());
-    run(product_kernel<T>, may_be_long ? wide.data<Wide<T>>() : nullptr);
+    run(spgemm_kernel<T>, may_be_long ? wide.data<Wide<T>>() : nullptr);
   });
 }
 

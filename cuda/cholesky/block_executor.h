@@ -5,15 +5,16 @@
 
 namespace spool::detail::cuda {
 
-/// The Team of ops/cholesky/detail/block.h that is one thread block. Every thread makes every call.
-/// The blocks are small enough to stay in the cache, and to be indexed in 32 bits.
-struct BlockTeam {
+/// The Executor of ops/cholesky/detail/block.h that is one thread block. Every thread makes every
+/// call. The blocks are small enough to stay in the cache, and to be indexed in 32 bits.
+struct BlockExecutor {
   static constexpr int threads = 128;
 
   template <class F>
   __device__ void each(int rows, int columns, const F& f) const {
     if (rows == 0 || columns == 0) return;
-    for (int at = rank(); at < rows * columns; at += threads) f(at % rows, at / rows);
+    const int thread = static_cast<int>(threadIdx.x);
+    for (int at = thread; at < rows * columns; at += threads) f(at % rows, at / rows);
     __syncthreads();
   }
 
@@ -25,7 +26,7 @@ struct BlockTeam {
   }
 
   template <class T>
-  __device__ void factor(Block<T> a) const {
+  __device__ void potrf(Block<T> a) const {
     // A column is scaled only at the end, so that each step needs a single barrier.
     const int n = a.rows;
     for (int p = 0; p + 1 < n; ++p) {
@@ -95,9 +96,6 @@ struct BlockTeam {
     each_lower(s.rows, s.rows, Mirror<T>{s});
     subtract_gemm(c, s, b, false);
   }
-
- private:
-  __device__ static int rank() { return static_cast<int>(threadIdx.x); }
 };
 
 }  // namespace spool::detail::cuda
