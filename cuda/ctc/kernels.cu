@@ -1,5 +1,5 @@
 // Forced alignment, small losses and the kernels on labels, each with a block for a sample. The
-// rest of the loss is in ctc/.
+// rest of the loss is in loss.cu.
 #include <algorithm>
 #include <cstdint>
 
@@ -32,7 +32,7 @@ __global__ void find_best_paths(CtcPathRows<T> out, CtcFrames<T> log_probs, CtcT
     const Viterbi<T> viterbi{log_probs, b, targets[b], best + b * 2 * most_states,
                              moves + b * log_probs.frames * most_states};
     if (!viterbi.target.fits) continue;
-    for (int64_t s = threadIdx.x; s < viterbi.states(); s += blockDim.x) viterbi.start(s);
+    for (int64_t s = threadIdx.x; s < viterbi.target.states(); s += blockDim.x) viterbi.start(s);
     __syncthreads();
     for (int64_t t = 0; t < viterbi.target.frames; ++t) {
       const int64_t end = viterbi.band_end(t);
@@ -55,7 +55,7 @@ __global__ void refine_small_losses(T* losses, CtcFrames<T> scores, CtcTargetRow
                              reached + b * 2 * (2 * targets.longest + 1)};
     if (!steps.improves(losses[b])) continue;
     const auto for_each_state = [&](const auto& step) {
-      for (int64_t s = threadIdx.x; s < steps.states(); s += blockDim.x) step(s);
+      for (int64_t s = threadIdx.x; s < steps.target.states(); s += blockDim.x) step(s);
       __syncthreads();
     };
     double missed = 0;
@@ -79,21 +79,10 @@ __global__ void refine_small_losses(T* losses, CtcFrames<T> scores, CtcTargetRow
   }
 }
 
-struct Sequences {
-  explicit Sequences(const LabelRows& rows)
-      : labels(rows.labels.data<int64_t>()),
-        lengths(rows.lengths.data<int64_t>()),
-        pitch(rows.labels.size(1)) {}
-
-  const int64_t* labels;
-  const int64_t* lengths;
-  int64_t pitch;
-};
-
 /// The distances between prefixes of i and j labels with one i + j depend only on those with the
 /// two sums before it. `diagonals` is [B, 3, first.pitch + 1], indexed by i.
-__global__ void find_edit_distances(int64_t* distances, int64_t batch, Sequences first,
-                                    Sequences second, int64_t* diagonals) {
+__global__ void find_edit_distances(int64_t* distances, int64_t batch, LabelRows first,
+                                    LabelRows second, int64_t* diagonals) {
   for (int64_t b = blockIdx.x; b < batch; b += gridDim.x) {
     const int64_t rows = first.lengths[b];
     const int64_t columns = second.lengths[b];
@@ -143,7 +132,7 @@ struct CudaCtc final : CtcLossKernels {
     });
   }
 
-  void align(const CtcPaths& paths, const CtcProblem& problem) const override {
+  void align(const CtcAlignment& paths, const CtcProblem& problem) const override {
     const Device device = problem.scores.device();
     const int64_t batch = problem.scores.size(1);
     const int64_t states = 2 * problem.targets.longest + 1;
@@ -159,11 +148,10 @@ struct CudaCtc final : CtcLossKernels {
   void edit_distance(const Tensor& distances, const LabelRows& first,
                      const LabelRows& second) const override {
     const int64_t batch = distances.numel();
-    const int64_t prefixes = first.labels.size(1) + 1;
+    const int64_t prefixes = first.pitch + 1;
     const Tensor diagonals = allocate({batch, 3, prefixes}, distances);
     launch(distances.device(), find_edit_distances, blocks_for(batch, 1), block_size_for(prefixes),
-           distances.data<int64_t>(), batch, Sequences(first), Sequences(second),
-           diagonals.data<int64_t>());
+           distances.data<int64_t>(), batch, first, second, diagonals.data<int64_t>());
   }
 
   void find_first(const Tensor& firsts, const Tensor& labels) const override {

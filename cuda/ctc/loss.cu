@@ -1,5 +1,5 @@
-// The parts of the loss that treat frames alike, with a warp for each: the emissions before the
-// sweeps, the posteriors after them, and the gradient.
+// The parts of the loss that are parallel over frames, with a warp for each: the emissions before
+// the sweeps, the posteriors after them, and the gradient.
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -48,7 +48,7 @@ bool has_whole_packs(const CtcFrames<T>& x) {
 
 /// Reads the row once: each lane rescales its total as its peak rises.
 template <int N, class T>
-__device__ Normalizer<T> normalize_logits(const T* logits, int64_t classes) {
+__device__ CtcNormalizer<T> normalize_logits(const T* logits, int64_t classes) {
   T peak = std::numeric_limits<T>::lowest();
   T total = 0;
 #pragma unroll 4
@@ -70,7 +70,7 @@ __global__ void write_emissions(Divisor frames, CtcFrames<T> scores, Lattices<T>
     const CtcTarget target = lattices.targets[b];
     if (t >= target.frames || !target.fits) return;
     const T* row = scores.row(t, b);
-    Normalizer<T> normalizer{0, 1};
+    CtcNormalizer<T> normalizer{0, 1};
     if (lattices.from_logits) normalizer = normalize_logits<N>(row, scores.classes);
     bool is_valid = true;
     for (int64_t slot = lane(); slot < target.slot_count; slot += warp_size) {
@@ -124,17 +124,6 @@ __global__ void write_posteriors(Divisor frames, Lattices<T> lattices, T* poster
   });
 }
 
-template <class T>
-struct GradientInputs {
-  CtcFrames<T> scores;
-  CtcTargetRows targets;
-  bool from_logits;
-  const T* dlosses;
-  const T* losses;
-  const Normalizer<T>* normalizers;
-  const T* posteriors;
-};
-
 /// Replaces the gradient of a frame's likeliest class: see confident_total.
 template <class T>
 __device__ void balance_frame(T* gradient, const T* logits, T peak, int64_t classes) {
@@ -152,7 +141,7 @@ __device__ void balance_frame(T* gradient, const T* logits, T peak, int64_t clas
 }
 
 template <class T, int N>
-__global__ void write_gradient(Divisor frames, CtcFrames<T> dx, GradientInputs<T> in) {
+__global__ void write_gradient(Divisor frames, CtcFrames<T> dx, CtcGradientInputs<T> in) {
   for_each_frame(dx.batch, frames, [&](int64_t b, int64_t t) {
     const CtcTarget target = in.targets[b];
     const bool is_used = t < target.frames;
@@ -161,7 +150,7 @@ __global__ void write_gradient(Divisor frames, CtcFrames<T> dx, GradientInputs<T
     const int64_t frame = b * dx.frames + t;
     const T* logits = in.scores.row(t, b);
     const T incoming = in.dlosses[b];
-    const Normalizer<T> normalizer = counts ? in.normalizers[frame] : Normalizer<T>{0, 1};
+    const CtcNormalizer<T> normalizer = counts ? in.normalizers[frame] : CtcNormalizer<T>{0, 1};
     const T scale = incoming / normalizer.total;
     const T background = is_used && isnan(in.losses[b]) ? in.losses[b] : 0;
 
@@ -209,7 +198,7 @@ void solve(const CtcSolution& solution, const CtcProblem& problem) {
       scores.frames,
       problem.from_logits,
       solution.losses.data<T>(),
-      static_cast<Normalizer<T>*>(normalizers.raw_data()),
+      static_cast<CtcNormalizer<T>*>(normalizers.raw_data()),
       static_cast<Scaled<T>*>(emissions.raw_data()),
       has_gradient ? static_cast<StatePair<T>*>(entries.raw_data()) : nullptr};
 
@@ -233,13 +222,7 @@ void CtcLossKernels::loss_backward(const Tensor& dx, const Tensor& dlosses,
                                    const CtcSolution& solution, const CtcProblem& problem) const {
   dispatch<NativeFloats>(dx.dtype(), [&]<class T>() {
     const CtcFrames<T> out(dx);
-    const GradientInputs<T> in{CtcFrames<T>(problem.scores),
-                               problem.targets.rows(),
-                               problem.from_logits,
-                               dlosses.data<T>(),
-                               solution.losses.data<T>(),
-                               static_cast<const Normalizer<T>*>(solution.normalizers.raw_data()),
-                               solution.posteriors.data<T>()};
+    const CtcGradientInputs<T> in(dlosses, solution, problem);
     const bool is_wide = has_whole_packs(out) && has_whole_packs(in.scores);
     launch_per_frame(dx, is_wide ? write_gradient<T, widest_pack<T>> : write_gradient<T, 1>, out,
                      in);

@@ -25,7 +25,7 @@ struct Larger {
   }
 };
 
-/// What the threads of a block know of their sweep. All of them must make each call but the const.
+/// The state of one block's sweep. All its threads must call each function that is not const.
 template <class T>
 class Sweep {
  public:
@@ -73,7 +73,7 @@ class Sweep {
     return {(into_blank * emitted.blank).normalized(), (into_label * emitted.label).normalized()};
   }
 
-  /// Agrees on what to take from every exponent, given the largest that this thread holds.
+  /// Returns what to subtract from every exponent of the block, given this thread's largest.
   __device__ T shift(T largest) {
     largest = block_reduce(largest, Larger());
     if (!isfinite(largest)) return 0;

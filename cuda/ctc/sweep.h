@@ -1,4 +1,4 @@
-// The one part of the loss that is serial in time: a block takes one sample through its frames.
+// The alpha and beta recursions, which are serial in time: a block takes one sample's frames.
 //
 // Position i of the lattice pairs label i with the blank before it. The backward sweep is the
 // forward one with labels and frames both reversed, and runs beside it in a block of its own.
@@ -7,17 +7,9 @@
 #include <cstdint>
 
 #include <spool/cuda/ctc/scaled.h>
-#include <spool/ops/ctc/detail/targets.h>
+#include <spool/ops/ctc/detail/kernels.h>
 
 namespace spool::detail::cuda {
-
-/// A class's probability is exp(score - peak) / total. The total is NaN for a frame that is
-/// invalid.
-template <class T>
-struct alignas(2 * sizeof(T)) Normalizer {
-  T peak;
-  T total;
-};
 
 template <class T>
 struct alignas(16) StatePair {
@@ -33,8 +25,8 @@ struct Lattices {
   std::int64_t frames;
   bool from_logits;
   T* losses;
-  Normalizer<T>* normalizers;  ///< [B, T]
-  Scaled<T>* emissions;        ///< [B, T, most_slots]: exp(score - peak).
+  CtcNormalizer<T>* normalizers;  ///< [B, T]
+  Scaled<T>* emissions;           ///< [B, T, most_slots]: exp(score - peak).
   /// [B, 2, T, longest + 1]: what enters each position from the frames before it, and from those
   /// after it, in each sweep's own order and only within the band. Null if there is no gradient.
   StatePair<T>* entries;

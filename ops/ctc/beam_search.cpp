@@ -67,14 +67,17 @@ class Search {
       entry.added_label = none;
       prefixes_[entry.prefix].place = place;
     }
-    std::erase_if(asked_, [&](const auto& pair) { return prefixes_[pair.first].place == none; });
+    std::erase_if(score_caches_,
+                  [&](const auto& pair) { return prefixes_[pair.first].place == none; });
   }
 
   /// The top_paths best, first to last.
   std::vector<Hypothesis> results() const {
     std::vector<Hypothesis> found;
+    PrefixBuffer buffer;
     for (const Entry& entry : beam_) {
-      Hypothesis result{labels_of(entry.prefix), entry.log_prob, entry.score};
+      const std::span<const int64_t> labels = buffer.labels_of(entry.prefix, prefixes_);
+      Hypothesis result{{labels.begin(), labels.end()}, entry.log_prob, entry.score};
       if (options_.end_score) {
         result.score += checked_score("end_score", options_.end_score(result.labels));
       }
@@ -90,7 +93,7 @@ class Search {
  private:
   struct Entry {
     int64_t prefix;
-    int64_t added_label;  ///< A candidate joins the tree only if it outlives its frame.
+    int64_t added_label;  ///< A candidate joins the tree only if it stays in the beam.
     double ends_in_blank;
     double ends_in_label;
     double log_prob;
@@ -98,8 +101,8 @@ class Search {
     double score;
   };
 
-  /// What label_score is given and has said for one prefix.
-  struct Asked {
+  /// The argument and the cached results of label_score, for one prefix.
+  struct ScoreCache {
     PrefixBuffer buffer;
     std::unordered_map<int64_t, double> answers;
   };
@@ -131,7 +134,7 @@ class Search {
 
   /// Lists the labels that may extend a prefix, likeliest first.
   void rank_labels(std::span<const double> log_probs) {
-    // With no callback to lift it, a label that fails after the best prefix fails after all.
+    // Without label_score, a label that is pruned after the best prefix is pruned after every one.
     const bool is_bounded = !options_.label_score && !beam_.empty();
     const double least = is_bounded ? least_score() : impossible;
     const double reach = is_bounded ? beam_[0].score : 0;
@@ -165,16 +168,16 @@ class Search {
 
   double label_score(int64_t prefix, int64_t label) {
     if (!options_.label_score) return 0;
-    Asked& asked = asked_[prefix];
-    const auto [answer, is_new] = asked.answers.try_emplace(label);
+    ScoreCache& cache = score_caches_[prefix];
+    const auto [answer, is_new] = cache.answers.try_emplace(label);
     if (is_new) {
-      const std::span<const int64_t> labels = asked.buffer.labels_of(prefix, prefixes_);
+      const std::span<const int64_t> labels = cache.buffer.labels_of(prefix, prefixes_);
       answer->second = checked_score("label_score", options_.label_score(labels, label));
     }
     return answer->second;
   }
 
-  /// Nothing below this can outlive the frame.
+  /// A candidate that scores below this cannot stay in the beam.
   double least_score() const {
     const double worst = std::ssize(next_) < options_.beam_width ? impossible : next_[0].score;
     return std::max(worst, best_ - options_.beam_margin);
@@ -193,23 +196,16 @@ class Search {
   int64_t add_child(int64_t parent, int64_t label) {
     const auto [child, is_new] = children_.try_emplace({parent, label}, std::ssize(prefixes_));
     if (is_new) prefixes_.push_back({parent, label, prefixes_[parent].length + 1, none});
-    if (options_.label_score) asked_.try_emplace(child->second, Asked{asked_[parent].buffer, {}});
+    if (options_.label_score)
+      score_caches_.try_emplace(child->second, ScoreCache{score_caches_[parent].buffer, {}});
     return child->second;
-  }
-
-  std::vector<int64_t> labels_of(int64_t prefix) const {
-    std::vector<int64_t> labels;
-    for (; prefix != 0; prefix = prefixes_[prefix].parent)
-      labels.push_back(prefixes_[prefix].label);
-    std::reverse(labels.begin(), labels.end());
-    return labels;
   }
 
   const CtcBeamOptions& options_;
   int64_t blank_;
   std::vector<Prefix> prefixes_ = {{none, none, 0, 0}};
   std::map<std::pair<int64_t, int64_t>, int64_t> children_;
-  std::unordered_map<int64_t, Asked> asked_;
+  std::unordered_map<int64_t, ScoreCache> score_caches_;
   std::vector<Entry> beam_ = {{0, none, 0, impossible, 0, 0, 0}};  ///< Best first.
   std::vector<Entry> next_;   ///< A heap with the worst on top.
   double best_ = impossible;  ///< The best score in next_.
@@ -266,36 +262,33 @@ CtcHypotheses to_tensors(const std::vector<Hypothesis>& found, int64_t top_paths
           tensor(log_probs, shape, like(logits, {})), tensor(scores, shape, like(logits, {}))};
 }
 
-CtcHypotheses search_batch(const Tensor& logits, const Tensor& logit_lengths,
-                           const CtcBeamOptions& options) {
-  const CheckedFrames frames =
-      check_frames(op, logits, logit_lengths, options.blank, options.time_major);
-  check_options(options);
-  const Tensor log_probs = to(log_probabilities(frames, options.from_logits), Device::cpu());
-  const int64_t batch = log_probs.size(1);
-  check_shape(op, {batch, options.top_paths});
-
-  std::vector<Hypothesis> found(batch * options.top_paths);
-  const auto search_samples = [&](int64_t begin, int64_t end) {
-    for (int64_t b = begin; b < end; ++b) {
-      std::vector<Hypothesis> own = search_sample(log_probs, frames, b, options);
-      std::move(own.begin(), own.end(), found.begin() + b * options.top_paths);
-    }
-  };
-  if (options.label_score || options.end_score) {
-    search_samples(0, batch);
-  } else {
-    constexpr int64_t frame_cost = 1000;
-    parallel_for(batch, log_probs.size(0) * frame_cost, search_samples);
-  }
-  return to_tensors(found, options.top_paths, logits);
-}
-
 }  // namespace
 
 CtcHypotheses ctc_beam_search(const Tensor& logits, const Tensor& logit_lengths,
                               const CtcBeamOptions& options) {
-  return compose(op, {}, [&] { return search_batch(logits, logit_lengths, options); });
+  return compose(op, {}, [&] {
+    const CheckedFrames frames =
+        check_frames(op, logits, logit_lengths, options.blank, options.time_major);
+    check_options(options);
+    const Tensor log_probs = to(log_probabilities(frames, options.from_logits), Device::cpu());
+    const int64_t batch = log_probs.size(1);
+    check_shape(op, {batch, options.top_paths});
+
+    std::vector<Hypothesis> found(batch * options.top_paths);
+    const auto search_samples = [&](int64_t begin, int64_t end) {
+      for (int64_t b = begin; b < end; ++b) {
+        std::vector<Hypothesis> own = search_sample(log_probs, frames, b, options);
+        std::move(own.begin(), own.end(), found.begin() + b * options.top_paths);
+      }
+    };
+    if (options.label_score || options.end_score) {
+      search_samples(0, batch);
+    } else {
+      constexpr int64_t frame_cost = 1000;
+      parallel_for(batch, log_probs.size(0) * frame_cost, search_samples);
+    }
+    return to_tensors(found, options.top_paths, logits);
+  });
 }
 
 }  // namespace spool

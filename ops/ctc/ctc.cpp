@@ -53,8 +53,8 @@ struct CtcBackwardOp : CtcLoss {
   }
 };
 
-/// The lattice is solved in both directions at once, so that only its posteriors wait for the
-/// backward pass: far less than the lattice, or than a gradient over all the classes.
+/// Runs both halves of the forward-backward algorithm, so that only the posteriors are saved for
+/// the gradient: far less than the lattice, or than a gradient over all the classes.
 struct CtcLossOp : CtcLoss {
   static constexpr std::size_t by_products = 3;
   using Results = std::array<Tensor, 4>;
@@ -82,7 +82,8 @@ struct CtcLossOp : CtcLoss {
   }
 };
 
-/// Gives the losses, their gradient and where that counts. All are unset if cuDNN cannot do it.
+/// Gives the losses, their gradient and a mask of its valid frames. All are unset if cuDNN cannot
+/// do it.
 struct CudnnCtcLossOp : CtcLoss {
   static constexpr std::size_t by_products = 2;
   using Results = std::array<Tensor, 3>;
@@ -118,10 +119,12 @@ Tensor ctc_loss(const Tensor& logits, const Tensor& labels, const Tensor& logit_
 
     const Tensor wide = widened(logits);
     Tensor losses;
-    if (options.algorithm == CtcAlgorithm::cudnn)
+    if (options.algorithm == CtcAlgorithm::cudnn) {
       losses = apply(CudnnCtcLossOp{loss}, wide, targets.table, frames)[0];
-    if (!losses.defined())
+    }
+    if (!losses.defined()) {
       losses = apply(CtcLossOp{loss}, wide, to(targets.table, wide.device()))[0];
+    }
     if (options.zero_infinity) losses = where(losses == infinity, 0, losses);
     return astype(losses, logits.dtype());
   });

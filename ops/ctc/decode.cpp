@@ -21,13 +21,10 @@ using namespace detail;
 
 namespace {
 
-/// Gives the tensors of CtcPaths.
 struct AlignOp {
   static constexpr const char* name = "ctc_align";
-  std::int64_t longest;
-  std::int64_t most_slots;
 
-  std::array<Tensor, 5> forward(const Tensor& log_probs, const Tensor& table) const {
+  static CtcAlignment forward(const Tensor& log_probs, const CtcTargets& targets) {
     const std::int64_t batch = log_probs.size(1);
     const auto integers = [&](std::int64_t width) {
       return full({batch, width}, -1, {.dtype = DType::int64, .device = log_probs.device()});
@@ -35,10 +32,10 @@ struct AlignOp {
     const auto reals = [&](const Shape& shape) {
       return full(shape, -std::numeric_limits<double>::infinity(), like(log_probs, {}));
     };
-    const CtcPaths paths{integers(log_probs.size(0)), integers(longest), integers(longest),
-                         reals({batch, longest}), reals({batch})};
-    backend(log_probs.device()).ctc.align(paths, {log_probs, {table, longest, most_slots}, false});
-    return {paths.path, paths.starts, paths.stops, paths.scores, paths.log_probs};
+    CtcAlignment paths{integers(log_probs.size(0)), integers(targets.longest),
+                       integers(targets.longest), reals({batch, targets.longest}), reals({batch})};
+    backend(log_probs.device()).ctc.align(paths, {log_probs, targets, false});
+    return paths;
   }
 };
 
@@ -69,15 +66,12 @@ CtcAlignment ctc_align(const Tensor& logits, const Tensor& labels, const Tensor&
   return compose({op, Role::moves}, {}, [&] {
     const CheckedFrames frames =
         check_frames(op, logits, logit_lengths, options.blank, options.time_major);
-    const CtcTargets targets = check_targets(op, frames, labels, label_lengths);
-
-    const Tensor log_probs = log_probabilities(frames, options.from_logits);
-
-    const auto [path, starts, stops, scores, totals] =
-        apply(AlignOp{targets.longest, targets.most_slots}, log_probs,
-              to(targets.table, logits.device()));
-    return CtcAlignment{path, starts, stops, astype(scores, logits.dtype()),
-                        astype(totals, logits.dtype())};
+    CtcTargets targets = check_targets(op, frames, labels, label_lengths);
+    targets.table = to(targets.table, logits.device());
+    CtcAlignment result = apply(AlignOp(), log_probabilities(frames, options.from_logits), targets);
+    result.scores = astype(result.scores, logits.dtype());
+    result.log_probs = astype(result.log_probs, logits.dtype());
+    return result;
   });
 }
 

@@ -67,9 +67,12 @@ struct EditDistanceOp {
                         const Tensor& second_lengths) {
     Tensor distances = allocate(first_lengths.shape(), first_lengths);
     if (distances.numel() > 0) {
-      backend(first.device())
-          .ctc.edit_distance(distances, {packed(first, DType::int64), first_lengths},
-                             {packed(second, DType::int64), second_lengths});
+      const Tensor a = packed(first, DType::int64);
+      const Tensor b = packed(second, DType::int64);
+      backend(a.device())
+          .ctc.edit_distance(distances,
+                             {a.data<int64_t>(), first_lengths.data<int64_t>(), a.size(1)},
+                             {b.data<int64_t>(), second_lengths.data<int64_t>(), b.size(1)});
     }
     return distances;
   }
@@ -80,8 +83,9 @@ struct FindFirstOp {
 
   static Tensor forward(const Tensor& labels) {
     Tensor firsts = allocate(labels.shape(), DType::int64, labels.device());
-    if (labels.numel() > 0)
+    if (labels.numel() > 0) {
       backend(labels.device()).ctc.find_first(firsts, packed(labels, DType::int64));
+    }
     return firsts;
   }
 };
@@ -153,8 +157,8 @@ PaddedLabels collapse_repeated(const Tensor& labels, const Tensor& lengths) {
   const auto values = row_lengths("collapse_repeated", "labels", labels, "lengths", lengths);
   const Tensor is_used = arange(labels.size(1), {.device = labels.device()}) <
                          upload(values, {values.size(), 1}, labels);
-  const Compacted merged = compact_rows(labels, logical_and(is_used, run_starts(labels)), 0);
-  return {merged.values, astype(merged.lengths, lengths.dtype())};
+  const PaddedLabels merged = compact_rows(labels, logical_and(is_used, run_starts(labels)), 0);
+  return {merged.labels, astype(merged.lengths, lengths.dtype())};
 }
 
 CsrMatrix dense_labels_to_sparse(const Tensor& labels, const Tensor& lengths) {
@@ -178,7 +182,7 @@ UniqueLabels ctc_unique_labels(const Tensor& labels) {
   const Tensor firsts = apply(FindFirstOp(), labels);
   if (labels.numel() == 0) return {empty_like(labels), firsts};
   const Tensor is_first = firsts == arange(labels.size(1), {.device = labels.device()});
-  const Tensor distinct = compact_rows(labels, is_first, 0).values;
+  const Tensor distinct = compact_rows(labels, is_first, 0).labels;
   return {pad(distinct, 0, labels.size(1) - distinct.size(1)),
           take_along_axis(cumsum(is_first, 1, {.exclusive = true}), firsts, 1)};
 }

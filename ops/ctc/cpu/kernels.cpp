@@ -21,7 +21,7 @@ template <class T>
 void align_sample(const CtcPathRows<T>& out, const CtcProblem& problem, int64_t sample) {
   const CtcTarget target = problem.targets.rows()[sample];
   if (!target.fits) return;
-  const int64_t states = 2 * int64_t{target.length} + 1;
+  const int64_t states = target.states();
   const Tensor best = allocate({2, states}, DType::float64, Device::cpu());
   const Tensor moves = allocate({target.frames, states}, DType::uint8, Device::cpu());
   const Viterbi<T> viterbi{CtcFrames<T>(problem.scores), sample, target, best.data<double>(),
@@ -36,17 +36,18 @@ void align_sample(const CtcPathRows<T>& out, const CtcProblem& problem, int64_t 
 
 template <class T>
 void refine_loss(SmallLoss<T> steps, T& loss) {
-  std::vector<double> reached(2 * steps.states());
+  std::vector<double> reached(2 * steps.target.states());
   steps.reached = reached.data();
   double missed = 0;
   double log_totals = 0;
-  for (int64_t state = 0; state < steps.states(); ++state) steps.start(state);
+  for (int64_t state = 0; state < steps.target.states(); ++state) steps.start(state);
   for (int64_t t = 0; t < steps.target.frames; ++t) {
     const FrameSummary frame = steps.summarize(t);
     log_totals += steps.log_total(frame);
-    for (int64_t state = 0; state < steps.states(); ++state) steps.advance(t, frame, state, missed);
+    for (int64_t state = 0; state < steps.target.states(); ++state)
+      steps.advance(t, frame, state, missed);
   }
-  for (int64_t state = 0; state < steps.states(); ++state) steps.stop(state, missed);
+  for (int64_t state = 0; state < steps.target.states(); ++state) steps.stop(state, missed);
   steps.finish(missed, log_totals, loss);
 }
 
@@ -65,8 +66,7 @@ void refine_small_losses(T* losses, const CtcProblem& problem) {
 }
 
 std::span<const int64_t> row_of(const LabelRows& rows, int64_t b) {
-  return {rows.labels.data<int64_t>() + b * rows.labels.size(1),
-          static_cast<std::size_t>(rows.lengths.data<int64_t>()[b])};
+  return {rows.labels + b * rows.pitch, static_cast<std::size_t>(rows.lengths[b])};
 }
 
 int64_t levenshtein(std::span<const int64_t> first, std::span<const int64_t> second) {
@@ -96,7 +96,7 @@ struct CpuCtc final : cpu::CtcLossKernels {
     return {};
   }
 
-  void align(const CtcPaths& paths, const CtcProblem& problem) const override {
+  void align(const CtcAlignment& paths, const CtcProblem& problem) const override {
     const int64_t cost = problem.scores.size(0) * (problem.targets.longest + 1) * 32;
     parallel_for(problem.scores.size(1), cost, [&](int64_t begin, int64_t end) {
       dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
@@ -107,7 +107,7 @@ struct CpuCtc final : cpu::CtcLossKernels {
 
   void edit_distance(const Tensor& distances, const LabelRows& first,
                      const LabelRows& second) const override {
-    const int64_t cost = 4 * first.labels.size(1) * second.labels.size(1);
+    const int64_t cost = 4 * first.pitch * second.pitch;
     parallel_for(distances.numel(), cost, [&](int64_t begin, int64_t end) {
       for (int64_t b = begin; b < end; ++b) {
         distances.data<int64_t>()[b] = levenshtein(row_of(first, b), row_of(second, b));

@@ -32,16 +32,8 @@ namespace {
 
 using std::int64_t;
 
-/// A class's probability is exp(score - peak) / total. The total is NaN for a frame that is
-/// invalid.
-template <class T>
-struct Normalizer {
-  T peak;
-  T total;
-};
-
-/// Asks for up to a page of a row ahead of its use. A sample's frames, or a frame's samples, lie
-/// too far apart for the hardware to guess them.
+/// Prefetches up to a page of a row. A sample's frames, or a frame's samples, lie too far apart for
+/// the hardware prefetcher.
 template <class T>
 HWY_INLINE void prefetch(const T* row, int64_t count) {
   constexpr int64_t line = 64 / sizeof(T);
@@ -49,7 +41,7 @@ HWY_INLINE void prefetch(const T* row, int64_t count) {
 }
 
 template <class T>
-Normalizer<T> normalize_logits(const T* logits, int64_t classes) {
+CtcNormalizer<T> normalize_logits(const T* logits, int64_t classes) {
   const hn::ScalableTag<T> d;
   constexpr int64_t lanes = hn::MaxLanes(hn::ScalableTag<T>());
   auto peaks = hn::Set(d, logits[0]);
@@ -67,7 +59,7 @@ Normalizer<T> normalize_logits(const T* logits, int64_t classes) {
 }
 
 template <class T>
-Normalizer<T> check_log_probs(const T* log_probs, const CtcTarget& target) {
+CtcNormalizer<T> check_log_probs(const T* log_probs, const CtcTarget& target) {
   const bool is_valid = std::all_of(target.classes, target.classes + target.slot_count,
                                     [&](int64_t c) { return log_probs[c] < T(INFINITY); });
   return {0, is_valid ? T(1) : T(NAN)};
@@ -84,7 +76,7 @@ class Lattice {
         losses_(solution.losses.data<T>()) {
     int64_t room = (working_rows * arrays_per_row) * pitch_for(targets_.longest);
     if (solution.posteriors.defined()) {
-      normalizers_ = reinterpret_cast<Normalizer<T>*>(solution.normalizers.data<T>());
+      normalizers_ = reinterpret_cast<CtcNormalizer<T>*>(solution.normalizers.data<T>());
       posteriors_ = solution.posteriors.data<T>();
       for (int64_t b = 0; b < scores_.batch; ++b) {
         const CtcTarget target = targets_[b];
@@ -205,8 +197,8 @@ class Lattice {
     start_at(0);
     for (int64_t t = 0; t < target_.frames; ++t) {
       const T* scores = scores_.row(t, sample_);
-      const Normalizer<T> normalizer = from_logits_ ? normalize_logits(scores, scores_.classes)
-                                                    : check_log_probs(scores, target_);
+      const CtcNormalizer<T> normalizer = from_logits_ ? normalize_logits(scores, scores_.classes)
+                                                       : check_log_probs(scores, target_);
       if (std::isnan(normalizer.total)) return NAN;
       log_totals += std::log(double{normalizer.total});
       if (t + 1 < target_.frames) prefetch(scores_.row(t + 1, sample_), scores_.classes);
@@ -218,7 +210,7 @@ class Lattice {
       for (int64_t p = active.end - lanes; p >= active.begin; p -= lanes) {
         advance<0>(now, classes, p, scores, peak, blank);
       }
-      if (posteriors_ != nullptr) remember(t, active, normalizer);
+      if (posteriors_ != nullptr) save_alphas(t, active, normalizer);
       if ((t + 1) % frames_between_shifts == 0) shifted += shift(active);
     }
 
@@ -232,7 +224,7 @@ class Lattice {
     return from_logits_ && loss < 0 ? 0 : loss;
   }
 
-  void remember(int64_t t, const Band& active, Normalizer<T> normalizer) const {
+  void save_alphas(int64_t t, const Band& active, CtcNormalizer<T> normalizer) const {
     normalizers_[sample_ * scores_.frames + t] = normalizer;
     const Row now = current();
     const Row kept = history(t);
@@ -298,7 +290,7 @@ class Lattice {
   CtcTargetRows targets_;
   bool from_logits_;
   T* losses_;
-  Normalizer<T>* normalizers_ = nullptr;
+  CtcNormalizer<T>* normalizers_ = nullptr;
   T* posteriors_ = nullptr;
   Tensor memory_;
   T* rows_;
@@ -325,31 +317,26 @@ void balance_frame(T* gradient, const T* logits, T peak, int64_t classes, const 
 }
 
 template <class T>
-void write_gradient(const CtcFrames<T>& dx, const T* dlosses, const CtcSolution& solution,
-                    const CtcProblem& problem) {
-  const CtcFrames<T> scores(problem.scores);
-  const CtcTargetRows targets = problem.targets.rows();
-  const T* losses = solution.losses.data<T>();
-  const auto* normalizers = reinterpret_cast<const Normalizer<T>*>(solution.normalizers.data<T>());
-  const T* posteriors = solution.posteriors.data<T>();
+void write_gradient(const CtcFrames<T>& dx, const CtcGradientInputs<T>& in) {
   const bool time_major = dx.frame_stride > dx.sample_stride;
 
   const auto write_row = [&](int64_t t, int64_t b) HWY_ATTR {
-    const CtcTarget target = targets[b];
+    const CtcTarget target = in.targets[b];
     T* out = dx.row(t, b);
-    if (t >= target.frames || !std::isfinite(losses[b])) {
-      std::fill_n(out, dx.classes, t < target.frames && std::isnan(losses[b]) ? losses[b] : 0);
+    if (const T loss = in.losses[b]; t >= target.frames || !std::isfinite(loss)) {
+      std::fill_n(out, dx.classes, t < target.frames && std::isnan(loss) ? loss : 0);
       return;
     }
     const int64_t frame = b * dx.frames + t;
-    const T incoming = dlosses[b];
-    const T* shares = posteriors + frame * targets.most_slots;
-    if (t + 1 < target.frames) prefetch(shares + targets.most_slots, target.slot_count);
-    if (problem.from_logits) {
+    const CtcNormalizer<T> normalizer = in.normalizers[frame];
+    const T incoming = in.dlosses[b];
+    const T* logits = in.scores.row(t, b);
+    const T* shares = in.posteriors + frame * in.targets.most_slots;
+    if (t + 1 < target.frames) prefetch(shares + in.targets.most_slots, target.slot_count);
+    if (in.from_logits) {
       const hn::ScalableTag<T> d;
-      const T* logits = scores.row(t, b);
-      const auto peak = hn::Set(d, normalizers[frame].peak);
-      const auto scale = hn::Set(d, incoming / normalizers[frame].total);
+      const auto peak = hn::Set(d, normalizer.peak);
+      const auto scale = hn::Set(d, incoming / normalizer.total);
       simd::for_each_portion(d, dx.classes, [&](auto at) HWY_ATTR {
         at.store(hn::Mul(simd::exp(d, hn::Sub(at.load(logits), peak)), scale), out);
       });
@@ -359,8 +346,8 @@ void write_gradient(const CtcFrames<T>& dx, const T* dlosses, const CtcSolution&
     for (int64_t slot = 0; slot < target.slot_count; ++slot) {
       out[target.classes[slot]] -= incoming * shares[slot];
     }
-    if (problem.from_logits && normalizers[frame].total < confident_total) {
-      balance_frame(out, scores.row(t, b), normalizers[frame].peak, dx.classes, target);
+    if (in.from_logits && normalizer.total < confident_total) {
+      balance_frame(out, logits, normalizer.peak, dx.classes, target);
     }
   };
   parallel_for(dx.frames * dx.batch, 4 * dx.classes, [&](int64_t begin, int64_t end) HWY_ATTR {
@@ -374,7 +361,7 @@ void write_gradient(const CtcFrames<T>& dx, const T* dlosses, const CtcSolution&
 void solve_all(const CtcSolution& solution, const CtcProblem& problem) {
   const Shape& shape = problem.scores.shape();
   const int64_t cost = shape[0] * (4 * shape[2] + 16 * (problem.targets.longest + 16));
-  // Samples differ in length, so threads take them as they come. No result depends on who does.
+  // Samples differ in length, so they are scheduled dynamically, which changes no result.
   std::atomic<int64_t> next = 0;
   parallel_for(shape[1], cost, [&](int64_t /*begin*/, int64_t /*end*/) HWY_ATTR {
     dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
@@ -387,7 +374,7 @@ void solve_all(const CtcSolution& solution, const CtcProblem& problem) {
 void write_gradients(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,
                      const CtcProblem& problem) {
   dispatch<NativeFloats>(dx.dtype(), [&]<class T>() {
-    write_gradient(CtcFrames<T>(dx), dlosses.data<T>(), solution, problem);
+    write_gradient(CtcFrames<T>(dx), CtcGradientInputs<T>(dlosses, solution, problem));
   });
 }
 

@@ -8,7 +8,7 @@
 
 namespace spool::detail {
 
-Compacted compact_rows(const Tensor& values, const Tensor& keep, Scalar padding) {
+PaddedLabels compact_rows(const Tensor& values, const Tensor& keep, Scalar padding) {
   const Tensor lengths = sum(keep, {.axes = 1});
   const std::int64_t longest = keep.numel() == 0 ? 0 : max(lengths).item<std::int64_t>();
   const Tensor blank = zeros({values.size(0), longest}, like(values, {}));

@@ -2,18 +2,13 @@
 #pragma once
 
 #include <spool/core/scalar.h>
-#include <spool/core/tensor.h>
+#include <spool/ops/ctc/labels.h>
 
 namespace spool::detail {
 
-struct Compacted {
-  Tensor values;   ///< [B, longest length]
-  Tensor lengths;  ///< int64 [B]
-};
-
 /// The integer `values` [B, L] where the boolean `keep` holds, moved to the front of their rows.
-/// It waits for the device, to learn the longest length.
-Compacted compact_rows(const Tensor& values, const Tensor& keep, Scalar padding);
+/// The lengths are int64. It waits for the device, to learn the longest.
+PaddedLabels compact_rows(const Tensor& values, const Tensor& keep, Scalar padding);
 
 /// For [B, L]: whether each entry is first in its row or differs from the one before.
 Tensor run_starts(const Tensor& values);

@@ -5,6 +5,7 @@
 #include <spool/core/backend.h>
 #include <spool/core/portable.h>
 #include <spool/core/tensor.h>
+#include <spool/ops/ctc/decode.h>
 #include <spool/ops/ctc/detail/targets.h>
 
 namespace spool::detail {
@@ -38,34 +39,54 @@ struct CtcProblem {
   bool from_logits;
 };
 
+/// A class's probability is exp(score - peak) / total. The total is NaN for an invalid frame.
+template <class T>
+struct alignas(2 * sizeof(T)) CtcNormalizer {
+  T peak;
+  T total;
+};
+
 /// The loss, and what it leaves for its gradient. The last two are unset if there will be none,
 /// and are written only for the frames of samples with a finite loss.
 struct CtcSolution {
   Tensor losses;  ///< [B]
-  /// [B, T, 2]: a class's probability is exp(score - first) / second.
+  /// [B, T, 2]: a CtcNormalizer for each frame.
   Tensor normalizers = Tensor();
   /// [B, T, most_slots]: the share of the paths' probability that passes through each slot.
   Tensor posteriors = Tensor();
 };
 
-/// Where one class has nearly all of a frame's softmax, its gradient is a difference of nearly
-/// equal numbers. A frame's gradients add up to 0, so that one is taken as minus the sum of the
-/// others, in frames whose second normalizer is below this.
-inline constexpr float confident_total = 1 + 1.0F / 64;
+/// The inputs of loss_backward, as pointers.
+template <class T>
+struct CtcGradientInputs {
+  CtcGradientInputs(const Tensor& incoming, const CtcSolution& solution, const CtcProblem& problem)
+      : scores(problem.scores),
+        targets(problem.targets.rows()),
+        from_logits(problem.from_logits),
+        dlosses(incoming.data<T>()),
+        losses(solution.losses.data<T>()),
+        normalizers(static_cast<const CtcNormalizer<T>*>(solution.normalizers.raw_data())),
+        posteriors(solution.posteriors.data<T>()) {}
 
-/// The tensors of CtcAlignment, which hold their padding already.
-struct CtcPaths {
-  Tensor path;
-  Tensor starts;
-  Tensor stops;
-  Tensor scores;
-  Tensor log_probs;
+  CtcFrames<T> scores;
+  CtcTargetRows targets;
+  bool from_logits;
+  const T* dlosses;
+  const T* losses;
+  const CtcNormalizer<T>* normalizers;
+  const T* posteriors;
 };
 
-/// int64 [B, L], and the checked int64 [B] lengths of its rows. L may be 0.
+/// The gradient of a class with nearly all of a frame's softmax suffers cancellation. A frame's
+/// gradients add up to 0, so if its CtcNormalizer::total is below this, the likeliest class gets
+/// minus the sum of the other gradients instead.
+inline constexpr float confident_total = 1 + 1.0F / 64;
+
+/// Padded rows of labels, and their checked lengths, in the device's memory. `pitch` may be 0.
 struct LabelRows {
-  Tensor labels;
-  Tensor lengths;
+  const std::int64_t* labels;
+  const std::int64_t* lengths;
+  std::int64_t pitch;
 };
 
 /// Tensors are contiguous, on one device and of one floating dtype unless stated, and B is above 0.
@@ -80,8 +101,8 @@ struct CtcKernels {
   /// anything; or returns an unset tensor if cuDNN cannot do it. The targets are on the CPU.
   virtual Tensor try_cudnn_loss(const Tensor& losses, const CtcProblem& problem) const = 0;
 
-  /// The scores are log-probabilities.
-  virtual void align(const CtcPaths& paths, const CtcProblem& problem) const = 0;
+  /// Viterbi. The scores are log-probabilities, and `paths` holds its padding already.
+  virtual void align(const CtcAlignment& paths, const CtcProblem& problem) const = 0;
 
   /// `distances` is int64 [B].
   virtual void edit_distance(const Tensor& distances, const LabelRows& first,

@@ -18,8 +18,7 @@ struct Prefix {
 
 /// A copy of the labels for each new prefix would make the search quadratic in its length. So a
 /// prefix inherits a handle to its parent's buffer, and rewrites only the end in which it differs
-/// from the last prefix that used it. Lines of descent that have drifted far apart split the
-/// buffer.
+/// from the last prefix that used it. A prefix that differs in many labels copies the buffer.
 class PrefixBuffer {
  public:
   /// The span is valid until the next call on this handle or any copy of it.

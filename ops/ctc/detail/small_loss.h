@@ -1,9 +1,9 @@
-// A loss near 0, in steps that the CPU and a GPU block both take.
+// Recomputes a loss near 0 accurately, in steps that the CPU and a GPU block share.
 //
-// The lattice finds the probability of the labels, whose rounding error near 1 can be all of a
-// small loss. This finds the probability of any other result instead: of the paths that leave the
-// lattice at some frame, or stop short of its end. That is a sum of small positive terms, which
-// keeps its digits.
+// The forward algorithm finds the probability of the labels, whose rounding error near 1 can be all
+// of a small loss. This finds the complement instead: the probability of the paths that leave the
+// lattice at some frame, or stop short of its end. That is a sum of small positive terms, which has
+// no cancellation.
 #pragma once
 
 #include <cmath>
@@ -29,7 +29,7 @@ struct FrameSummary {
 };
 
 /// Start every state, advance every state through each frame in turn, and stop every state. The
-/// steps add to `missed`, whose total over all who share the work then goes to `finish`.
+/// steps add to `missed`, whose total over all threads then goes to `finish`.
 template <class T>
 struct SmallLoss {
   CtcFrames<T> scores;
@@ -42,8 +42,6 @@ struct SmallLoss {
   SPOOL_HOST_DEVICE bool improves(T loss) const {
     return std::abs(loss) < std::fmin(0.0625 + target.frames / 4096.0, 1.0);
   }
-
-  SPOOL_HOST_DEVICE std::int64_t states() const { return 2 * std::int64_t{target.length} + 1; }
 
   SPOOL_HOST_DEVICE FrameSummary summarize(std::int64_t t) const {
     constexpr int last = FrameSummary::leaders - 1;
@@ -82,7 +80,7 @@ struct SmallLoss {
   }
 
   SPOOL_HOST_DEVICE void stop(std::int64_t state, double& missed) const {
-    if (state < states() - 2) missed += before(target.frames)[state];
+    if (state < target.states() - 2) missed += before(target.frames)[state];
   }
 
   /// The log of a frame's total probability, which log-probabilities need not have made 0.
@@ -96,7 +94,9 @@ struct SmallLoss {
     if (missed < 0.75) loss = static_cast<T>(0 - std::log1p(-missed) - log_totals);
   }
 
-  SPOOL_HOST_DEVICE double* before(std::int64_t t) const { return reached + t % 2 * states(); }
+  SPOOL_HOST_DEVICE double* before(std::int64_t t) const {
+    return reached + t % 2 * target.states();
+  }
 
   SPOOL_HOST_DEVICE double weight(const FrameSummary& frame, std::int64_t t, std::int32_t c) const {
     return std::exp(scores.row(t, sample)[c] - frame.peak);
@@ -114,7 +114,7 @@ struct SmallLoss {
   SPOOL_HOST_DEVICE double weight_of_exits(const FrameSummary& frame, std::int64_t t,
                                            std::int64_t state) const {
     FrameSummary exits = frame;
-    for (std::int64_t next = state; next <= state + 2 && next < states(); ++next) {
+    for (std::int64_t next = state; next <= state + 2 && next < target.states(); ++next) {
       if (next == state + 2 && !target.can_skip_to(next)) break;
       const int place = place_of(frame, target.class_of_state(next));
       if (place >= 0) {

@@ -23,6 +23,7 @@ struct CtcTarget {
   SPOOL_HOST_DEVICE std::int32_t blank() const { return classes[0]; }
   SPOOL_HOST_DEVICE std::int32_t label(std::int64_t i) const { return classes[slots[i]]; }
 
+  SPOOL_HOST_DEVICE std::int64_t states() const { return 2 * std::int64_t{length} + 1; }
   /// State 2i of the lattice is the blank before label i, and state 2i + 1 that label.
   SPOOL_HOST_DEVICE std::int32_t class_of_state(std::int64_t state) const {
     return state % 2 == 0 ? blank() : label(state / 2);

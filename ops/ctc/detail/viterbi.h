@@ -11,10 +11,10 @@
 
 namespace spool::detail {
 
-/// CtcPaths as pointers.
+/// CtcAlignment as pointers.
 template <class T>
 struct CtcPathRows {
-  explicit CtcPathRows(const CtcPaths& paths)
+  explicit CtcPathRows(const CtcAlignment& paths)
       : path(paths.path.data<std::int64_t>()),
         starts(paths.starts.data<std::int64_t>()),
         stops(paths.stops.data<std::int64_t>()),
@@ -39,13 +39,12 @@ struct Viterbi {
   double* best;         ///< [2, states]: the best score in each state, before and after a frame.
   std::uint8_t* moves;  ///< [frames, states]: how many states the best path advanced to get there.
 
-  SPOOL_HOST_DEVICE std::int64_t states() const { return 2 * std::int64_t{target.length} + 1; }
   SPOOL_HOST_DEVICE std::int64_t band_begin(std::int64_t t) const {
-    const std::int64_t first = states() - 2 * (target.frames - t);
+    const std::int64_t first = target.states() - 2 * (target.frames - t);
     return first > 0 ? first : 0;
   }
   SPOOL_HOST_DEVICE std::int64_t band_end(std::int64_t t) const {
-    return 2 * t + 2 < states() ? 2 * t + 2 : states();
+    return 2 * t + 2 < target.states() ? 2 * t + 2 : target.states();
   }
 
   SPOOL_HOST_DEVICE void start(std::int64_t state) const {
@@ -56,14 +55,14 @@ struct Viterbi {
   SPOOL_HOST_DEVICE void advance(std::int64_t t, std::int64_t state) const {
     const bool can_skip = target.can_skip_to(state);
     const int move = best_move(before(t) + state, state == 0 ? 0 : can_skip ? 2 : 1);
-    moves[t * states() + state] = static_cast<std::uint8_t>(move);
+    moves[t * target.states() + state] = static_cast<std::uint8_t>(move);
     before(t + 1)[state] =
         before(t)[state - move] + log_probs.row(t, sample)[target.class_of_state(state)];
   }
 
   SPOOL_HOST_DEVICE void finish(const CtcPathRows<T>& out) const {
     const double* last = before(target.frames);
-    std::int64_t state = states() - 1;
+    std::int64_t state = target.states() - 1;
     state -= best_move(last + state, state == 0 ? 0 : 1);
     out.log_probs[sample] = static_cast<T>(last[state]);
     if (std::isnan(last[state]) || last[state] == -HUGE_VAL) return;
@@ -73,7 +72,7 @@ struct Viterbi {
     for (std::int64_t t = stop - 1; t >= 0; --t) {
       out.path[sample * log_probs.frames + t] = target.class_of_state(state);
       total += log_probs.row(t, sample)[target.class_of_state(state)];
-      const int move = moves[t * states() + state];
+      const int move = moves[t * target.states() + state];
       if (move == 0) continue;
       if (state % 2 == 1) {
         const std::int64_t at = sample * out.longest + state / 2;
@@ -87,7 +86,7 @@ struct Viterbi {
     }
   }
 
-  SPOOL_HOST_DEVICE double* before(std::int64_t t) const { return best + t % 2 * states(); }
+  SPOOL_HOST_DEVICE double* before(std::int64_t t) const { return best + t % 2 * target.states(); }
   /// How far back from `score` the greatest is, up to `reach`. NaN wins, and so reaches the end.
   SPOOL_HOST_DEVICE static int best_move(const double* score, int reach) {
     int move = 0;
