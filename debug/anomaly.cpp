@@ -38,9 +38,9 @@ std::string describe_input(const Tensor& input) {
   return fmt::format("{} from {:g} to {:g}", type, min(x).item<double>(), max(x).item<double>());
 }
 
-class Checker final : public Inspector {
+class AnomalyInspector final : public Inspector {
  public:
-  explicit Checker(bool refuses_infinities) : refuses_infinities_(refuses_infinities) {}
+  explicit AnomalyInspector(bool refuses_infinities) : refuses_infinities_(refuses_infinities) {}
 
   void inspect(const Tensor& values, Origin origin, TensorList inputs) const override {
     if (!can_be_nan(values)) return;
@@ -69,9 +69,9 @@ class Checker final : public Inspector {
   bool refuses_infinities_;
 };
 
-const Inspector* checker_for(const AnomalyOptions& options) {
-  static const Checker of_nan(false);
-  static const Checker of_both(true);
+const Inspector* inspector_for(const AnomalyOptions& options) {
+  static const AnomalyInspector of_nan(false);
+  static const AnomalyInspector of_both(true);
   if (!options.enabled) return nullptr;
   return options.infinities ? &of_both : &of_nan;
 }
@@ -79,7 +79,7 @@ const Inspector* checker_for(const AnomalyOptions& options) {
 }  // namespace
 
 AnomalyMode::AnomalyMode(const AnomalyOptions& options)
-    : previous_(set_inspector(checker_for(options))) {}
+    : previous_(set_inspector(inspector_for(options))) {}
 
 AnomalyMode::~AnomalyMode() { set_inspector(previous_); }
 

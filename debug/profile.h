@@ -21,13 +21,13 @@ struct ProfileEvent {
 
   /// The first GPU on which it queued work, or else the CPU.
   Device device = Device::cpu();
-  /// On a GPU: the stream that was current, when that reached the work, and how long it took.
+  /// On a GPU: the current stream, and when the work started on it and how long it took.
   int stream = 0;
   double device_start = 0;
   double device_seconds = 0;
 
-  std::int64_t allocated_bytes = 0;  ///< All that its tensors took, on any device.
-  std::int64_t peak_bytes = 0;       ///< The most by which it raised the live bytes at once.
+  std::int64_t allocated_bytes = 0;  ///< The total allocated for tensors, on any device.
+  std::int64_t peak_bytes = 0;       ///< The largest rise in live bytes since it started.
   std::int64_t live_bytes = 0;       ///< What was live on `device` when it ended.
 };
 

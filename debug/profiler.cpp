@@ -31,7 +31,7 @@ struct Span {
   std::optional<Stream> stream;
   std::optional<Event> device_began;
   std::optional<Event> device_ended;
-  /// What went wrong while measuring, in a place that could not throw.
+  /// An exception caught in a noexcept callback, which stop() rethrows.
   std::exception_ptr failure;
   Span* outer = nullptr;
 };
@@ -111,7 +111,7 @@ class Recorder final : public Tracer {
   }
 
   void use_gpu(Device device) noexcept override {
-    // Making an event comes back here, so each span is marked before any event is made.
+    // Creating an Event calls use_gpu again, so every span gets its stream before any is created.
     begin_on(innermost, Stream::current(device));
   }
 
@@ -135,9 +135,9 @@ class Recorder final : public Tracer {
   std::atomic<std::uint64_t> latest_session_ = 0;
 };
 
-/// A moment that both a GPU's clock and the profile's can name.
-struct Anchor {
-  Anchor(Device device, Clock::time_point origin) : event(idle_stream(device)) {
+/// An event whose host time is known, for converting GPU times to the profile's clock.
+struct ClockReference {
+  ClockReference(Device device, Clock::time_point origin) : event(idle_stream(device)) {
     event.synchronize();
     seconds = seconds_between(origin, Clock::now());
   }
@@ -151,17 +151,18 @@ struct Anchor {
 };
 
 Profile profile_of(Session& session) {
-  std::map<int, Anchor> anchors;
+  std::map<int, ClockReference> references;
   for (const Span& span : session.spans) {
     if (span.failure) std::rethrow_exception(span.failure);
     const Device device = span.event.device;
-    if (span.stream) anchors.try_emplace(device.index(), device, session.began);
+    if (span.stream) references.try_emplace(device.index(), device, session.began);
   }
   Profile profile{.seconds = seconds_between(session.began, Clock::now()), .events = {}};
   for (Span& span : session.spans) {
     if (span.stream) {
-      const Anchor& anchor = anchors.at(span.event.device.index());
-      span.event.device_start = anchor.seconds - anchor.event.seconds_since(*span.device_began);
+      const ClockReference& reference = references.at(span.event.device.index());
+      span.event.device_start =
+          reference.seconds - reference.event.seconds_since(*span.device_began);
       span.event.device_seconds = span.device_ended->seconds_since(*span.device_began);
     }
     profile.events.push_back(std::move(span.event));

@@ -17,22 +17,6 @@ Tensor part(const TensorMap& tensors, const std::string& name) {
   return found->second;
 }
 
-CsrMatrix assemble(const TensorMap& tensors, const std::string& name) {
-  const Tensor values = part(tensors, name + ".values");
-  const Tensor offsets = to(part(tensors, name + ".row_offsets"), values.device());
-  const Tensor columns = to(part(tensors, name + ".column_indices"), values.device());
-  const Tensor sizes = part(tensors, name + ".shape");
-  if (!is_integer(sizes.dtype()) || (sizes.shape() != Shape{2} && sizes.shape() != Shape{3})) {
-    fail("'{}.shape' is {} {}, but must hold 2 or 3 integers", name, sizes.dtype(), sizes.shape());
-  }
-  const Shape shape(sizes.to_vector<std::int64_t>());
-  const bool is_repeated = shape.rank() == 3 && offsets.rank() == 1;
-  if (!is_repeated) return csr_from_components(offsets, columns, values, shape);
-
-  const CsrMatrix one = csr_from_components(offsets, columns, empty_like(columns), shape.sub(1, 3));
-  return CsrMatrix(repeat(one.pattern(), shape[0]), values);
-}
-
 }  // namespace
 
 TensorMap csr_to_tensors(const CsrMatrix& s, const std::string& name) {
@@ -47,7 +31,19 @@ TensorMap csr_to_tensors(const CsrMatrix& s, const std::string& name) {
 }
 
 CsrMatrix csr_from_tensors(const TensorMap& tensors, const std::string& name) try {
-  return assemble(tensors, name);
+  const Tensor values = part(tensors, name + ".values");
+  const Tensor offsets = to(part(tensors, name + ".row_offsets"), values.device());
+  const Tensor columns = to(part(tensors, name + ".column_indices"), values.device());
+  const Tensor sizes = part(tensors, name + ".shape");
+  if (!is_integer(sizes.dtype()) || (sizes.shape() != Shape{2} && sizes.shape() != Shape{3})) {
+    fail("'{}.shape' is {} {}, but must hold 2 or 3 integers", name, sizes.dtype(), sizes.shape());
+  }
+  const Shape shape(sizes.to_vector<std::int64_t>());
+  const bool is_repeated = shape.rank() == 3 && offsets.rank() == 1;
+  if (!is_repeated) return csr_from_components(offsets, columns, values, shape);
+
+  const CsrMatrix one = csr_from_components(offsets, columns, empty_like(columns), shape.sub(1, 3));
+  return CsrMatrix(repeat(one.pattern(), shape[0]), values);
 } catch (const InvalidArgument& error) {
   fail("csr_from_tensors: cannot make the sparse matrix '{}': {}", name, error.what());
 }

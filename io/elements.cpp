@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
+#include <cstdint>
 #include <span>
 
 #include <spool/core/raw.h>
-#include <spool/io/minifloat.h>
 #include <spool/io/output/output_file.h>
 
 namespace spool::detail {
@@ -14,7 +15,48 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-// Widening runs backwards, so that each value is read before a wider one covers it.
+// The FP8 and FP4 encodings of the OCP's 8-bit and microscaling specifications, and the FNUZ
+// variants, which have no infinities and use the code of negative zero for NaN. bfloat16 holds all
+// of their values exactly.
+
+/// A sign bit, an exponent and a mantissa, with subnormals and no special values.
+float decode_finite(std::uint8_t code, int exponent_bits, int mantissa_bits, int bias) {
+  const int mantissa = code % (1 << mantissa_bits);
+  const int exponent = (code >> mantissa_bits) % (1 << exponent_bits);
+  const bool is_negative = (code >> (mantissa_bits + exponent_bits)) % 2 != 0;
+  const int significand = exponent == 0 ? 2 * mantissa : mantissa + (1 << mantissa_bits);
+  const float magnitude =
+      std::ldexp(static_cast<float>(significand), exponent - bias - mantissa_bits);
+  return is_negative ? -magnitude : magnitude;
+}
+
+constexpr std::uint8_t sign_bit = 0x80;
+
+float decode_e4m3(std::uint8_t code) {
+  return code % sign_bit == 0x7f ? NAN : decode_finite(code, 4, 3, 7);
+}
+
+float decode_e5m2(std::uint8_t code) {
+  constexpr std::uint8_t infinity = 0x7c;
+  if (code % sign_bit > infinity) return NAN;
+  const float value = decode_finite(code, 5, 2, 15);
+  return code % sign_bit == infinity ? std::copysign(INFINITY, value) : value;
+}
+
+float decode_e4m3_fnuz(std::uint8_t code) {
+  return code == sign_bit ? NAN : decode_finite(code, 4, 3, 8);
+}
+
+float decode_e5m2_fnuz(std::uint8_t code) {
+  return code == sign_bit ? NAN : decode_finite(code, 5, 2, 16);
+}
+
+float decode_e8m0(std::uint8_t code) { return code == 0xff ? NAN : std::ldexp(1.0F, code - 127); }
+
+/// Reads the low four bits.
+float decode_e2m1(std::uint8_t code) { return decode_finite(code, 2, 1, 1); }
+
+// Widening is in place and runs backwards, so each value is read before a wider one overwrites it.
 
 template <class Narrow, class Wide>
 void widen_integers(const Tensor& x) {
@@ -27,7 +69,7 @@ void widen_integers(const Tensor& x) {
   }
 }
 
-/// Of two codes in a byte, the first is in the low bits.
+/// Where a byte holds two codes, the first is in the low bits.
 template <float (*decode)(std::uint8_t), int bits = 8>
 void widen_floats(const Tensor& x) {
   static const auto values = [] {
@@ -43,7 +85,7 @@ void widen_floats(const Tensor& x) {
   }
 }
 
-// Each dtype's own type comes before any that is widened to it.
+// stored_type takes the first match, so the types that are widened come last.
 constexpr StoredType stored_types[] = {
     {"BOOL", "b1", 8, DType::boolean},
     {"U8", "u1", 8, DType::uint8},

@@ -1,5 +1,5 @@
-// Runs of elements in a file, as safetensors and npy both store them. Whatever must be gathered,
-// transposed or moved between devices goes in blocks, so that no whole second copy is made.
+// Raw array data, as safetensors and npy both store it. A strided or GPU tensor is staged in
+// blocks, so that it is never copied whole.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ namespace spool::detail {
 
 class OutputFile;
 
-/// NumPy's limit, which also bounds what a header can make a reader do.
+/// NumPy's limit. It also bounds the work that a malformed header can cause.
 inline constexpr std::int64_t max_stored_rank = 64;
 
 struct StoredType {
@@ -29,8 +29,8 @@ struct StoredType {
 const StoredType& stored_type(DType dtype);
 /// The type whose `field` is `name`, or null.
 const StoredType* find_stored_type(std::string_view StoredType::* field, std::string_view name);
-/// The size of an array with no negative sizes, unless its strides would overflow. A last byte that
-/// is not filled does not count.
+/// The bytes in an array, rounded down, or nothing if its strides would overflow. No size in
+/// `shape` may be negative.
 std::optional<std::int64_t> stored_bytes(const Shape& shape, const StoredType& type);
 
 enum class ByteOrder : std::uint8_t { little, big };

@@ -1,4 +1,5 @@
-// Files as the formats see them. Every failure is a FileError: "op: path: cause".
+// Files for the readers and writers of each format. Every failure is a FileError: "op: path:
+// cause".
 #pragma once
 
 #include <cstdint>
@@ -29,7 +30,7 @@ class Descriptor {
   int number_;
 };
 
-/// What the messages about a file begin with.
+/// Holds the op and the path with which a file's error messages begin.
 class File {
  public:
   File(const File&) = delete;
@@ -45,7 +46,7 @@ class File {
   /// A member of an archive.
   File(const File& archive, std::string_view member);
   ~File() = default;
-  /// Fails with the system's account of errno.
+  /// Fails with the system's message for errno.
   [[noreturn]] void fail_to(const char* action) const;
 
  private:
@@ -53,15 +54,15 @@ class File {
   std::string path_;
 };
 
-/// Bytes to read, whose number is known before anything that they claim is believed.
+/// A source of bytes. Its size is known in advance, so a header can be checked against it.
 class Input : public File {
  public:
   virtual std::int64_t size() const = 0;
   virtual void read(std::int64_t offset, void* to, std::int64_t bytes) const = 0;
   std::string read_text(std::int64_t offset, std::int64_t bytes) const;
-  /// Says that this is not a file of `format`, and what it is instead if that can be told.
-  /// Otherwise it adds the `rule` that the file breaks, if one is given.
-  [[noreturn]] void fail_as_foreign(std::string_view format, std::string_view rule = {}) const;
+  /// Throws that the file is not in `format`. The message names the actual format if its magic
+  /// number is known, and otherwise adds `rule`.
+  [[noreturn]] void fail_wrong_format(std::string_view format, std::string_view rule = {}) const;
 
  protected:
   using File::File;

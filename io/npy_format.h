@@ -8,8 +8,8 @@
 
 namespace spool::detail {
 
-/// All the bytes that come before the elements. Throws if the format cannot hold the tensor, of
-/// which the message speaks as `name`.
+/// All the bytes that come before the elements. Throws if the format cannot hold the tensor, which
+/// the message calls `name`.
 std::string npy_preamble(const char* op, std::string_view name, const Tensor& tensor);
 
 /// The one array that `file` holds, as a contiguous tensor.

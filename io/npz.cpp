@@ -14,7 +14,7 @@ using namespace detail;
 
 constexpr std::string_view extension = ".npy";
 
-/// A member of an archive. It is quick only if it is read in order.
+/// A member of an archive. Reading out of order restarts it from its first byte.
 class Member final : public Input {
  public:
   Member(const File& file, ZipReader& archive, std::size_t index, const ZipEntry& entry)
@@ -26,13 +26,13 @@ class Member final : public Input {
     if (offset != position_) {
       archive_.open(index_);
       position_ = 0;
-      read_on(std::string(offset, '\0').data(), offset);
+      read_next(std::string(offset, '\0').data(), offset);
     }
-    read_on(static_cast<char*>(to), bytes);
+    read_next(static_cast<char*>(to), bytes);
   }
 
   Tensor load(Device device) const try {
-    check_claims();
+    check_listed_size();
     Tensor array = read_npy(*this, device);
     if (char extra = 0; archive_.read(&extra, 1) != 0) {
       fail("it is damaged: it has more than the {} bytes that the archive lists", size());
@@ -43,8 +43,8 @@ class Member final : public Input {
   }
 
  private:
-  /// Bounds the memory that the member can claim by its share of the file.
-  void check_claims() const {
+  /// Refuses a listed size that the compressed bytes cannot hold, which bounds the allocation.
+  void check_listed_size() const {
     constexpr std::uint64_t best_deflate_ratio = 1032;
     if (entry_.method == ZipMethod::other) {
       fail("it is compressed, but not by deflate; save it with numpy.savez_compressed");
@@ -56,7 +56,7 @@ class Member final : public Input {
     }
   }
 
-  void read_on(char* to, std::int64_t bytes) const {
+  void read_next(char* to, std::int64_t bytes) const {
     for (const char* const end = to + bytes; to != end;) {
       const std::int64_t got = archive_.read(to, end - to);
       if (got == 0) fail("it is truncated: it ends at byte {}", position_);
@@ -72,7 +72,7 @@ class Member final : public Input {
 };
 
 std::unique_ptr<ZipReader> open_archive(const InputFile& file) {
-  if (file.size() < 2 || file.read_text(0, 2) != "PK") file.fail_as_foreign("npz");
+  if (file.size() < 2 || file.read_text(0, 2) != "PK") file.fail_wrong_format("npz");
   const ZipModule& zip = zip_module();
   try {
     return zip.read(file.descriptor());
@@ -93,24 +93,9 @@ void check_entries(const InputFile& file, std::span<const ZipEntry> entries) {
   }
 }
 
-/// A folder, or the metadata that macOS adds when it zips one.
-bool is_clutter(const ZipEntry& entry) {
+/// macOS adds the metadata when it zips a folder.
+bool is_folder_or_metadata(const ZipEntry& entry) {
   return entry.name.ends_with('/') || entry.name.starts_with("__MACOSX/");
-}
-
-TensorMap read_arrays(const InputFile& file, Device device) {
-  const std::unique_ptr<ZipReader> archive = open_archive(file);
-  const std::vector<ZipEntry> entries = archive->entries();
-  check_entries(file, entries);
-  TensorMap arrays;
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    if (is_clutter(entries[i])) continue;
-    std::string name = entries[i].name;
-    if (name.ends_with(extension)) name.resize(name.size() - extension.size());
-    if (arrays.contains(name)) file.fail("it has two arrays named '{}'", name);
-    arrays.emplace(name, Member(file, *archive, i, entries[i]).load(device));
-  }
-  return arrays;
 }
 
 ZipSource member_for(const std::string& name, const Tensor& tensor) {
@@ -148,7 +133,18 @@ void save_npz(const std::string& path, const TensorMap& tensors, const NpzOption
 TensorMap load_npz(const std::string& path, const LoadOptions& options) {
   const InputFile file("load_npz", path);
   try {
-    return read_arrays(file, options.device);
+    const std::unique_ptr<ZipReader> archive = open_archive(file);
+    const std::vector<ZipEntry> entries = archive->entries();
+    check_entries(file, entries);
+    TensorMap arrays;
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      if (is_folder_or_metadata(entries[i])) continue;
+      std::string name = entries[i].name;
+      if (name.ends_with(extension)) name.resize(name.size() - extension.size());
+      if (arrays.contains(name)) file.fail("it has two arrays named '{}'", name);
+      arrays.emplace(name, Member(file, *archive, i, entries[i]).load(options.device));
+    }
+    return arrays;
   } catch (const ZipError& error) {
     file.fail("cannot read it: {}", error.what());
   }

@@ -12,9 +12,9 @@
 namespace spool {
 namespace {
 
-using detail::InputFile;
-using Entry = detail::SafetensorsEntry;
-using Entries = detail::SafetensorsEntries;
+using namespace detail;
+using Entry = SafetensorsEntry;
+using Entries = SafetensorsEntries;
 using Json = nlohmann::json;
 
 constexpr const char* metadata_key = "__metadata__";
@@ -30,14 +30,12 @@ Shape parse_sizes(const InputFile& file, const std::string& name, const Json& de
            value.get<std::uint64_t>() <= std::numeric_limits<std::int64_t>::max();
   };
   const auto list = description.find(key);
-  if (list == description.end() || !list->is_array() || list->size() > detail::max_stored_rank ||
+  if (list == description.end() || !list->is_array() || list->size() > max_stored_rank ||
       !std::all_of(list->begin(), list->end(), is_size)) {
     file.fail("tensor '{}' needs \"{}\", a list of at most {} integers from 0 to 2^63 - 1", name,
-              key, detail::max_stored_rank);
+              key, max_stored_rank);
   }
-  Shape sizes;
-  for (const Json& size : *list) sizes.push_back(size.get<std::int64_t>());
-  return sizes;
+  return list->get<std::vector<std::int64_t>>();
 }
 
 Entry parse_entry(const InputFile& file, const std::string& name, const Json& description) {
@@ -46,12 +44,12 @@ Entry parse_entry(const InputFile& file, const std::string& name, const Json& de
     file.fail("tensor '{}' needs \"dtype\", a string", name);
   }
   const auto& type_name = dtype->get_ref<const std::string&>();
-  const auto* type = detail::find_stored_type(&detail::StoredType::safetensors_name, type_name);
+  const auto* type = find_stored_type(&StoredType::safetensors_name, type_name);
   if (type == nullptr) file.fail("tensor '{}' has the unsupported dtype '{}'", name, type_name);
 
   const Shape shape = parse_sizes(file, name, description, "shape");
   const Shape offsets = parse_sizes(file, name, description, "data_offsets");
-  const auto bytes = detail::stored_bytes(shape, *type);
+  const auto bytes = stored_bytes(shape, *type);
   if (!bytes) file.fail("tensor '{}' has shape {}, which is too large", name, shape);
   if (type->bits < 8 && shape.numel() * type->bits % 8 != 0) {
     file.fail("tensor '{}' is {} {}, which does not fill its last byte", name, type_name, shape);
@@ -94,7 +92,7 @@ void restore_complex128(const InputFile& file, Metadata& metadata, Entries& entr
       file.fail("tensor '{}' is listed as complex128, but is {} {} and not F64 [..., 2]", name,
                 entry.type->safetensors_name, entry.shape);
     }
-    entry.type = &detail::stored_type(DType::complex128);
+    entry.type = &stored_type(DType::complex128);
     entry.shape.erase(entry.shape.rank() - 1);
   }
 }
@@ -108,7 +106,7 @@ std::vector<const Entries::value_type*> in_file_order(const Entries& entries) {
   return ordered;
 }
 
-/// Tensors that tile the data exactly cannot claim more memory than the file's size warrants.
+/// The tensors must tile the data exactly, which bounds their memory by the file's size.
 void check_offsets(const InputFile& file, const Entries& entries, std::int64_t available) {
   std::int64_t covered = 0;
   for (const auto* named : in_file_order(entries)) {
@@ -126,25 +124,23 @@ void check_offsets(const InputFile& file, const Entries& entries, std::int64_t a
   if (covered < available) file.fail("{} bytes follow the last tensor", available - covered);
 }
 
-/// The format has no signature, so a likely length followed by the start of JSON stands for one.
+/// The format has no signature, so it is recognised by a plausible length and the start of JSON.
 std::int64_t read_header_length(const InputFile& file) {
-  if (file.size() <= length_bytes) file.fail_as_foreign("safetensors");
+  if (file.size() <= length_bytes) file.fail_wrong_format("safetensors");
   std::uint64_t length = 0;
   file.read(0, &length, length_bytes);
   const bool starts_json = file.read_text(length_bytes, 1).find_first_of("{ \t\r\n") == 0;
-  if (length == 0 || length > max_header_bytes || !starts_json) file.fail_as_foreign("safetensors");
+  if (length == 0 || length > max_header_bytes || !starts_json)
+    file.fail_wrong_format("safetensors");
   return length;
 }
 
-Json read_header(const InputFile& file, std::int64_t length) {
-  Json json;
-  try {
-    json = Json::parse(file.read_text(length_bytes, length));
-  } catch (const Json::exception& error) {
-    file.fail("its header is not valid JSON: {}", error.what());
-  }
+Json read_header(const InputFile& file, std::int64_t length) try {
+  Json json = Json::parse(file.read_text(length_bytes, length));
   if (!json.is_object()) file.fail("its header is not a JSON object");
   return json;
+} catch (const Json::exception& error) {
+  file.fail("its header is not valid JSON: {}", error.what());
 }
 
 /// Widest elements first, so that every tensor is aligned for readers that map the file.
@@ -152,9 +148,9 @@ Entries lay_out(const char* op, const TensorMap& tensors) {
   Entries entries;
   std::vector<Entry*> ordered;
   for (const auto& [name, tensor] : tensors) {
-    if (name == metadata_key) detail::fail("{}: the name '{}' is reserved", op, name);
-    if (!tensor.defined()) detail::fail("{}: '{}' is an unset tensor", op, name);
-    ordered.push_back(&(entries[name] = {&detail::stored_type(tensor.dtype()), tensor.shape()}));
+    if (name == metadata_key) fail("{}: the name '{}' is reserved", op, name);
+    if (!tensor.defined()) fail("{}: '{}' is an unset tensor", op, name);
+    ordered.push_back(&(entries[name] = {&stored_type(tensor.dtype()), tensor.shape()}));
   }
   std::ranges::stable_sort(ordered, {}, [](const Entry* entry) { return -entry->type->bits; });
   std::int64_t offset = 0;
@@ -175,9 +171,9 @@ std::string format_json(const char* op, const Entries& entries, Metadata metadat
       complex_names.push_back(name);
       shape.emplace_back(2);
     }
-    if (std::ssize(shape) > detail::max_stored_rank) {
-      detail::fail("{}: '{}' would have rank {}, but the limit is {}", op, name, shape.size(),
-                   detail::max_stored_rank);
+    if (std::ssize(shape) > max_stored_rank) {
+      fail("{}: '{}' would have rank {}, but the limit is {}", op, name, shape.size(),
+           max_stored_rank);
     }
     Json& description = json[name];
     description["dtype"] = as_pairs ? "F64" : entry.type->safetensors_name;
@@ -189,21 +185,21 @@ std::string format_json(const char* op, const Entries& entries, Metadata metadat
     for (const auto& [key, value] : metadata) json[metadata_key][key] = value;
     return json.dump();
   } catch (const Json::type_error& error) {
-    detail::fail("{}: names and metadata must be UTF-8: {}", op, error.what());
+    fail("{}: names and metadata must be UTF-8: {}", op, error.what());
   }
 }
 
 /// All the bytes that come before the tensors'.
 std::string format_header(const char* op, const Entries& entries, const Metadata& metadata) {
   if (metadata.contains(complex128_key)) {
-    detail::fail("{}: the metadata key '{}' is reserved", op, complex128_key);
+    fail("{}: the metadata key '{}' is reserved", op, complex128_key);
   }
   std::string json = format_json(op, entries, metadata);
   json.append(-json.size() % length_bytes, ' ');
   const std::uint64_t length = json.size();
   if (length > max_header_bytes) {
-    detail::fail("{}: names and metadata take {} bytes, but the format allows {}", op, length,
-                 max_header_bytes);
+    fail("{}: names and metadata take {} bytes, but the format allows {}", op, length,
+         max_header_bytes);
   }
   return json.insert(0, reinterpret_cast<const char*>(&length), sizeof length);
 }
@@ -249,8 +245,7 @@ void SafetensorsWriter::write(const std::string& name, const Tensor& tensor) con
 
 void save_safetensors(const std::string& path, const TensorMap& tensors,
                       const SaveOptions& options) {
-  detail::SafetensorsWriter writer("save_safetensors", path, tensors, options.metadata,
-                                   detail::Access::sequential);
+  SafetensorsWriter writer("save_safetensors", path, tensors, options.metadata, Access::sequential);
   for (const auto* named : in_file_order(writer.entries())) {
     writer.write(named->first, tensors.at(named->first));
   }
@@ -258,7 +253,7 @@ void save_safetensors(const std::string& path, const TensorMap& tensors,
 }
 
 TensorMap load_safetensors(const std::string& path, const LoadOptions& options) {
-  const detail::SafetensorsReader reader("load_safetensors", path);
+  const SafetensorsReader reader("load_safetensors", path);
   TensorMap tensors;
   for (const auto* named : in_file_order(reader.entries())) {
     tensors.emplace(named->first, reader.read(named->second, options.device));

@@ -1,4 +1,4 @@
-// A safetensors file a tensor at a time, for callers that cannot afford to hold them all.
+// Reads or writes a safetensors file one tensor at a time, to bound the memory in use.
 #pragma once
 
 #include <cstdint>
@@ -45,9 +45,9 @@ class SafetensorsWriter {
                     const Metadata& metadata, Access access);
 
   const SafetensorsEntries& entries() const { return entries_; }
-  /// Writes a tensor that is like its model. With Access::random they may come in any order.
+  /// The tensor has the dtype and shape given for `name`. Access::random allows any order.
   void write(const std::string& name, const Tensor& tensor) const;
-  /// For when every tensor has been written.
+  /// Call it once every tensor has been written.
   void commit() { file_.commit(); }
 
  private:

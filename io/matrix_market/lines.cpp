@@ -43,9 +43,6 @@ Lines::Lines(const InputFile& file) : file_(file), text_(file.read_text(0, file.
   }
 }
 
-bool Lines::next() { return advance(false); }
-bool Lines::next_data() { return advance(true); }
-
 bool Lines::advance(bool skips_comments) {
   const char* at = text_.data() + position_;
   const char* const end = text_.data() + text_.size();

@@ -17,16 +17,16 @@ class Lines {
   Lines& operator=(const Lines&) = delete;
 
   /// Moves to the next line that is not blank, unless there is none.
-  bool next();
+  bool next() { return advance(false); }
   /// The same, but all from a % to the end of its line counts as blank.
-  bool next_data();
+  bool next_data() { return advance(true); }
 
   const std::vector<std::string_view>& words() const { return words_; }
   /// Counted from 1. At the end it is that of the last line.
   std::int64_t number() const { return number_; }
 
   /// A word as a double, an int64 or a uint64, spelled as C or Fortran would. An integer may be
-  /// spelled as a real. `what` is how an error speaks of the word.
+  /// spelled as a real. `what` names the word in an error message.
   template <class T>
   T parse(std::size_t word, std::string_view what) const;
 

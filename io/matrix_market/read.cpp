@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <span>
 #include <vector>
@@ -26,17 +28,15 @@ Enum parse_keyword(const Lines& lines, std::size_t word, const char* what,
   if (keyword == "double") keyword = "real";
   const auto found = std::ranges::find(names, keyword);
   if (found != names.end()) return static_cast<Enum>(found - names.begin());
-  std::string known;
-  for (const std::string_view name : names)
-    known += fmt::format("{}{}", known.empty() ? "" : ", ", name);
-  lines.fail("the {} is {}, but must be one of: {}", what, lines.quoted(word), known);
+  lines.fail("the {} is {}, but must be one of: {}", what, lines.quoted(word),
+             fmt::join(names, ", "));
 }
 
 Header read_banner(const InputFile& file, Lines& lines) {
   const std::string first = lines.next() ? lower_case(lines.words()[0]) : "";
   // A banner that went through printf has lost one of its percent signs.
   if (first != "%%matrixmarket" && first != "%matrixmarket") {
-    file.fail_as_foreign("Matrix Market", "line 1 must begin with %%MatrixMarket");
+    file.fail_wrong_format("Matrix Market", "line 1 must begin with %%MatrixMarket");
   }
   if (lines.words().size() != 5 || lower_case(lines.words()[1]) != "matrix") {
     lines.fail(
@@ -189,13 +189,13 @@ class EntryReader {
     values_.push_back(value);
   }
 
-  /// Either triangle may stand for both, but a file that lists both would come out doubled.
+  /// An entry may be listed in either triangle. If it were in both, its value would be doubled.
   void check_one_of_each_pair() {
     std::ranges::sort(upper_lines_);
     for (std::size_t entry = 0; entry < values_.size() && !upper_lines_.empty(); ++entry) {
       const int64_t row = indices_[2 * entry];
       const int64_t column = indices_[2 * entry + 1];
-      if (row != column) ++entry;  // Its image was stored next.
+      if (row != column) ++entry;  // Skips the mirror image, which was stored next.
       const Position image(column, row);
       const auto upper = std::ranges::lower_bound(upper_lines_, std::pair(image, int64_t{0}));
       if (upper == upper_lines_.end() || upper->first != image) continue;
@@ -209,7 +209,7 @@ class EntryReader {
   const InputFile& file_;
   Lines& lines_;
   const Header& header_;
-  // These grow as entries come, so that a false count cannot claim memory.
+  // These grow as entries come, so that a false count in the header allocates nothing.
   std::vector<int64_t> indices_;
   std::vector<T> values_;
   std::vector<std::pair<Position, int64_t>> upper_lines_;

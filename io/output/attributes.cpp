@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char* acl_name = "system.posix_acl_access";
 
-/// What a call of getxattr's or listxattr's kind gives.
+/// The bytes that `call`, a getxattr or a listxattr, writes to a buffer. Nothing if it fails.
 template <class Call>
 std::optional<std::string> result_of(Call call) {
   std::string bytes(XATTR_SIZE_MAX, '\0');
@@ -24,7 +24,7 @@ std::optional<std::string> result_of(Call call) {
   return bytes.substr(0, size);
 }
 
-/// These vouch for the old contents, so a write in place would drop or renew them too.
+/// These attributes certify the old contents. A write in place would also drop or renew them.
 bool belongs_to_contents(std::string_view name) {
   return name == "security.capability" || name == "security.ima" || name == "security.evm";
 }

@@ -5,8 +5,8 @@
 namespace spool::detail {
 
 /// Gives the open file `copy` the owner, group, mode, ACL and other extended attributes of
-/// `original`. False if this process may not; a `copy` that only its owner could use is then still
-/// open to nobody whom `original` keeps out.
+/// `original`. False if this process lacks the permission. A `copy` that began with mode 0600 then
+/// still grants no access that `original` denies.
 bool copy_attributes(const std::filesystem::path& original, int copy);
 
 }  // namespace spool::detail

@@ -24,7 +24,7 @@ fs::path folder_of(const fs::path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
 }
 
-/// The links there stand for open files, which may have another name by now, or none.
+/// Links in /proc refer to open files, which may since have been renamed or deleted.
 bool is_in_proc(const fs::path& path) {
   struct statfs system{};
   return ::statfs(folder_of(path).c_str(), &system) == 0 && system.f_type == PROC_SUPER_MAGIC;
@@ -106,7 +106,7 @@ void OutputFile::open_temporary(bool is_replacement) {
     target_ = std::move(whole);
   }
   remove_abandoned_temporaries(folder_of(target_));
-  // Whoever opened it while it was more open than the old file could go on reading it.
+  // A replacement starts as 0600: a descriptor opened under a looser mode would outlast a chmod.
   descriptor_ = temporary_.emplace(folder_of(target_), is_replacement ? 0600 : 0666).descriptor();
   if (descriptor_ < 0) fail_to("create");
   // A file that has been removed meanwhile has no attributes to keep.

@@ -55,8 +55,8 @@ bool is_on_local_disk(const Descriptor& file) {
 }
 
 /// Whether a free lock proves that the file's writer is dead. A network file system may keep each
-/// host's locks apart, and an empty file may belong to a writer that is about to lock it. Only the
-/// writers that name this host are known to check for its removal afterwards.
+/// host's locks apart, and an empty file may belong to a writer that is about to lock it. Only
+/// writers with this host's prefix are known to check, after locking, that their file still exists.
 bool lock_is_proof(const Descriptor& file, const fs::path& path) {
   constexpr std::time_t longest_pause = 3600;
   struct stat status{};
@@ -92,8 +92,8 @@ TemporaryFile::TemporaryFile(const fs::path& folder, mode_t mode) {
     descriptor_ = Descriptor(::open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode));
     if (!descriptor_ && errno != EEXIST) return;
     if (!descriptor_) continue;
-    // Until it is locked, another writer may take it for abandoned. Where the file system has no
-    // locks, nobody can.
+    // Until the file is locked, another writer may remove it as abandoned. On a file system with no
+    // locks, no writer removes it.
     const bool is_taken = ::flock(descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
     if (!is_taken && ::access(path.c_str(), F_OK) == 0) path_ = std::move(path);
   }

@@ -29,7 +29,7 @@ class TemporaryFile {
 };
 
 /// Removes the temporary files of writers that were killed, whichever file they were writing. So
-/// that filling a folder takes linear time, one of n entries is searched on a process's first
+/// that filling a folder takes linear time, a folder of n entries is searched on a process's first
 /// call and then once in n / 128 calls.
 void remove_abandoned_temporaries(const std::filesystem::path& folder);
 

@@ -4,20 +4,15 @@
 #include <spool/io/zip/zip.h>
 
 namespace spool::detail {
-namespace {
-
-const ZipModule* load_module() {
-  const std::string path = path_beside_library("libspool_zip.so");
-  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  const void* const entry = library == nullptr ? nullptr : dlsym(library, "spool_zip_module");
-  if (entry == nullptr) throw ZipError(std::string("the zip module did not load: ") + dlerror());
-  return static_cast<const ZipModule*>(entry);
-}
-
-}  // namespace
 
 const ZipModule& zip_module() {
-  static const ZipModule* const loaded = load_module();
+  static const ZipModule* const loaded = [] {
+    const std::string path = path_beside_library("libspool_zip.so");
+    void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    const void* const entry = library == nullptr ? nullptr : dlsym(library, "spool_zip_module");
+    if (entry == nullptr) throw ZipError(std::string("the zip module did not load: ") + dlerror());
+    return static_cast<const ZipModule*>(entry);
+  }();
   return *loaded;
 }
 

@@ -15,7 +15,7 @@
 
 namespace spool::detail {
 
-/// Holds libzip's account of a failure.
+/// Carries libzip's error message.
 struct ZipError : std::runtime_error {
   using runtime_error::runtime_error;
 };
@@ -36,8 +36,8 @@ struct ZipReader {
   virtual std::vector<ZipEntry> entries() = 0;
   /// Goes to the start of a member.
   virtual void open(std::size_t index) = 0;
-  /// Reads on in that member, and gives the number of bytes. It is 0 at the end, where the checksum
-  /// is verified.
+  /// Reads the next bytes of the open member, and returns their number. It is 0 at the end, where
+  /// the checksum is verified.
   virtual std::int64_t read(void* to, std::int64_t bytes) = 0;
 };
 

@@ -74,8 +74,8 @@ class Reader final : public ZipReader {
   std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> member_{nullptr, zip_fclose};
 };
 
-/// The commands that all of libzip's sources answer alike. An exception cannot unwind through C, so
-/// it is kept in `failure`.
+/// The base of the zip_source callbacks, which handles their common commands. An exception cannot
+/// unwind through C, so it is kept in `failure`.
 class Callback {
  public:
   Callback(std::exception_ptr& failure, zip_int64_t commands, std::int64_t size)
