@@ -2,19 +2,24 @@
 #include <spool/train/checkpoint.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <filesystem>
+#include <vector>
 
 #include <spool/autograd/grad_mode.h>
 #include <spool/core/check.h>
+#include <spool/core/random_state.h>
 #include <spool/core/raw.h>
 #include <spool/io/safetensors_file.h>
-#include <spool/train/random_part.h>
+#include <spool/io/tensor_map.h>
+#include <spool/ops/create/create.h>
+#include <spool/train/ranks.h>
 #include <spool/train/state_transfer.h>
 
 namespace spool {
 namespace {
 
-using detail::fail;
+using namespace detail;
 
 constexpr const char* version_key = "spool.checkpoint";
 constexpr const char* version = "1";
@@ -22,7 +27,7 @@ constexpr const char* random_name = "random";
 
 std::string part_of(const std::string& name) { return name.substr(0, name.find('.')); }
 
-/// A part's name for a tensor, from the file's.
+/// The name in the file without its part's prefix.
 std::string key_of(const std::string& name) {
   const std::size_t dot = name.find('.');
   return dot == std::string::npos ? "" : name.substr(dot + 1);
@@ -32,23 +37,23 @@ std::string name_in_file(const std::string& part, const std::string& key) {
   return key.empty() ? part : part + '.' + key;
 }
 
-/// A tensor that has a dtype and a shape, but next to no memory.
+/// A tensor that has a dtype and a shape, but the memory of only one element.
 Tensor placeholder(const Shape& shape, DType dtype) {
-  return detail::broadcast_view(detail::allocate({}, dtype, Device::cpu()), shape);
+  return broadcast_view(allocate({}, dtype, Device::cpu()), shape);
 }
 
 /// Placeholders for a part's state, under the names that they have in a file.
-TensorMap outline_of(const std::string& part, const TensorMap& state) {
-  TensorMap outline;
+TensorMap schema_of(const std::string& part, const TensorMap& state) {
+  TensorMap schema;
   for (const auto& [key, tensor] : state) {
     const std::string name = name_in_file(part, key);
     if (!tensor.defined()) fail("Checkpoint: '{}' is an unset tensor", name);
-    outline.emplace(name, placeholder(tensor.shape(), tensor.dtype()));
+    schema.emplace(name, placeholder(tensor.shape(), tensor.dtype()));
   }
-  return outline;
+  return schema;
 }
 
-bool are_alike(const TensorMap& first, const TensorMap& second) {
+bool is_same_schema(const TensorMap& first, const TensorMap& second) {
   return std::ranges::equal(first, second, [](const auto& a, const auto& b) {
     return a.first == b.first && a.second.dtype() == b.second.dtype() &&
            a.second.shape() == b.second.shape();
@@ -61,25 +66,80 @@ std::int64_t bytes_in(const TensorMap& tensors) {
   return bytes;
 }
 
-/// Whether spool's own states have gained this name since the first checkpoints were written. They
-/// load without it, also from inside a part of the user's that forwards to them.
-bool is_optional(std::string_view name) {
-  constexpr std::string_view endings[] = {".stages", ".source_size", ".rank"};
-  return std::ranges::any_of(endings, [&](auto ending) { return name.ends_with(ending); });
+/// describe_misfits, except that the saved state may lack the names that datasets added after the
+/// first checkpoints were written. They match by suffix, to cover a user's part that wraps a
+/// dataset.
+std::string describe_part_misfits(TensorMap wanted, const TensorMap& saved) {
+  std::erase_if(wanted, [&](const auto& named) {
+    const std::string& name = named.first;
+    return (name.ends_with(".stages") || name.ends_with(".source_size") ||
+            name.ends_with(".rank")) &&
+           !saved.contains(name);
+  });
+  return describe_misfits(wanted, saved);
 }
 
-/// A line for each tensor at fault, each after a newline.
-std::string describe_misfits(TensorMap wanted, const TensorMap& saved) {
-  std::erase_if(wanted, [&](const auto& named) {
-    return is_optional(named.first) && !saved.contains(named.first);
-  });
-  return detail::describe_misfits(wanted, saved);
+/// This process's random state and, in a distributed job, the other ranks'.
+TensorMap random_part() {
+  const auto [seed, draws] = random_state();
+  TensorMap state{{"seed", tensor({seed}, {})}, {"draws", tensor({draws}, {})}};
+  const auto [rank, size] = membership();
+  if (size == 1) return state;
+  std::vector<std::uint64_t> rows;
+  for (const RandomState& row : random_states_of_ranks()) {
+    rows.insert(rows.end(), {row.seed, row.draws});
+  }
+  state["rank"] = tensor<std::int64_t>({rank}, {});
+  state["ranks"] = tensor(rows, {rows.size() / 2, 2});
+  return state;
 }
+
+std::uint64_t read_number(const TensorMap& state, const std::string& name) {
+  const auto found = state.find(name);
+  if (found == state.end() || found->second.rank() != 0 || !is_integer(found->second.dtype())) {
+    fail("'random.{}' is missing, or is not one integer", name);
+  }
+  return found->second.item<std::uint64_t>();
+}
+
+class SavedRandomState {
+ public:
+  /// Throws an InvalidArgument unless random_part() could have returned `state`.
+  explicit SavedRandomState(const TensorMap& state)
+      : of_writer_{.seed = read_number(state, "seed"), .draws = read_number(state, "draws")} {
+    if (!state.contains("ranks")) return;
+    writer_ = static_cast<std::int64_t>(read_number(state, "rank"));
+    const Tensor& table = state.at("ranks");
+    if (table.dtype() != DType::uint64 || table.rank() != 2 || table.size(1) != 2) {
+      fail("'random.ranks' is {} {}, not uint64 [ranks, 2]", table.dtype(), table.shape());
+    }
+    const auto rows = table.to_vector<std::uint64_t>();
+    for (std::size_t i = 0; i < rows.size(); i += 2) of_ranks_.push_back({rows[i], rows[i + 1]});
+  }
+
+  /// Gives this rank its own state back.
+  void restore() const {
+    const int rank = membership().rank;
+    RandomState own = of_writer_;
+    if (is_other_rank(writer_)) {
+      // A rank that the file does not list keeps the seed that the program has given it.
+      own = rank < std::ssize(of_ranks_) ? of_ranks_[rank]
+                                         : RandomState{random_state().seed, of_writer_.draws};
+    }
+    set_random_state(own);
+    note_random_states(of_ranks_);
+  }
+
+ private:
+  RandomState of_writer_;
+  std::int64_t writer_ = 0;
+  std::vector<RandomState> of_ranks_;
+};
 
 /// An open checkpoint, whose parts are read one at a time.
-class SavedRun {
+class CheckpointReader {
  public:
-  SavedRun(const char* op, const std::string& path) : reader_(op, path) {
+  CheckpointReader(const char* op, const std::string& path) : reader_(op, path) {
     const auto found = reader_.metadata().find(version_key);
     if (found == reader_.metadata().end()) {
       reader_.file().fail(
@@ -92,36 +152,36 @@ class SavedRun {
                           found->second, version);
     }
     for (const auto& [name, entry] : reader_.entries()) {
-      outlines_[part_of(name)].emplace(name, placeholder(entry.shape, entry.type->dtype));
+      schemas_[part_of(name)].emplace(name, placeholder(entry.shape, entry.type->dtype));
     }
   }
 
   /// By part.
-  const std::map<std::string, TensorMap>& outlines() const { return outlines_; }
-  TensorMap outline(const std::string& part) const {
-    const auto found = outlines_.find(part);
-    return found == outlines_.end() ? TensorMap() : found->second;
+  const std::map<std::string, TensorMap>& schemas() const { return schemas_; }
+  TensorMap schema(const std::string& part) const {
+    const auto found = schemas_.find(part);
+    return found == schemas_.end() ? TensorMap() : found->second;
   }
 
   /// On the CPU, under the part's own names.
   TensorMap read(const std::string& part) const {
     TensorMap state;
-    for (const auto& [name, model] : outline(part)) {
+    for (const auto& [name, model] : schema(part)) {
       state.emplace(key_of(name), reader_.read(reader_.entries().at(name), Device::cpu()));
     }
     return state;
   }
 
  private:
-  detail::SafetensorsReader reader_;
-  std::map<std::string, TensorMap> outlines_;
+  SafetensorsReader reader_;
+  std::map<std::string, TensorMap> schemas_;
 };
 
 }  // namespace
 
 void CheckpointPart::bind_tensors(const std::function<TensorMap()>& tensors) {
   state_ = tensors;
-  load_ = [tensors](const TensorMap& state) { detail::write_state(tensors(), state, {}); };
+  load_ = [tensors](const TensorMap& state) { write_state(tensors(), state, {}); };
 }
 
 TensorMap CheckpointPart::state() const {
@@ -134,8 +194,8 @@ TensorMap CheckpointPart::backup() const {
   TensorMap copies = state();
   // A user's state() may give its live tensors, too.
   for (auto& [key, tensor] : copies) {
-    if (tensor.device().is_cpu() && detail::is_exclusive(tensor)) continue;
-    tensor = detail::copy_of(tensor, tensor.dtype(), Device::cpu());
+    if (tensor.device().is_cpu() && is_exclusive(tensor)) continue;
+    tensor = copy_of(tensor, tensor.dtype(), Device::cpu());
   }
   return copies;
 }
@@ -163,15 +223,15 @@ void Checkpoint::save(const std::string& path, const SaveOptions& options) const
   }
   // The header comes first and lists every tensor, so each part is asked twice. That way no more
   // than one part's copies exist at a time.
-  const TensorMap random = detail::RandomPart::state();
-  TensorMap all = outline_of(random_name, random);
-  std::vector<TensorMap> outlines;
+  const TensorMap random = random_part();
+  TensorMap all = schema_of(random_name, random);
+  std::vector<TensorMap> schemas;
   for (const CheckpointPart& part : parts_) {
-    const TensorMap& outline = outlines.emplace_back(outline_of(part.name_, part.state()));
-    all.insert(outline.begin(), outline.end());
+    const TensorMap& schema = schemas.emplace_back(schema_of(part.name_, part.state()));
+    all.insert(schema.begin(), schema.end());
   }
 
-  detail::SafetensorsWriter writer(op, path, all, metadata, detail::Access::random);
+  SafetensorsWriter writer(op, path, all, metadata, Access::random);
   const auto write = [&](const std::string& part, const TensorMap& state) {
     for (const auto& [key, tensor] : state) writer.write(name_in_file(part, key), tensor);
   };
@@ -179,7 +239,7 @@ void Checkpoint::save(const std::string& path, const SaveOptions& options) const
   for (std::size_t i = 0; i < parts_.size(); ++i) {
     const std::string& name = parts_[i].name_;
     const TensorMap state = parts_[i].state();
-    if (!are_alike(outline_of(name, state), outlines[i])) {
+    if (!is_same_schema(schema_of(name, state), schemas[i])) {
       fail("{}: the names or shapes in '{}' changed while it was being saved", op, name);
     }
     write(name, state);
@@ -188,36 +248,36 @@ void Checkpoint::save(const std::string& path, const SaveOptions& options) const
 }
 
 void Checkpoint::load(const std::string& path) const {
-  const SavedRun saved("Checkpoint::load", path);
+  const CheckpointReader saved("Checkpoint::load", path);
   const auto refuse = [&](const std::string& part, std::string_view reason) {
     fail("Checkpoint::load: {} does not fit{}, so nothing was loaded:{}", path,
          part.empty() ? "" : fmt::format(" '{}'", part), reason);
   };
 
   std::string misfits;
-  bool can_try = true;
+  bool may_load = true;
   std::map<const CheckpointPart*, bool> has_misfits;
   for (const CheckpointPart& part : parts_) {
     const std::string lines =
-        describe_misfits(outline_of(part.name_, part.state()), saved.outline(part.name_));
+        describe_part_misfits(schema_of(part.name_, part.state()), saved.schema(part.name_));
     misfits += lines;
     has_misfits[&part] = !lines.empty();
-    can_try &= lines.empty() || part.checks_own_state_;
+    may_load &= lines.empty() || part.checks_own_state_;
   }
-  for (const auto& [part, outline] : saved.outlines()) {
+  for (const auto& [part, schema] : saved.schemas()) {
     if (part == random_name || names_.contains(part)) continue;
-    misfits += describe_misfits({}, outline);
-    can_try = false;
+    misfits += describe_misfits({}, schema);
+    may_load = false;
   }
-  if (!can_try) refuse("", misfits);
+  if (!may_load) refuse("", misfits);
 
   // A part may still refuse its values, or run out of memory, so each is backed up before it is
-  // loaded. The last needs no backup: with the largest there, one copy of the run is the peak.
+  // loaded. The last part needs no backup, so loading the largest last keeps the peak at one copy.
   std::vector<const CheckpointPart*> order;
   order.reserve(parts_.size());
   for (const CheckpointPart& part : parts_) order.push_back(&part);
   const auto largest = std::ranges::max_element(
-      order, {}, [&](const CheckpointPart* part) { return bytes_in(saved.outline(part->name_)); });
+      order, {}, [&](const CheckpointPart* part) { return bytes_in(saved.schema(part->name_)); });
   if (largest != order.end()) std::rotate(largest, largest + 1, order.end());
 
   std::vector<TensorMap> backups;
@@ -226,7 +286,7 @@ void Checkpoint::load(const std::string& path) const {
   };
   const CheckpointPart* current = nullptr;
   try {
-    const detail::RandomPart random(saved.read(random_name));
+    const SavedRandomState random(saved.read(random_name));
     backups.reserve(order.size());
     for (const CheckpointPart* part : order) {
       current = part;
@@ -258,10 +318,10 @@ bool Checkpoint::resume(const std::string& path) const {
 }
 
 TensorMap load_checkpoint_part(const std::string& path, const std::string& name) {
-  const SavedRun saved("load_checkpoint_part", path);
-  if (!saved.outlines().contains(name)) {
+  const CheckpointReader saved("load_checkpoint_part", path);
+  if (!saved.schemas().contains(name)) {
     std::string names;
-    for (const auto& [part, outline] : saved.outlines()) names += fmt::format(" '{}'", part);
+    for (const auto& [part, schema] : saved.schemas()) names += fmt::format(" '{}'", part);
     fail("load_checkpoint_part: {} has no part '{}', only{}", path, name, names);
   }
   return saved.read(name);

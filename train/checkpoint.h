@@ -53,7 +53,8 @@ class CheckpointPart {
   static TensorMap as_map(TensorMap tensors) { return tensors; }
   void bind_tensors(const std::function<TensorMap()>& tensors);
 
-  /// Avoids the copies where it can. The types differ if a derived class has a state() of its own.
+  /// Prefers state_view(), which makes no copies, unless a derived class has its own state(). The
+  /// two member pointers then differ in type.
   template <class T>
   static TensorMap state_of(T& object) {
     if constexpr (requires {
@@ -73,7 +74,7 @@ class CheckpointPart {
   std::string name_;
   std::function<TensorMap()> state_;
   std::function<void(const TensorMap&)> load_;
-  /// Whether load_state is as strict as spool's own, and so is the judge of what fits.
+  /// Whether load_state is as strict as spool's own, so that it decides what fits.
   bool checks_own_state_ = false;
 };
 

@@ -6,14 +6,14 @@
 
 namespace spool::detail {
 
-/// Copies sparsity patterns to a device, so that those which were shared still are, along with all
-/// that ops derive from them.
+/// Copies sparsity patterns to a device, each once, so that matrices which shared a pattern still
+/// share it and its cached analyses.
 class PatternCopier {
  public:
   explicit PatternCopier(Device device) : device_(device) {}
 
   CsrPattern operator()(const CsrPattern& pattern);
-  /// Lets go of the patterns that were not asked for since the last call.
+  /// Evicts the patterns that were not requested since the last call.
   void forget_idle();
 
  private:

@@ -1,5 +1,5 @@
 // What checkpoints and pipelines know of the other ranks of a distributed job. This library does
-// not link MPI, so spool::distributed leaves word here at each collective call.
+// not link MPI, so spool::distributed records it here at each collective call.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ struct Membership {
 
 /// Outside distributed::run, the process is the one rank of a job of its own.
 Membership membership();
-/// Also forgets all that was noted before.
+/// Also clears the recorded random states and shard.
 void set_membership(Membership membership);
 /// Whether a state that `writer` saved comes from another rank of this job.
 bool is_other_rank(std::int64_t writer);

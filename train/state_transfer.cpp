@@ -29,37 +29,29 @@ struct Write {
   Tensor value;
 };
 
-/// One for each value that fits its destination.
-std::vector<Write> fitting_writes(const TensorMap& destinations, const TensorMap& values) {
+/// A write for each value that fits its destination, and the names that are left over.
+std::pair<std::vector<Write>, SkippedState> match(const TensorMap& destinations,
+                                                  const TensorMap& values) {
   std::vector<Write> writes;
+  std::set<TieKey> written;
+  SkippedState skipped;
   for (const auto& [name, value] : values) {
     if (!value.defined()) fail("load_state: '{}' is an unset tensor", name);
-    const auto wanted = destinations.find(name);
-    if (wanted != destinations.end() && fits(value, wanted->second)) {
-      writes.push_back({&name, wanted->second, value});
-    }
-  }
-  return writes;
-}
-
-SkippedState find_misfits(const TensorMap& destinations, const TensorMap& values,
-                          const std::vector<Write>& writes) {
-  std::set<TieKey> written;
-  for (const Write& write : writes) written.emplace(write.destination);
-  SkippedState skipped;
-  for (const auto& [name, destination] : destinations) {
-    if (values.contains(name) || written.contains(TieKey(destination))) continue;
-    skipped.missing.push_back(name);
-  }
-  for (const auto& [name, value] : values) {
     const auto wanted = destinations.find(name);
     if (wanted == destinations.end()) {
       skipped.unexpected.push_back(name);
     } else if (!fits(value, wanted->second)) {
       skipped.mismatched.push_back(name);
+    } else {
+      writes.push_back({&name, wanted->second, value});
+      written.emplace(wanted->second);
     }
   }
-  return skipped;
+  for (const auto& [name, destination] : destinations) {
+    if (values.contains(name) || written.contains(TieKey(destination))) continue;
+    skipped.missing.push_back(name);
+  }
+  return {std::move(writes), std::move(skipped)};
 }
 
 std::string describe(const SkippedState& skipped, const TensorMap& destinations,
@@ -78,7 +70,7 @@ std::string describe(const SkippedState& skipped, const TensorMap& destinations,
 }
 
 /// Whether two values would leave the same bits in a destination of `dtype`.
-bool write_alike(const Tensor& a, const Tensor& b, DType dtype) {
+bool write_same_bits(const Tensor& a, const Tensor& b, DType dtype) {
   if (a.numel() == 0 || TieKey(a) == TieKey(b)) return true;
   const auto on_host = [dtype](const Tensor& x) {
     return x.device().is_cpu() ? packed(x, dtype) : copy_of(x, dtype, Device::cpu());
@@ -92,7 +84,7 @@ void merge_tied(std::vector<Write>& writes) {
   std::erase_if(writes, [&](const Write& write) {
     const auto [entry, is_new] = firsts.emplace(TieKey(write.destination), write);
     const Write& first = entry->second;
-    if (!is_new && !write_alike(first.value, write.value, write.destination.dtype())) {
+    if (!is_new && !write_same_bits(first.value, write.value, write.destination.dtype())) {
       fail(
           "load_state: '{}' and '{}' are one tied tensor, but were given different values; copies "
           "of a module share their tensors, so construct each layer that needs its own",
@@ -102,55 +94,44 @@ void merge_tied(std::vector<Write>& writes) {
   });
 }
 
-/// Makes writes that allocate nothing once they start, and so cannot fail half way, without a copy
-/// of the whole state. A value that is converted on its way to another device passes through a
-/// buffer on its own, which all such values share.
-class Writer {
- public:
-  explicit Writer(std::vector<Write> writes) : writes_(std::move(writes)) {
-    std::set<const Storage*> overwritten;
-    for (const Write& write : writes_) {
-      check_writable("load_state", write.destination);
-      overwritten.insert(body_of(write.destination).storage.get());
-    }
-    for (auto& [name, destination, value] : writes_) {
-      const bool crosses = value.device() != destination.device();
-      if (overwritten.contains(body_of(value).storage.get()) ||
-          (crosses && !destination.is_contiguous())) {
-        value = copy_of(value, destination.dtype(), destination.device());
-      } else if (needs_buffer(destination, value)) {
-        Tensor& buffer = buffer_for(destination, value);
-        if (buffer.defined() && buffer.numel() >= value.numel()) continue;
-        buffer = Tensor();
-        buffer = allocate({value.numel()}, destination.dtype(), value.device());
-      }
-    }
-  }
+/// Allocates before the first write, so that it cannot fail half way, but does not copy the whole
+/// state. Values that are converted on their way to another device share one staging buffer for
+/// each source device and dtype.
+void write_all(std::vector<Write>& writes) {
+  std::map<std::pair<std::string, DType>, Tensor> buffers;
+  const auto buffer_for = [&](const Tensor& destination, const Tensor& value) -> Tensor* {
+    if (value.device() == destination.device()) return nullptr;
+    if (value.dtype() == destination.dtype() && value.is_contiguous()) return nullptr;
+    return &buffers[{to_string(value.device()), destination.dtype()}];
+  };
 
-  void run() {
-    for (auto& [name, destination, value] : writes_) {
-      if (needs_buffer(destination, value)) {
-        const Tensor converted = view(buffer_for(destination, value), value.shape());
-        copy(converted, value);
-        value = converted;
-      }
-      copy(destination, value);
-      mark_written(destination);
+  std::set<const Storage*> overwritten;
+  for (const Write& write : writes) {
+    check_writable("load_state", write.destination);
+    overwritten.insert(body_of(write.destination).storage.get());
+  }
+  for (auto& [name, destination, value] : writes) {
+    const bool crosses = value.device() != destination.device();
+    if (overwritten.contains(body_of(value).storage.get()) ||
+        (crosses && !destination.is_contiguous())) {
+      value = copy_of(value, destination.dtype(), destination.device());
+    } else if (Tensor* buffer = buffer_for(destination, value)) {
+      if (buffer->defined() && buffer->numel() >= value.numel()) continue;
+      *buffer = Tensor();
+      *buffer = allocate({value.numel()}, destination.dtype(), value.device());
     }
   }
 
- private:
-  static bool needs_buffer(const Tensor& destination, const Tensor& value) {
-    return value.device() != destination.device() &&
-           (value.dtype() != destination.dtype() || !value.is_contiguous());
+  for (auto& [name, destination, value] : writes) {
+    if (const Tensor* buffer = buffer_for(destination, value)) {
+      const Tensor converted = view(*buffer, value.shape());
+      copy(converted, value);
+      value = converted;
+    }
+    copy(destination, value);
+    mark_written(destination);
   }
-  Tensor& buffer_for(const Tensor& destination, const Tensor& value) {
-    return buffers_[{to_string(value.device()), destination.dtype()}];
-  }
-
-  std::vector<Write> writes_;
-  std::map<std::pair<std::string, DType>, Tensor> buffers_;
-};
+}
 
 }  // namespace
 
@@ -169,7 +150,7 @@ TensorMap copy_state(const TensorMap& tensors) {
 }
 
 std::string describe_misfits(const TensorMap& wanted, const TensorMap& values) {
-  SkippedState skipped = find_misfits(wanted, values, fitting_writes(wanted, values));
+  SkippedState skipped = match(wanted, values).second;
   const auto is_master = [](const std::string& name) { return name.ends_with(master_name); };
   std::erase_if(skipped.missing, is_master);
   std::erase_if(skipped.unexpected, is_master);
@@ -184,8 +165,7 @@ std::int64_t read_count(const TensorMap& state, const std::string& name) {
 
 SkippedState write_state(const TensorMap& destinations, const TensorMap& values,
                          const LoadStateOptions& options) {
-  std::vector<Write> writes = fitting_writes(destinations, values);
-  SkippedState skipped = find_misfits(destinations, values, writes);
+  auto [writes, skipped] = match(destinations, values);
   if (options.strict && !skipped.empty()) {
     fail("load_state: the state does not fit; pass {{.strict = false}} to load all but these:{}",
          describe(skipped, destinations, values));
@@ -193,7 +173,7 @@ SkippedState write_state(const TensorMap& destinations, const TensorMap& values,
   const NoGrad unrecorded;
 
   merge_tied(writes);
-  Writer(std::move(writes)).run();
+  write_all(writes);
   return skipped;
 }
 

@@ -27,7 +27,7 @@ struct TieKey {
 /// Contiguous copies that need no gradient, each on its original's device.
 TensorMap copy_state(const TensorMap& tensors);
 /// A line for each name that keeps `values` from fitting the state `wanted`, each after a newline.
-/// Master weights that only one of them has are no misfit.
+/// Master weights may be present on one side only.
 std::string describe_misfits(const TensorMap& wanted, const TensorMap& values);
 /// The integer scalar of that name in a loaded state. Throws if it is negative.
 std::int64_t read_count(const TensorMap& state, const std::string& name);
