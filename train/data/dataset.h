@@ -64,18 +64,18 @@ class Reader {
   Reader& operator=(Reader&&) = default;
 
   /// The next element; at the end nothing, on every later call too. An exception in the pipeline
-  /// arrives in its element's turn, and again on every later call.
+  /// is thrown at its element's position, and again on every later call.
   std::optional<T> next() {
-    detail::Item item = run_.next();
+    detail::Item item = reader_.next();
     if (!item) return std::nullopt;
     return std::optional<T>(std::in_place, std::move(item.value<T>()));
   }
 
  private:
   friend class Dataset<T>;
-  explicit Reader(detail::Run run) : run_(std::move(run)) {}
+  explicit Reader(detail::PlanReader reader) : reader_(std::move(reader)) {}
 
-  detail::Run run_;
+  detail::PlanReader reader_;
 };
 
 namespace detail {
@@ -113,8 +113,8 @@ std::vector<T> take_values(Items& items) {
 }  // namespace detail
 
 /// A recipe for a sequence of T. It is cheap to copy, each method gives a new one, and every loop
-/// over it is a new pass. A function given to `map`, `filter` or `bucket_by_length` takes an
-/// element or, of a tuple, its parts.
+/// over it is a new pass (an epoch). A function given to `map`, `filter` or `bucket_by_length`
+/// takes an element or, of a tuple, its parts.
 template <class T>
 class [[nodiscard]] Dataset {
  public:
@@ -199,20 +199,21 @@ class [[nodiscard]] Dataset {
   /// stay as they are. Copies to a GPU run on a stream of their own, and the stream that receives
   /// an element waits for it.
   Dataset copy_to(Device device) const {
-    return Dataset(detail::copy_to(plan_, device, [](detail::Item& item, detail::Residents& found) {
-      detail::find_residents(item.value<T>(), found);
-    }));
+    return Dataset(
+        detail::copy_to(plan_, device, [](detail::Item& item, detail::DeviceParts& found) {
+          detail::find_device_parts(item.value<T>(), found);
+        }));
   }
 
-  /// The number of elements in a pass, if it is finite and known without reading them. It takes
-  /// on trust that a pass of unknown size which is repeated for ever is not empty.
+  /// The number of elements in a pass, if it is finite and known without reading them. It assumes
+  /// that a pass of unknown size which is repeated for ever is not empty.
   std::optional<std::int64_t> size() const { return detail::known_size(plan_); }
 
   /// Begins the next pass. Its threads queue device work on the streams that are current now.
-  Reader<T> start() const { return Reader<T>(detail::Run(plan_, std::nullopt)); }
+  Reader<T> start() const { return Reader<T>(detail::PlanReader(plan_, std::nullopt)); }
   /// Begins the pass of that number, counted from 0, or goes on with it if a state from within it
   /// has been loaded. Later passes follow.
-  Reader<T> start(std::uint64_t pass) const { return Reader<T>(detail::Run(plan_, pass)); }
+  Reader<T> start(std::uint64_t pass) const { return Reader<T>(detail::PlanReader(plan_, pass)); }
 
   /// The stages' seeds and counts of passes, and how many elements the pass that is under way has
   /// delivered. A pass is over once its end is seen or its reader is dropped.
@@ -265,9 +266,9 @@ class [[nodiscard]] Dataset {
   }
 
   template <class Join>
-  static auto collated(detail::Plan groups, Join join) {
+  static auto collated(const detail::Plan& groups, Join join) {
     using Batch = decltype(detail::collate(std::vector<T>(), join));
-    return Dataset<Batch>(detail::convert(std::move(groups), [join](detail::Item& group) {
+    return Dataset<Batch>(detail::convert(groups, [join](detail::Item& group) {
       auto& items = group.value<detail::Items>();
       if constexpr (std::same_as<Join, detail::Stack>) {
         if (detail::Item batch = detail::Item::batch_of_rows(items)) return batch;

@@ -24,11 +24,11 @@ void fill(Items& items, Cursor& input, std::int64_t count) {
 
 }  // namespace
 
-Plan filter(Plan input, std::function<bool(Item&)> keep) {
-  const Extent extent{.is_endless = input->extent().is_endless};
-  auto open = [keep = std::move(keep)](const Stage& stage, const Pass& pass) {
-    return make_cursor(pass, [&, source = stage.open_input(pass), key = pass.key(stage),
-                              index = std::int64_t{0}]() mutable {
+Plan filter(const Plan& input, std::function<bool(Item&)> keep) {
+  const Cardinality cardinality{.is_endless = input->cardinality.is_endless};
+  auto open = [keep = std::move(keep)](const Stage& stage, const Epoch& epoch) {
+    return make_cursor(epoch, [&, source = stage.open_input(epoch), key = epoch.key(stage),
+                               index = std::int64_t{0}]() mutable {
       while (Item item = source->next()) {
         const RandomScope draws(element_state(key, index++));
         if (!keep(item)) continue;
@@ -38,23 +38,18 @@ Plan filter(Plan input, std::function<bool(Item&)> keep) {
       return Item();
     });
   };
-  return make_stage({std::move(input)}, extent, std::move(open),
-                    {.draws_as = "filter",
-                     .seed = settle_seed(std::nullopt),
-                     .signature = "filter",
-                     .orders = true});
+  return make_stage({input}, cardinality, std::move(open), ordering_traits("filter", "filter"));
 }
 
-Plan shuffle(Plan input, Seed seed, std::optional<std::int64_t> buffer) {
-  const Extent extent = input->extent();
-  if (!buffer && extent.is_endless) {
+Plan shuffle(const Plan& input, Seed seed, std::optional<std::int64_t> buffer) {
+  if (!buffer && input->cardinality.is_endless) {
     fail("shuffle: the input never ends; shuffle before repeat, or give a .buffer");
   }
   const std::int64_t capacity = buffer.value_or(INT64_MAX);
   check_at_least("shuffle", "the buffer", capacity, 1);
-  const auto open = [capacity](const Stage& stage, const Pass& pass) {
-    return make_cursor(pass, [capacity, source = stage.open_input(pass), window = Items(),
-                              key = pass.key(stage), draws = std::uint64_t{0}]() mutable {
+  const auto open = [capacity](const Stage& stage, const Epoch& epoch) {
+    return make_cursor(epoch, [capacity, source = stage.open_input(epoch), window = Items(),
+                               key = epoch.key(stage), draws = std::uint64_t{0}]() mutable {
       fill(window, *source, capacity);
       if (window.empty()) return Item();
       // The other half of the bits seeds the draws of a map, which may have the same key.
@@ -65,41 +60,41 @@ Plan shuffle(Plan input, Seed seed, std::optional<std::int64_t> buffer) {
       return chosen;
     });
   };
-  return make_stage({std::move(input)}, extent, open,
-                    {.draws_as = "shuffle",
-                     .seed = settle_seed(seed),
-                     .signature = buffer ? fmt::format("shuffle(buffer {})", capacity) : "shuffle",
-                     .orders = true});
+  return make_stage(
+      {input}, input->cardinality, open,
+      ordering_traits("shuffle", buffer ? fmt::format("shuffle(buffer {})", capacity) : "shuffle",
+                      seed));
 }
 
-Plan group(const char* op, Plan input, std::int64_t size, bool drop_last) {
+Plan group(const char* op, const Plan& input, std::int64_t size, bool drop_last) {
   check_at_least(op, "the size", size, 1);
-  Extent extent = input->extent();
-  if (extent.size) extent.size = drop_last ? *extent.size / size : runs_in(*extent.size, size);
-  const auto open = [=](const Stage& stage, const Pass& pass) {
-    return make_cursor(pass, [=, source = stage.open_input(pass.from(pass.first, size))] {
+  Cardinality cardinality = input->cardinality;
+  if (cardinality.size)
+    cardinality.size = drop_last ? *cardinality.size / size : runs_in(*cardinality.size, size);
+  const auto open = [=](const Stage& stage, const Epoch& epoch) {
+    return make_cursor(epoch, [=, source = stage.open_input(epoch.from(epoch.first, size))] {
       Items items;
       fill(items, *source, size);
       return std::ssize(items) < (drop_last ? size : 1) ? Item() : Item(box(std::move(items)));
     });
   };
   return make_stage(
-      {std::move(input)}, extent, open,
+      {input}, cardinality, open,
       {.can_seek = true,
        .signature = fmt::format("batch({}{})", size, drop_last ? ", drop_last" : "")});
 }
 
-Plan bucket(Plan input, std::function<std::int64_t(Item&)> length, const Shape& boundaries,
+Plan bucket(const Plan& input, std::function<std::int64_t(Item&)> length, const Shape& boundaries,
             std::int64_t size, bool drop_last) {
   check_at_least("bucket_by_length", "the size", size, 1);
   if (std::ranges::adjacent_find(boundaries, std::greater_equal()) != boundaries.end()) {
     fail("bucket_by_length: the boundaries are {}, but must increase", boundaries);
   }
-  const Extent extent{.is_endless = input->extent().is_endless};
-  auto open = [=, length = std::move(length)](const Stage& stage, const Pass& pass) {
-    return make_cursor(pass, [&, source = stage.open_input(pass), key = pass.key(stage),
-                              buckets = std::vector<Items>(boundaries.size() + 1),
-                              index = std::int64_t{0}]() mutable {
+  const Cardinality cardinality{.is_endless = input->cardinality.is_endless};
+  auto open = [=, length = std::move(length)](const Stage& stage, const Epoch& epoch) {
+    return make_cursor(epoch, [&, source = stage.open_input(epoch), key = epoch.key(stage),
+                               buckets = std::vector<Items>(boundaries.size() + 1),
+                               index = std::int64_t{0}]() mutable {
       while (Item item = source->next()) {
         const RandomScope draws(element_state(key, index++));
         Items& items =
@@ -113,48 +108,47 @@ Plan bucket(Plan input, std::function<std::int64_t(Item&)> length, const Shape& 
       return Item();
     });
   };
-  return make_stage({std::move(input)}, extent, std::move(open),
-                    {.draws_as = "bucket_by_length",
-                     .seed = settle_seed(std::nullopt),
-                     .signature = fmt::format("bucket_by_length({}, {}{})", boundaries, size,
-                                              drop_last ? ", drop_last" : ""),
-                     .orders = true});
+  return make_stage(
+      {input}, cardinality, std::move(open),
+      ordering_traits("bucket_by_length", fmt::format("bucket_by_length({}, {}{})", boundaries,
+                                                      size, drop_last ? ", drop_last" : "")));
 }
 
-Plan take(Plan input, std::int64_t count) {
+Plan take(const Plan& input, std::int64_t count) {
   check_at_least("take", "the count", count, 0);
-  Extent extent;
-  if (input->extent().size) extent.size = std::min(*input->extent().size, count);
-  if (input->extent().is_endless) extent.size = count;
-  const auto open = [count](const Stage& stage, const Pass& pass) {
-    return make_cursor(pass,
-                       [left = count - pass.first, source = stage.open_input(pass)]() mutable {
+  Cardinality cardinality;
+  if (input->cardinality.size) cardinality.size = std::min(*input->cardinality.size, count);
+  if (input->cardinality.is_endless) cardinality.size = count;
+  const auto open = [count](const Stage& stage, const Epoch& epoch) {
+    return make_cursor(epoch,
+                       [left = count - epoch.first, source = stage.open_input(epoch)]() mutable {
                          return left-- > 0 ? source->next() : Item();
                        });
   };
-  return make_stage({std::move(input)}, extent, open,
+  return make_stage({input}, cardinality, open,
                     {.can_seek = true, .signature = fmt::format("take({})", count)});
 }
 
-Plan repeat(Plan input, std::optional<std::int64_t> count) {
+Plan repeat(const Plan& input, std::optional<std::int64_t> count) {
   if (count) check_at_least("repeat", "the count", *count, 0);
-  Extent extent = input->extent();
-  if (count == 0 || extent.size == 0) {
-    extent = {.size = 0};
+  Cardinality cardinality = input->cardinality;
+  if (count == 0 || cardinality.size == 0) {
+    cardinality = {.size = 0};
   } else if (!count) {
-    extent = {.is_endless = true};
-  } else if (extent.size && __builtin_mul_overflow(*extent.size, *count, &*extent.size)) {
-    extent = {};
+    cardinality = {.is_endless = true};
+  } else if (cardinality.size &&
+             __builtin_mul_overflow(*cardinality.size, *count, &*cardinality.size)) {
+    cardinality = {};
   }
-  const std::int64_t period = input->extent().size.value_or(0);
-  const auto open = [count, period](const Stage& stage, const Pass& pass) {
-    const std::int64_t whole_rounds = period > 0 ? pass.first / period : 0;
-    return make_cursor(pass, [&stage, pass, count, source = CursorPtr(), round = whole_rounds,
-                              skip = pass.first - whole_rounds * period]() mutable {
+  const std::int64_t period = input->cardinality.size.value_or(0);
+  const auto open = [count, period](const Stage& stage, const Epoch& epoch) {
+    const std::int64_t whole_rounds = period > 0 ? epoch.first / period : 0;
+    return make_cursor(epoch, [&stage, epoch, count, source = CursorPtr(), round = whole_rounds,
+                               skip = epoch.first - whole_rounds * period]() mutable {
       Item item = source ? source->next() : Item();
       while (!item && (!count || round < *count)) {
         source.reset();
-        source = stage.open_input(pass.repeated(round++).from(std::exchange(skip, 0)));
+        source = stage.open_input(epoch.repeated(round++).from(std::exchange(skip, 0)));
         item = source->next();
         if (!count) break;
       }
@@ -162,45 +156,47 @@ Plan repeat(Plan input, std::optional<std::int64_t> count) {
     });
   };
   return make_stage(
-      {std::move(input)}, extent, open,
+      {input}, cardinality, open,
       {.can_seek = period > 0, .signature = count ? fmt::format("repeat({})", *count) : "repeat"});
 }
 
-Plan shard(Plan input, std::int64_t count, std::int64_t index, Agree agree) {
+Plan shard(const Plan& input, std::int64_t count, std::int64_t index, Agree agree) {
   check_at_least("shard", "the count", count, 1);
   if (index < 0 || index >= count)
     fail("shard: the index is {}, but must be in [0, {})", index, count);
-  Extent extent = input->extent();
-  if (extent.size) extent.size = runs_in(std::max<std::int64_t>(*extent.size - index, 0), count);
-  const auto open = [=](const Stage& stage, const Pass& pass) {
-    CursorPtr cursor = stage.open_input(pass.from(pass.first, count));
-    return make_cursor(pass, [count, skip = index, source = std::move(cursor)]() mutable {
+  Cardinality cardinality = input->cardinality;
+  if (cardinality.size)
+    cardinality.size = runs_in(std::max<std::int64_t>(*cardinality.size - index, 0), count);
+  const auto open = [=](const Stage& stage, const Epoch& epoch) {
+    CursorPtr cursor = stage.open_input(epoch.from(epoch.first, count));
+    return make_cursor(epoch, [count, skip = index, source = std::move(cursor)]() mutable {
       Item item = source->next();
       for (; item && skip > 0; --skip) item = source->next();
       skip = count - 1;
       return item;
     });
   };
-  return make_stage({std::move(input)}, extent, open,
+  return make_stage({input}, cardinality, open,
                     {.can_seek = true,
                      .signature = fmt::format("shard({})", count),
                      .sharding = Sharding{count, index, std::move(agree)}});
 }
 
 Plan zip(std::vector<Plan> inputs) {
-  Extent extent{.is_endless = true};
+  Cardinality cardinality{.is_endless = true};
   for (const Plan& input : inputs) {
-    const Extent other = input->extent();
-    if (extent.is_endless) {
-      extent = other;
+    const Cardinality other = input->cardinality;
+    if (cardinality.is_endless) {
+      cardinality = other;
     } else if (!other.is_endless) {
-      extent.size = std::min(extent.size, other.size);  // An unknown size counts as the least.
+      cardinality.size =
+          std::min(cardinality.size, other.size);  // An unknown size counts as the least.
     }
   }
-  const auto open = [](const Stage& stage, const Pass& pass) {
+  const auto open = [](const Stage& stage, const Epoch& epoch) {
     std::vector<CursorPtr> cursors;
-    for (const Plan& input : stage.inputs()) cursors.push_back(input->open(pass));
-    return make_cursor(pass, [sources = std::move(cursors)] {
+    for (const Plan& input : stage.inputs) cursors.push_back(input->open(epoch));
+    return make_cursor(epoch, [sources = std::move(cursors)] {
       Items items;
       for (const CursorPtr& source : sources) {
         if (!items.emplace_back(source->next())) return Item();
@@ -208,7 +204,7 @@ Plan zip(std::vector<Plan> inputs) {
       return Item(box(std::move(items)));
     });
   };
-  return make_stage(std::move(inputs), extent, open, {.can_seek = true, .signature = "zip"});
+  return make_stage(std::move(inputs), cardinality, open, {.can_seek = true, .signature = "zip"});
 }
 
 }  // namespace spool::data::detail

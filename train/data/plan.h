@@ -16,16 +16,16 @@
 
 namespace spool::data::detail {
 
-struct Arrival;
-struct Residents;
+struct PendingCopy;
+struct DeviceParts;
 class Cursor;
-class Stage;
-struct Reading;
+struct Stage;
+struct Progress;
 
 struct Box {
   virtual ~Box() = default;
   /// Set while the value's tensors may still be on their way to a GPU.
-  std::shared_ptr<Arrival> arrival;
+  std::shared_ptr<PendingCopy> pending_copy;
 };
 
 template <class T>
@@ -58,9 +58,9 @@ class Item {
   Item(const Table& table, std::int64_t row) : table_(&table), row_(row) {}
 
   explicit operator bool() const { return box_ != nullptr || table_ != nullptr; }
-  /// Reads the row, if that is still to do.
+  /// Reads the row, unless it has been read.
   void load();
-  /// Forgets a row that has been read, so that only its index is held.
+  /// Frees a row that has been read, keeping only its index.
   void unload();
   /// The contents, safe to use on this thread's current streams.
   Box& open();
@@ -68,7 +68,7 @@ class Item {
   T& value() {
     return static_cast<BoxOf<T>&>(open()).value;
   }
-  /// Gives up the contents of an open item.
+  /// Takes the contents out of an open item.
   std::unique_ptr<Box> release() { return std::move(box_); }
 
   /// Table::batch if all the items are rows of one table, and otherwise an empty item.
@@ -87,43 +87,44 @@ using Seed = std::optional<std::uint64_t>;
 using Transform = std::function<Item(Item&)>;
 /// Gives one pass's items, and then an empty one.
 using Generator = std::function<Item()>;
-/// Replaces numbers by rank 0's, once all ranks have come with the same description.
+/// A collective call that replaces `numbers` by rank 0's. All ranks must give the same description.
 using Agree = std::function<void(const std::string& description, std::span<std::uint64_t> numbers)>;
 
 Plan read_table(std::shared_ptr<const Table> table, std::int64_t size);
 Plan generate(std::function<Generator()> start);
 /// For spool's own functions, which draw no random numbers.
-Plan convert(Plan input, Transform transform);
-Plan map(Plan input, Transform transform, std::int64_t workers, Seed seed);
-Plan filter(Plan input, std::function<bool(Item&)> keep);
-Plan shuffle(Plan input, Seed seed, std::optional<std::int64_t> buffer);
-Plan group(const char* op, Plan input, std::int64_t size, bool drop_last);
-Plan bucket(Plan input, std::function<std::int64_t(Item&)> length, const Shape& boundaries,
+Plan convert(const Plan& input, Transform transform);
+Plan map(const Plan& input, Transform transform, std::int64_t workers, Seed seed);
+Plan filter(const Plan& input, std::function<bool(Item&)> keep);
+Plan shuffle(const Plan& input, Seed seed, std::optional<std::int64_t> buffer);
+Plan group(const char* op, const Plan& input, std::int64_t size, bool drop_last);
+Plan bucket(const Plan& input, std::function<std::int64_t(Item&)> length, const Shape& boundaries,
             std::int64_t size, bool drop_last);
-Plan take(Plan input, std::int64_t count);
-Plan repeat(Plan input, std::optional<std::int64_t> count);
-/// With `agree`, the ranks settle on one order of the input at the start of each pass.
-Plan shard(Plan input, std::int64_t count, std::int64_t index, Agree agree = {});
+Plan take(const Plan& input, std::int64_t count);
+Plan repeat(const Plan& input, std::optional<std::int64_t> count);
+/// With `agree`, every rank takes rank 0's order of the input at the start of each pass.
+Plan shard(const Plan& input, std::int64_t count, std::int64_t index, Agree agree = {});
 Plan zip(std::vector<Plan> inputs);
-Plan prefetch(Plan input, std::int64_t depth);
-Plan copy_to(Plan input, Device device, void (*find)(Item&, Residents&));
+Plan prefetch(const Plan& input, std::int64_t depth);
+Plan copy_to(const Plan& input, Device device, void (*find)(Item&, DeviceParts&));
 
 std::optional<std::int64_t> known_size(const Plan& plan);
 TensorMap state(const Plan& plan);
 SkippedState load_state(const Plan& plan, const TensorMap& state, const LoadStateOptions& options);
 
 /// One pass over a plan.
-class Run {
+class PlanReader {
  public:
-  Run() = default;
-  Run(Plan plan, std::optional<std::uint64_t> number);
+  PlanReader() = default;
+  PlanReader(Plan plan, std::optional<std::uint64_t> number);
   /// An item that is already open, or an empty one.
   Item next();
 
  private:
   Plan plan_;
-  std::shared_ptr<Reading> reading_;
-  std::shared_ptr<Cursor> cursor_;  ///< It keeps the plan alive too, while a Run is assigned to.
+  std::shared_ptr<Progress> progress_;
+  std::shared_ptr<Cursor>
+      cursor_;  ///< It keeps the plan alive too, while a PlanReader is assigned to.
 };
 
 }  // namespace spool::data::detail

@@ -43,8 +43,8 @@ Tensor Columns::gather(std::size_t column, std::span<const std::int64_t> rows) c
 }
 
 Plan read_table(std::shared_ptr<const Table> table, std::int64_t size) {
-  auto open = [table = std::move(table), size](const Stage&, const Pass& pass) {
-    return make_cursor(pass, [&, row = pass.first]() mutable {
+  auto open = [table = std::move(table), size](const Stage&, const Epoch& epoch) {
+    return make_cursor(epoch, [&, row = epoch.first]() mutable {
       return row < size ? Item(*table, row++) : Item();
     });
   };
@@ -52,19 +52,15 @@ Plan read_table(std::shared_ptr<const Table> table, std::int64_t size) {
 }
 
 Plan generate(std::function<Generator()> start) {
-  auto open = [start = std::move(start)](const Stage& stage, const Pass& pass) {
-    const std::uint64_t key = pass.key(stage);
-    return make_cursor(pass, [&, key, generator = Generator(), index = std::int64_t{0}]() mutable {
+  auto open = [start = std::move(start)](const Stage& stage, const Epoch& epoch) {
+    const std::uint64_t key = epoch.key(stage);
+    return make_cursor(epoch, [&, key, generator = Generator(), index = std::int64_t{0}]() mutable {
       const RandomScope draws(element_state(key, index++));
       if (!generator) generator = start();
       return generator();
     });
   };
-  return make_stage({}, {}, std::move(open),
-                    {.draws_as = "from_generator",
-                     .seed = settle_seed(std::nullopt),
-                     .signature = "from_generator",
-                     .orders = true});
+  return make_stage({}, {}, std::move(open), ordering_traits("from_generator", "from_generator"));
 }
 
 }  // namespace detail

@@ -8,7 +8,7 @@
 namespace spool::data::detail {
 namespace {
 
-/// Unwinds a thread whose reader has gone. Nobody is left to see it.
+/// Unwinds a worker thread after its reader is dropped. It never reaches the user.
 struct Stopped : std::exception {};
 
 using spool::detail::philox;
@@ -16,7 +16,7 @@ using spool::detail::philox;
 void collect(const Stage& stage, std::unordered_set<const Stage*>& seen,
              std::vector<const Stage*>& stages) {
   if (!seen.insert(&stage).second) return;
-  for (const Plan& input : stage.inputs()) collect(*input, seen, stages);
+  for (const Plan& input : stage.inputs) collect(*input, seen, stages);
   stages.push_back(&stage);
 }
 
@@ -33,10 +33,10 @@ void Item::unload() {
 Box& Item::open() {
   load();
   // The wait is left until now, so that no stream is held up by the copy of a later element.
-  if (const auto arrival = std::exchange(box_->arrival, nullptr)) {
-    const Stream stream = Stream::current(arrival->device);
-    stream.wait(arrival->done);
-    for (const Tensor& tensor : arrival->tensors) record_stream(tensor, stream);
+  if (const auto pending_copy = std::exchange(box_->pending_copy, nullptr)) {
+    const Stream stream = Stream::current(pending_copy->device);
+    stream.wait(pending_copy->done);
+    for (const Tensor& tensor : pending_copy->tensors) record_stream(tensor, stream);
   }
   return *box_;
 }
@@ -52,21 +52,21 @@ Item Item::batch_of_rows(std::span<const Item> items) {
   return Item(table->batch(rows));
 }
 
-Pass Pass::repeated(std::uint64_t round) const {
+Epoch Epoch::repeated(std::uint64_t round) const {
   return {keys, philox(repetition, round, 0).wide(0), stop};
 }
 
-Pass Pass::from(std::int64_t index, std::int64_t stride) const {
+Epoch Epoch::from(std::int64_t index, std::int64_t stride) const {
   constexpr std::int64_t past_any_end = std::numeric_limits<std::int64_t>::max() / 2;
   return {keys, repetition, stop, index > past_any_end / stride ? past_any_end : index * stride};
 }
 
-std::uint64_t Pass::key(const Stage& stage) const {
-  const auto [seed, pass] = keys.at(&stage);
-  return philox(seed, pass, repetition).wide(0);
+std::uint64_t Epoch::key(const Stage& stage) const {
+  const auto [seed, number] = keys.at(&stage);
+  return philox(seed, number, repetition).wide(0);
 }
 
-std::uint64_t settle_seed(Seed seed) {
+std::uint64_t resolve_seed(Seed seed) {
   if (seed) return *seed;
   return randint(0, std::numeric_limits<std::int64_t>::max(), {}).item<std::int64_t>();
 }
@@ -89,16 +89,26 @@ Item Cursor::next() {
   }
 }
 
-CursorPtr Stage::open(const Pass& pass) const {
-  if (pass.first == 0 || traits_.can_seek) return open_(*this, pass);
-  return make_cursor(pass, [skip = pass.first, source = open_(*this, pass.from(0))]() mutable {
-    while (skip > 0 && source->next()) --skip;
-    return source->next();
-  });
+CursorPtr Stage::open(const Epoch& epoch) const {
+  if (epoch.first == 0 || traits.can_seek) return open_cursor(*this, epoch);
+  return make_cursor(epoch,
+                     [skip = epoch.first, source = open_cursor(*this, epoch.from(0))]() mutable {
+                       while (skip > 0 && source->next()) --skip;
+                       return source->next();
+                     });
 }
 
-Plan make_stage(std::vector<Plan> inputs, Extent extent, Stage::Open open, Traits traits) {
-  return std::make_shared<Stage>(std::move(inputs), extent, std::move(traits), std::move(open));
+Plan make_stage(std::vector<Plan> inputs, Cardinality cardinality, Stage::Open open,
+                Traits traits) {
+  return std::make_shared<Stage>(
+      Stage{std::move(inputs), cardinality, std::move(open), std::move(traits)});
+}
+
+Traits ordering_traits(const char* name, std::string signature, Seed seed) {
+  return {.state_name = name,
+          .seed = resolve_seed(seed),
+          .signature = std::move(signature),
+          .affects_order = true};
 }
 
 std::vector<const Stage*> stages_of(const Stage& last) {
@@ -111,7 +121,7 @@ std::vector<const Stage*> stages_of(const Stage& last) {
 std::string describe_stages(const Stage& last) {
   std::string text;
   for (const Stage* stage : stages_of(last)) {
-    const std::string& signature = stage->traits().signature;
+    const std::string& signature = stage->traits.signature;
     if (!signature.empty()) text += (text.empty() ? "" : ", ") + signature;
   }
   return text;
@@ -120,7 +130,7 @@ std::string describe_stages(const Stage& last) {
 std::uint64_t source_size(const Stage& last) {
   std::uint64_t rows = 0;
   for (const Stage* stage : stages_of(last)) {
-    if (stage->inputs().empty()) rows += stage->extent().size.value_or(0);
+    if (stage->inputs.empty()) rows += stage->cardinality.size.value_or(0);
   }
   return rows;
 }
@@ -129,6 +139,6 @@ void check_at_least(const char* op, const char* name, std::int64_t value, std::i
   if (value < least) fail("{}: {} is {}, but must be at least {}", op, name, value, least);
 }
 
-std::optional<std::int64_t> known_size(const Plan& plan) { return plan->extent().size; }
+std::optional<std::int64_t> known_size(const Plan& plan) { return plan->cardinality.size; }
 
 }  // namespace spool::data::detail

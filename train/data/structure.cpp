@@ -11,7 +11,7 @@ namespace {
 
 using spool::detail::fail;
 
-void check_alike(const char* op, TensorList tensors) {
+void check_batchable(const char* op, TensorList tensors) {
   const Tensor& first = tensors[0];
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const Tensor& other = tensors[i];
@@ -30,7 +30,7 @@ void check_alike(const char* op, TensorList tensors) {
 }  // namespace
 
 Tensor Stack::operator()(TensorList tensors) const {
-  check_alike("batch", tensors);
+  check_batchable("batch", tensors);
   for (std::size_t i = 1; i < tensors.size(); ++i) {
     if (tensors[i].shape() != tensors[0].shape()) {
       fail(
@@ -43,7 +43,7 @@ Tensor Stack::operator()(TensorList tensors) const {
 }
 
 Padded Pad::operator()(TensorList tensors) const {
-  check_alike("padded_batch", tensors);
+  check_batchable("padded_batch", tensors);
   Shape shape = tensors[0].shape();
   std::vector<std::int64_t> lengths;
   for (const Tensor& x : tensors) {

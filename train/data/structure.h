@@ -1,7 +1,7 @@
 // How `copy_to` and `batch` see into an element.
 //
-// They know tensors, sparse matrices, tuples, pairs, maps, and the like. A type of your own joins
-// in through one function, which argument-dependent lookup must find:
+// They know tensors, sparse matrices, tuples, pairs, maps, and the like. To support a type of
+// your own, give it one function, which argument-dependent lookup must find:
 //
 //   struct Example {
 //     Tensor image, label;
@@ -44,16 +44,16 @@ template <class T>
 concept Plain = std::is_arithmetic_v<T> || std::is_enum_v<T> || Element<T> ||
                 std::convertible_to<const T&, std::string_view>;
 
-/// The parts of an element that lie on a device.
-struct Residents {
+/// The parts of an element that `copy_to` moves between devices.
+struct DeviceParts {
   std::vector<Tensor*> tensors;
   std::vector<CsrMatrix*> matrices;
   std::vector<CsrPattern*> patterns;
 };
 
 template <class T>
-void find_residents(T& value, Residents& found) {
-  const auto search = [&](auto&... parts) { (find_residents(parts, found), ...); };
+void find_device_parts(T& value, DeviceParts& found) {
+  const auto search = [&](auto&... parts) { (find_device_parts(parts, found), ...); };
   if constexpr (std::same_as<T, Tensor>) {
     found.tensors.push_back(&value);
   } else if constexpr (std::same_as<T, CsrMatrix>) {
@@ -88,7 +88,7 @@ struct Pad {
   Scalar value;
 };
 
-/// Whether the fields have the very types of their batches.
+/// Whether the fields have exactly the types of their batches.
 template <class Fields, class Batches>
 inline constexpr bool can_hold = false;
 template <class... T>

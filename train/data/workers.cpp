@@ -1,5 +1,4 @@
-#include <spool/train/data/workers.h>
-
+// The threads behind `prefetch` and a `map` with workers.
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -9,6 +8,7 @@
 #include <spool/autograd/grad_mode.h>
 #include <spool/core/fork.h>
 #include <spool/core/threads.h>
+#include <spool/train/data/stage.h>
 
 namespace spool::data::detail {
 namespace {
@@ -24,11 +24,11 @@ std::vector<Stream> current_streams() {
 
 class Workers final : public Cursor {
  public:
-  Workers(const Stage& stage, const Pass& pass, std::int64_t depth, Work work)
-      : Cursor(pass),
-        stop_(pass.stop),
-        input_(stage.open_input({pass.keys, pass.repetition, &stop_, pass.first})),
-        next_index_(pass.first),
+  Workers(const Stage& stage, const Epoch& epoch, std::int64_t depth, Work work)
+      : Cursor(epoch),
+        stop_(epoch.stop),
+        input_(stage.open_input({epoch.keys, epoch.repetition, &stop_, epoch.first})),
+        next_index_(epoch.first),
         depth_(depth),
         work_(std::move(work)) {}
 
@@ -48,7 +48,7 @@ class Workers final : public Cursor {
         while (process_one()) {
         }
       } catch (...) {
-        break_down(std::current_exception());
+        abort_with(std::current_exception());
       }
     });
   }
@@ -62,9 +62,10 @@ class Workers final : public Cursor {
 
   Item advance() override {
     std::unique_lock lock(mutex_);
-    front_is_ready_.wait(
-        lock, [&] { return results_.empty() ? breakdown_ != nullptr : results_.front().is_ready; });
-    if (results_.empty()) std::rethrow_exception(breakdown_);
+    front_is_ready_.wait(lock, [&] {
+      return results_.empty() ? fatal_error_ != nullptr : results_.front().is_ready;
+    });
+    if (results_.empty()) std::rethrow_exception(fatal_error_);
     Result result = std::move(results_.front());
     results_.pop_front();
     lock.unlock();
@@ -75,10 +76,11 @@ class Workers final : public Cursor {
 
   /// False once there is nothing more to do.
   bool process_one() {
-    // Holding the input from taking a place to reading the element keeps the two in one order.
+    // The input lock is held from reserving a slot to reading the element, so slots are in input
+    // order.
     std::unique_lock input_lock(input_mutex_);
-    Result* const place = take_place();
-    if (place == nullptr) return false;
+    Result* const slot = reserve_slot();
+    if (slot == nullptr) return false;
     Result result{{}, nullptr, true};
     try {
       const std::int64_t index = next_index_++;
@@ -91,14 +93,14 @@ class Workers final : public Cursor {
     if (!result.item) close();
     {
       const std::lock_guard lock(mutex_);
-      *place = std::move(result);
+      *slot = std::move(result);
     }
     front_is_ready_.notify_one();
     return true;
   }
 
   /// Waits for room at the end of the queue. Null once it is closed.
-  Result* take_place() {
+  Result* reserve_slot() {
     std::unique_lock lock(mutex_);
     has_room_.wait(lock, [&] { return is_closed_ || std::ssize(results_) < depth_; });
     return is_closed_ ? nullptr : &results_.emplace_back();
@@ -112,12 +114,12 @@ class Workers final : public Cursor {
     has_room_.notify_all();
   }
 
-  /// For a failure that has no place in the queue, such as a lack of memory for one.
-  void break_down(std::exception_ptr failure) {
+  /// For a failure that has no slot in the queue, such as a failure to allocate the slot.
+  void abort_with(std::exception_ptr failure) {
     close();
     {
       const std::lock_guard lock(mutex_);
-      breakdown_ = std::move(failure);
+      fatal_error_ = std::move(failure);
     }
     front_is_ready_.notify_one();
   }
@@ -131,17 +133,17 @@ class Workers final : public Cursor {
 
   std::mutex mutex_;  ///< Guards the next three.
   std::deque<Result> results_;
-  std::exception_ptr breakdown_;
+  std::exception_ptr fatal_error_;
   bool is_closed_ = false;
   std::condition_variable has_room_;
   std::condition_variable front_is_ready_;
   std::vector<std::thread> threads_;
 };
 
-/// Keeps the child of a fork, which has none of their threads, from waiting for workers.
+/// Keeps the child of a fork from waiting for worker threads, which exist only in the parent.
 class ParentOnly final : public Cursor {
  public:
-  ParentOnly(const Pass& pass, CursorPtr workers) : Cursor(pass), workers_(std::move(workers)) {}
+  ParentOnly(const Epoch& epoch, CursorPtr workers) : Cursor(epoch), workers_(std::move(workers)) {}
   ~ParentOnly() override {
     if (is_in_child()) std::ignore = workers_.release();
   }
@@ -159,11 +161,11 @@ class ParentOnly final : public Cursor {
 
 }  // namespace
 
-CursorPtr work_ahead(const Stage& stage, const Pass& pass, std::int64_t threads, std::int64_t depth,
-                     Work work) {
-  auto workers = std::make_unique<Workers>(stage, pass, depth, std::move(work));
+CursorPtr work_ahead(const Stage& stage, const Epoch& epoch, std::int64_t threads,
+                     std::int64_t depth, Work work) {
+  auto workers = std::make_unique<Workers>(stage, epoch, depth, std::move(work));
   for (std::int64_t i = 0; i < threads; ++i) workers->add_thread();
-  return std::make_unique<ParentOnly>(pass, std::move(workers));
+  return std::make_unique<ParentOnly>(epoch, std::move(workers));
 }
 
 }  // namespace spool::data::detail
