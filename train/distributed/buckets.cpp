@@ -31,7 +31,7 @@ void Buckets::put(std::size_t place, const Tensor& values, double scale) {
   if (!bucket.values.defined())
     bucket.values = allocate({bucket.size}, bucket.dtype, bucket.device);
   const Tensor part = sum(place);
-  // A weight of 0 silences even NaN, which is the mean loss of an empty batch.
+  // A scale of 0 must give 0 even for NaN, which is the mean loss of an empty batch.
   if (!values.defined() || scale == 0) {
     fill(part, 0);
   } else if (part.numel() > 0) {

@@ -1,4 +1,4 @@
-// Summing gradients over the ranks while a backward pass is still producing them.
+// Gradient bucketing: all-reduces gradients while a backward pass is still producing them.
 #pragma once
 
 #include <cstddef>
@@ -10,14 +10,15 @@
 namespace spool::detail {
 
 /// Packs tensors into flat buffers. Each is sent when it and all before it are full, so every rank
-/// sends in the same order, whatever order its tensors came in. Use it inside Group::together.
+/// sends in the same order, whatever order its tensors came in. Use it inside
+/// Group::run_collective.
 class Buckets {
  public:
   Buckets(Group& group, std::int64_t bucket_bytes) : group_(group), bucket_bytes_(bucket_bytes) {}
 
-  /// Makes a place for a tensor like `model`, and returns its number. All come before any `put`.
+  /// Makes a place for a tensor like `model`, and returns its number. Call it before any `put`.
   std::size_t reserve(const Tensor& model);
-  /// Fills a place with `values` times `scale`, or with zeros if `values` is unset. Once for each.
+  /// Fills a place with `values` times `scale`, or with zeros if `values` is unset. Once per place.
   void put(std::size_t place, const Tensor& values, double scale);
   /// Waits for the sums. Every place has been filled.
   void finish();

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
+#include <span>
 #include <unordered_map>
+#include <vector>
 
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/leaf.h>
@@ -15,7 +18,7 @@
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/train/distributed/buckets.h>
-#include <spool/train/distributed/replicas.h>
+#include <spool/train/distributed/group.h>
 
 namespace spool::distributed {
 
@@ -23,8 +26,8 @@ using namespace spool::detail;
 
 namespace {
 
-/// One parameter's part in a step.
-struct Share {
+/// One parameter, and where its gradient is held during a step.
+struct Entry {
   nn::NamedTensor parameter;
   /// Its place in the buckets, unless its gradient is expected to be row-sparse.
   std::optional<std::size_t> place = std::nullopt;
@@ -33,8 +36,8 @@ struct Share {
   RowSparse sparse = RowSparse();
 };
 
-/// What the ranks tell each other about a parameter after the pass: each field's largest value.
-struct Report {
+/// The kind of gradient that a parameter has. Each field is all-reduced to its maximum.
+struct GradientKind {
   std::int64_t is_dense = 0;
   std::int64_t is_sparse = 0;
   std::int64_t rows = 0;
@@ -47,20 +50,20 @@ class Step {
       : group_(group), bucket_bytes_(bucket_bytes), scale_(scale), buckets_(group, bucket_bytes) {}
 
   void add(nn::NamedTensor parameter, bool expects_sparse) {
-    index_of_.emplace(node_of(parameter.tensor), shares_.size());
-    Share& share = shares_.emplace_back(Share{std::move(parameter)});
-    if (!expects_sparse) share.place = buckets_.reserve(share.parameter.tensor);
-    reports_.emplace_back();
+    index_of_.emplace(node_of(parameter.tensor), entries_.size());
+    Entry& entry = entries_.emplace_back(Entry{std::move(parameter)});
+    if (!expects_sparse) entry.place = buckets_.reserve(entry.parameter.tensor);
+    kinds_.emplace_back();
   }
 
   void run_pass(const Tensor& loss) {
     BackwardPass pass({&loss, 1}, {ones_like(loss)}, /*retain_graph=*/false);
-    for (std::size_t i = 0; i < shares_.size(); ++i) {
-      if (!pass.reaches(shares_[i].parameter.tensor)) take(i, {});
+    for (std::size_t i = 0; i < entries_.size(); ++i) {
+      if (!pass.reaches(entries_[i].parameter.tensor)) take(i, {});
     }
     pass.accumulate([&](const Node& leaf, GradientSum& gradient) {
-      const auto entry = index_of_.find(&leaf);
-      if (entry != index_of_.end()) take(entry->second, std::exchange(gradient, {}));
+      const auto found = index_of_.find(&leaf);
+      if (found != index_of_.end()) take(found->second, std::exchange(gradient, {}));
     });
     buckets_.finish();
   }
@@ -68,20 +71,20 @@ class Step {
   /// Stores the averages, and gives the names of the parameters that were row-sparse anywhere.
   std::set<std::string> store() {
     const OpScope scope("average gradients");
-    constexpr std::size_t fields = sizeof(Report) / sizeof(std::int64_t);
-    group_.host().all_reduce(wrap(reports_.data(), DType::int64, {reports_.size(), fields}),
+    constexpr std::size_t fields = sizeof(GradientKind) / sizeof(std::int64_t);
+    group_.host().all_reduce(wrap(kinds_.data(), DType::int64, {kinds_.size(), fields}),
                              Reduce::max);
     std::set<std::string> sparse;
-    for (std::size_t i = 0; i < shares_.size(); ++i) {
-      const Report& report = reports_[i];
-      if (report.is_dense == 0 && report.is_sparse == 0) continue;
-      const auto& [name, tensor] = shares_[i].parameter;
+    for (std::size_t i = 0; i < entries_.size(); ++i) {
+      const GradientKind& kind = kinds_[i];
+      if (kind.is_dense == 0 && kind.is_sparse == 0) continue;
+      const auto& [name, tensor] = entries_[i].parameter;
       GradientSum average;
-      if (report.is_sparse != 0) {
+      if (kind.is_sparse != 0) {
         sparse.insert(name);
-        average.add(joined_rows(shares_[i], report.rows));
+        average.add(all_gather_rows(entries_[i], kind.rows));
       }
-      if (report.is_dense != 0) average.add(dense_sum(shares_[i]));
+      if (kind.is_dense != 0) average.add(dense_sum(entries_[i]));
       tensor.zero_grad();
       static_cast<Leaf*>(node_of(tensor))->accumulate(average);
     }
@@ -91,44 +94,44 @@ class Step {
  private:
   /// Takes a parameter's gradient from this pass, with what was stored before.
   void take(std::size_t index, GradientSum gradient) {
-    Share& share = shares_[index];
-    Report& report = reports_[index];
-    const Tensor& parameter = share.parameter.tensor;
+    Entry& entry = entries_[index];
+    GradientKind& kind = kinds_[index];
+    const Tensor& parameter = entry.parameter.tensor;
     if (parameter.has_sparse_grad()) {
       gradient.add(parameter.sparse_grad());
     } else if (parameter.has_grad()) {
       gradient.add(parameter.grad());
     }
     if (gradient.is_sparse()) {
-      share.sparse = gradient.take_sparse();
-      report = {.is_sparse = 1, .rows = share.sparse.rows.numel()};
+      entry.sparse = gradient.take_sparse();
+      kind = {.is_sparse = 1, .rows = entry.sparse.rows.numel()};
     } else if (!gradient.empty()) {
-      share.dense = gradient.take_dense();
-      report = {.is_dense = 1};
+      entry.dense = gradient.take_dense();
+      kind = {.is_dense = 1};
     }
-    if (share.place) buckets_.put(*share.place, std::exchange(share.dense, {}), scale_);
+    if (entry.place) buckets_.put(*entry.place, std::exchange(entry.dense, {}), scale_);
   }
 
-  Tensor dense_sum(const Share& share) {
-    const Tensor& parameter = share.parameter.tensor;
-    if (share.place) return packed(buckets_.sum(*share.place), parameter.dtype());
+  Tensor dense_sum(const Entry& entry) {
+    const Tensor& parameter = entry.parameter.tensor;
+    if (entry.place) return packed(buckets_.sum(*entry.place), parameter.dtype());
     Buckets late(group_, bucket_bytes_);
-    late.put(late.reserve(parameter), share.dense, scale_);
+    late.put(late.reserve(parameter), entry.dense, scale_);
     late.finish();
     return packed(late.sum(0), parameter.dtype());
   }
 
   /// The rows of all ranks, in the order of the ranks. None has more than `most`.
-  RowSparse joined_rows(const Share& share, std::int64_t most) {
-    const Tensor& parameter = share.parameter.tensor;
+  RowSparse all_gather_rows(const Entry& entry, std::int64_t most) {
+    const Tensor& parameter = entry.parameter.tensor;
     Shape shape = parameter.shape();
     shape[0] = most;
     const Tensor rows = allocate({most}, DType::int64, parameter.device());
     const Tensor values = allocate(shape, parameter);
-    std::int64_t count = share.sparse.rows.defined() && scale_ > 0 ? share.sparse.rows.numel() : 0;
+    std::int64_t count = entry.sparse.rows.defined() && scale_ > 0 ? entry.sparse.rows.numel() : 0;
     if (count > 0) {
-      copy(narrow_view(rows, 0, 0, count), share.sparse.rows);
-      copy(narrow_view(values, 0, 0, count), share.sparse.values * scale_);
+      copy(narrow_view(rows, 0, 0, count), entry.sparse.rows);
+      copy(narrow_view(values, 0, 0, count), entry.sparse.values * scale_);
     }
     const auto counts = group_.all_gather(wrap(&count, {})).to_vector<std::int64_t>();
     const Tensor all_rows = view(group_.all_gather(rows), {group_.size * most});
@@ -147,10 +150,53 @@ class Step {
   std::int64_t bucket_bytes_;
   double scale_;
   Buckets buckets_;
-  std::vector<Share> shares_;
-  std::vector<Report> reports_;
+  std::vector<Entry> entries_;
+  std::vector<GradientKind> kinds_;
   std::unordered_map<const Node*, std::size_t> index_of_;
 };
+
+constexpr std::int64_t sample_size = 16;
+/// Two units in the last place of a bfloat16. Different CPUs may round an update differently.
+constexpr double drift_tolerance = 1.0 / 64;
+
+/// Evenly spaced elements, padded with zeros.
+std::vector<double> sample_of(const Tensor& parameter) {
+  const Tensor reals = as_reals(packed(parameter));
+  const std::int64_t count = std::min(reals.numel(), sample_size);
+  std::vector<double> sample;
+  if (count > 0) sample = view(reals, {count}, {reals.numel() / count}).to_vector<double>();
+  sample.resize(sample_size);
+  return sample;
+}
+
+/// For use inside Group::run_collective. Throws on every rank if a sample of a parameter's elements
+/// differs between the ranks by more than rounding could explain.
+void check_replicas(Group& group, std::span<const nn::NamedTensor> parameters) {
+  if (group.size == 1 || parameters.empty()) return;
+  std::vector<double> highest;
+  for (const nn::NamedTensor& parameter : parameters) {
+    for (const double value : sample_of(parameter.tensor)) {
+      highest.push_back(std::isfinite(value) ? value : 0);
+    }
+  }
+  std::vector<double> lowest = highest;
+  group.host().all_reduce(wrap(highest.data(), {highest.size()}), Reduce::max);
+  group.host().all_reduce(wrap(lowest.data(), {lowest.size()}), Reduce::min);
+
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    double spread = 0;
+    double magnitude = 0;
+    for (std::size_t at = i * sample_size; at < (i + 1) * sample_size; ++at) {
+      spread = std::max(spread, highest[at] - lowest[at]);
+      magnitude = std::max({magnitude, highest[at], -lowest[at]});
+    }
+    if (spread <= drift_tolerance * magnitude) continue;
+    fail<Error>(
+        "DataParallel::backward: the ranks' copies of '{}' differ, by {:g}; every rank must load "
+        "the same checkpoint and take the same steps, or call world.broadcast(module) afterwards",
+        parameters[i].name, spread);
+  }
+}
 
 void check_loss(const Tensor& loss, double weight) {
   constexpr const char* op = "DataParallel::backward";
@@ -164,7 +210,7 @@ void check_loss(const Tensor& loss, double weight) {
   if (loss.numel() != 1 || is_complex(loss.dtype())) {
     fail("{}: the loss is {} {}, not one real number", op, loss.dtype(), loss.shape());
   }
-  spool::detail::check_not_negative(op, "the weight", weight);
+  check_not_negative(op, "the weight", weight);
 }
 
 }  // namespace
@@ -191,8 +237,8 @@ void DataParallel::backward(const Tensor& loss, const AverageOptions& options) {
 
   const NoGrad unrecorded;
   Group& group = world_.group_;
-  group.together(call, [&] {
-    // Copies that part do so most often at the start, and a look at a GPU's makes the host wait.
+  group.run_collective(call, [&] {
+    // Replicas most often diverge in the first steps, and sampling a GPU's makes the host wait.
     ++steps_;
     if (std::has_single_bit(steps_) || steps_ % 1024 == 0) check_replicas(group, parameters);
     double total = options.weight;

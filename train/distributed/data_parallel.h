@@ -11,8 +11,8 @@ namespace spool::distributed {
 
 struct DataParallelOptions {
   ByName by_name = ByName();
-  /// Gradients travel in buckets of at least this size. Smaller ones leave sooner, and larger ones
-  /// pay the network's latency less often.
+  /// Gradients travel in buckets of at least this size. Smaller ones are sent sooner, and larger
+  /// ones pay the network's latency less often.
   std::int64_t bucket_bytes = 4 << 20;
 };
 

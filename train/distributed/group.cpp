@@ -6,7 +6,6 @@
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/core/wrap.h>
-#include <spool/train/distributed/nccl_transport.h>
 #include <spool/train/ranks.h>
 
 namespace spool::detail {
@@ -15,22 +14,22 @@ namespace {
 using distributed::Reduce;
 
 /// What each rank tells all the others before a collective call.
-struct Greeting {
+struct Handshake {
   std::int64_t call = 0;  ///< A digest.
   RandomState random;
   ShardNote shard;
 };
 
-void check_shards(std::span<const Greeting> greetings) {
-  const ShardNote first = greetings[0].shard;
-  const auto has_other_stages = [&](const Greeting& g) { return g.shard.stages != first.stages; };
-  const auto has_other_seeds = [&](const Greeting& g) { return g.shard.seeds != first.seeds; };
-  const auto dissenter = std::ranges::find_if(greetings, has_other_seeds);
-  if (dissenter == greetings.end() || std::ranges::any_of(greetings, has_other_stages)) return;
+void check_shards(std::span<const Handshake> handshakes) {
+  const ShardNote first = handshakes[0].shard;
+  const auto has_other_stages = [&](const Handshake& g) { return g.shard.stages != first.stages; };
+  const auto has_other_seeds = [&](const Handshake& g) { return g.shard.seeds != first.seeds; };
+  const auto odd_rank = std::ranges::find_if(handshakes, has_other_seeds);
+  if (odd_rank == handshakes.end() || std::ranges::any_of(handshakes, has_other_stages)) return;
   fail<Error>(
       "ranks 0 and {} shuffle with different seeds before Dataset::shard, so their shards overlap "
       "and leave elements out; give shuffle one .seed on all ranks, or use World::shard",
-      dissenter - greetings.begin());
+      odd_rank - handshakes.begin());
 }
 
 std::string_view line_around(std::string_view text, std::size_t position) {
@@ -38,7 +37,7 @@ std::string_view line_around(std::string_view text, std::size_t position) {
   return text.substr(start, text.find('\n', start) - start);
 }
 
-/// A call that has a line for each tensor is shown by its first line, and the first that differs.
+/// Shortens a call of many lines to its first line and the first line that differs from `other`.
 std::string abridged(std::string_view call, std::string_view other) {
   const std::string_view first = line_around(call, 0);
   if (first != line_around(other, 0)) return std::string(first);
@@ -64,27 +63,27 @@ Group::Group() {
 
 Group::~Group() { set_membership({}); }
 
-void Group::greet(const std::string& call) {
+void Group::exchange_handshakes(const std::string& call) {
   const OpScope scope("wait for ranks");
-  constexpr std::size_t fields = sizeof(Greeting) / sizeof(std::int64_t);
-  Greeting own{digest_of(call), random_state(), take_shard_note()};
-  std::vector<Greeting> greetings(size);
-  host_.all_gather(wrap(greetings.data(), DType::int64, {size, fields}),
+  constexpr std::size_t fields = sizeof(Handshake) / sizeof(std::int64_t);
+  Handshake own{digest_of(call), random_state(), take_shard_note()};
+  std::vector<Handshake> handshakes(size);
+  host_.all_gather(wrap(handshakes.data(), DType::int64, {size, fields}),
                    wrap(&own, DType::int64, {fields}));
 
   std::vector<RandomState> random_states;
   random_states.reserve(size);
-  for (const Greeting& greeting : greetings) {
-    if (greeting.call != own.call) fail_as_out_of_step(call);
-    random_states.push_back(greeting.random);
+  for (const Handshake& handshake : handshakes) {
+    if (handshake.call != own.call) fail_as_out_of_step(call);
+    random_states.push_back(handshake.random);
   }
   note_random_states(std::move(random_states));
-  check_shards(greetings);
+  check_shards(handshakes);
 }
 
-void Group::together(const std::string& call, FunctionRef<void()> body) {
+void Group::run_collective(const std::string& call, FunctionRef<void()> body) {
   if (failure_) fail<Error>("the ranks cannot go on together after this error: {}", *failure_);
-  greet(call);
+  exchange_handshakes(call);
   failure_ = "an exception that is not a std::exception";
   try {
     body();
@@ -105,11 +104,11 @@ void Group::fail_as_out_of_step(const std::string& call) {
     return text;
   };
   const std::string first = text_from(0);
-  int dissenter = call == first ? size : rank;
-  host_.all_reduce(wrap(&dissenter, {}), Reduce::min);
-  const std::string other = text_from(dissenter);
+  int odd_rank = call == first ? size : rank;
+  host_.all_reduce(wrap(&odd_rank, {}), Reduce::min);
+  const std::string other = text_from(odd_rank);
   fail<Error>("the ranks are out of step: rank 0 is at {}, but rank {} is at {}",
-              abridged(first, other), dissenter, abridged(other, first));
+              abridged(first, other), odd_rank, abridged(other, first));
 }
 
 Transport& Group::transport(Device device) {

@@ -1,4 +1,4 @@
-// What lies behind a World: the transports, and the check that keeps the ranks in step.
+// The implementation of a World: the transports, and the check that keeps the ranks in step.
 #pragma once
 
 #include <memory>
@@ -17,12 +17,12 @@ class Group : public std::enable_shared_from_this<Group> {
   Group();
   ~Group();
 
-  /// Runs `body` once every rank has come with the same `call`, such as "all_reduce of float32
+  /// Runs `body` once every rank has arrived with the same `call`, such as "all_reduce of float32
   /// [3]", and otherwise throws on all of them. If `body` throws, the other ranks may be waiting
   /// inside it, so every later call throws too, and the job can only end.
-  void together(const std::string& call, FunctionRef<void()> body);
+  void run_collective(const std::string& call, FunctionRef<void()> body);
 
-  // The rest is for use inside `together`.
+  // The rest is for use inside `run_collective`.
 
   /// The first use of a GPU is collective.
   Transport& transport(Device device);
@@ -37,7 +37,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
  private:
   /// Compares the ranks' calls and shards, and notes their random states for checkpoints.
-  void greet(const std::string& call);
+  void exchange_handshakes(const std::string& call);
   [[noreturn]] void fail_as_out_of_step(const std::string& call);
 
   MpiTransport host_;

@@ -27,21 +27,13 @@ MPI_Op operation_of(Reduce how) {
   return how == Reduce::min ? MPI_MIN : MPI_MAX;
 }
 
-std::int64_t bytes_of(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
-
-/// MPI counts in ints. Calls `send(address, bytes)` on pieces that hold whole elements.
+/// MPI counts in ints. Calls `send(address, bytes)` on pieces of x that hold whole elements.
 template <class Send>
-void in_pieces(std::byte* data, std::int64_t bytes, const Send& send) {
+void in_pieces(const Tensor& x, const Send& send) {
   constexpr std::int64_t most = 1 << 30;
-  for (std::int64_t done = 0; done < bytes; done += most) {
-    send(data + done, static_cast<int>(std::min(most, bytes - done)));
+  for (std::int64_t done = 0; done < bytes_of(x); done += most) {
+    send(body_of(x).data + done, static_cast<int>(std::min(most, bytes_of(x) - done)));
   }
-}
-
-void broadcast_bytes(std::byte* data, std::int64_t size, int root, MPI_Comm communicator) {
-  in_pieces(data, size, [&](void* piece, int bytes) {
-    check_mpi(MPI_Bcast(piece, bytes, MPI_BYTE, root, communicator), "MPI_Bcast");
-  });
 }
 
 }  // namespace
@@ -105,7 +97,7 @@ void MpiTransport::serve() {
 
 void MpiTransport::all_reduce(const Tensor& x, Reduce how) const {
   const auto element = static_cast<int>(size_of(x.dtype()));
-  in_pieces(body_of(x).data, bytes_of(x), [&](void* piece, int bytes) {
+  in_pieces(x, [&](void* piece, int bytes) {
     check_mpi(MPI_Allreduce(MPI_IN_PLACE, piece, bytes / element, type_of(x.dtype()),
                             operation_of(how), communicator_),
               "MPI_Allreduce");
@@ -113,7 +105,9 @@ void MpiTransport::all_reduce(const Tensor& x, Reduce how) const {
 }
 
 void MpiTransport::broadcast(const Tensor& x, int root) {
-  broadcast_bytes(body_of(x).data, bytes_of(x), root, communicator_);
+  in_pieces(x, [&](void* piece, int bytes) {
+    check_mpi(MPI_Bcast(piece, bytes, MPI_BYTE, root, communicator_), "MPI_Bcast");
+  });
 }
 
 void MpiTransport::all_gather(const Tensor& all, const Tensor& own) {

@@ -1,4 +1,4 @@
-// MPI: what starts the job, and carries tensors on the CPU.
+// The MPI transport, for tensors on the CPU and for messages between the ranks.
 #pragma once
 
 #include <mpi.h>

@@ -1,5 +1,5 @@
 // The part of NCCL 2's interface that spool calls. The library is opened at run time, so that one
-// installation serves machines with and without it. The tests hold this to NVIDIA's nccl.h.
+// installation serves machines with and without it. A test checks this against NVIDIA's nccl.h.
 #pragma once
 
 #include <cstddef>
@@ -24,7 +24,7 @@ enum class Type : int {
 };
 enum class Operation : int { sum = 0, max = 2, min = 3 };
 
-// Each is the type of the function whose name is "nccl" and its own.
+// GetUniqueId is the type of ncclGetUniqueId, and so on.
 using GetErrorString = const char*(Result);
 using GetUniqueId = Result(UniqueId*);
 using CommInitRank = Result(Communicator*, int size, UniqueId, int rank);

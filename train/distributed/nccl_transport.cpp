@@ -1,28 +1,22 @@
-#include <spool/train/distributed/nccl_transport.h>
-
 #include <dlfcn.h>
 
 #include <spool/core/check.h>
 #include <spool/core/stream.h>
 #include <spool/core/wrap.h>
 #include <spool/train/distributed/nccl.h>
+#include <spool/train/distributed/transport.h>
 
 namespace spool::detail {
 namespace {
 
 using distributed::Reduce;
 
-void* open_library() {
-  void* library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    fail<DeviceError>("CUDA tensors need NCCL to pass between ranks, but {}", dlerror());
-  }
-  return library;
-}
-
 template <class Signature>
 Signature* find(const char* name) {
-  static void* const library = open_library();
+  static void* const library = [] {
+    if (void* opened = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL)) return opened;
+    fail<DeviceError>("CUDA tensors need NCCL to pass between ranks, but {}", dlerror());
+  }();
   void* function = dlsym(library, name);
   if (function == nullptr) fail<DeviceError>("libnccl.so.2 has no {}", name);
   return reinterpret_cast<Signature*>(function);
@@ -62,8 +56,6 @@ nccl::Operation operation_of(Reduce how) {
   return how == Reduce::min ? nccl::Operation::min : nccl::Operation::max;
 }
 
-std::size_t bytes_of(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
-
 /// All collectives run on one stream of their own, so they keep their order and overlap kernels.
 class NcclTransport final : public Transport {
  public:
@@ -72,7 +64,7 @@ class NcclTransport final : public Transport {
     nccl::UniqueId id{};
     if (rank == 0) Function<nccl::GetUniqueId>("ncclGetUniqueId")(&id);
     host.broadcast(wrap(&id, DType::uint8, {sizeof id}), 0);
-    // NCCL takes the thread's CUDA device, which this makes the stream's.
+    // NCCL uses the thread's current CUDA device, which native_handle sets to the stream's.
     stream_.native_handle();
     Function<nccl::CommInitRank>("ncclCommInitRank")(&communicator_, size, id, rank);
   }
@@ -81,7 +73,7 @@ class NcclTransport final : public Transport {
   ~NcclTransport() override { destroy_(communicator_); }
 
   void start_all_reduce(const Tensor& x, Reduce how) override {
-    take_over(x);
+    hold_and_wait(x);
     all_reduce_(x.raw_data(), x.raw_data(), x.numel(), type_of(x.dtype()), operation_of(how),
                 communicator_, stream_.native_handle());
   }
@@ -92,21 +84,21 @@ class NcclTransport final : public Transport {
   }
 
   void broadcast(const Tensor& x, int root) override {
-    take_over(x);
+    hold_and_wait(x);
     broadcast_(x.raw_data(), x.raw_data(), bytes_of(x), nccl::Type::uint8, root, communicator_,
                stream_.native_handle());
     finish();
   }
 
   void all_gather(const Tensor& all, const Tensor& own) override {
-    take_over(all);
+    hold_and_wait(all);
     all_gather_(own.raw_data(), all.raw_data(), bytes_of(own), nccl::Type::uint8, communicator_,
                 stream_.native_handle());
     finish();
   }
 
  private:
-  void take_over(const Tensor& x) {
+  void hold_and_wait(const Tensor& x) {
     in_use_.push_back(x);
     stream_.wait(Stream::current(stream_.device()));
   }

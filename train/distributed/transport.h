@@ -1,6 +1,8 @@
 // Moving tensors between ranks. The callers have checked that all ranks make the same call.
 #pragma once
 
+#include <memory>
+
 #include <spool/train/distributed/world.h>
 
 namespace spool::detail {
@@ -10,7 +12,7 @@ namespace spool::detail {
 struct Transport {
   virtual ~Transport() = default;
 
-  /// Begins to reduce x in place, beside the caller's work. Leave x alone until finish().
+  /// Begins to reduce x in place, asynchronously. Leave x alone until finish().
   virtual void start_all_reduce(const Tensor& x, distributed::Reduce how) = 0;
   /// The caller's work from here on sees the results of all that was started.
   virtual void finish() = 0;
@@ -21,6 +23,12 @@ struct Transport {
   /// `all` has room for each rank's `own`.
   virtual void all_gather(const Tensor& all, const Tensor& own) = 0;
 };
+
+/// Carries the tensors of one GPU. It is collective, and `host` broadcasts NCCL's unique id.
+/// Throws DeviceError if NCCL is missing.
+std::unique_ptr<Transport> make_nccl_transport(Device device, int rank, int size, Transport& host);
+
+inline std::int64_t bytes_of(const Tensor& x) { return x.numel() * size_of(x.dtype()); }
 
 /// The dtype in which values are reduced. A complex tensor then travels as its parts.
 constexpr DType wire_dtype(DType dtype) {
