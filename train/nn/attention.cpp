@@ -176,7 +176,7 @@ Tensor MultiheadAttention::operator()(const Tensor& query, const Tensor& key, co
   return join(scaled_dot_product_attention(heads.query, heads.key, heads.value,
                                            heads.options(masks, is_training() ? dropout_ : 0)));
 } catch (const InvalidArgument& error) {
-  detail::refuse_as(layer, error);
+  detail::rethrow_as(layer, error);
 }
 
 AttentionResult MultiheadAttention::with_weights(const Tensor& query, const Tensor& key,
@@ -187,7 +187,7 @@ AttentionResult MultiheadAttention::with_weights(const Tensor& query, const Tens
                               heads.options(masks, is_training() ? dropout_ : 0));
   return {join(attend.output()), attend.weights()};
 } catch (const InvalidArgument& error) {
-  detail::refuse_as(layer, error);
+  detail::rethrow_as(layer, error);
 }
 
 void MultiheadAttention::list(Members& members) {

@@ -1,5 +1,5 @@
-// Other first values for a weight of rank 2 or more, written in place and never recorded. Its
-// fan-in is the number of elements for one index of axis 0, and its fan-out that for one of axis 1.
+// Initialisers for a weight of rank 2 or more, which write in place and are never recorded. The
+// fan-in is the number of elements per index of axis 0, and the fan-out per index of axis 1.
 #pragma once
 
 #include <spool/core/options.h>
@@ -7,7 +7,7 @@
 
 namespace spool::nn {
 
-/// Glorot and Bengio's: mean 0, and variance gain^2 * 2 / (fan-in + fan-out).
+/// Glorot initialisation: mean 0, and variance gain^2 * 2 / (fan-in + fan-out).
 void xavier_uniform(const Tensor& weight, double gain = 1);
 void xavier_normal(const Tensor& weight, double gain = 1);
 
@@ -19,7 +19,7 @@ struct KaimingOptions {
   bool fan_out = false;
 };
 
-/// He's: mean 0, and variance 2 / ((1 + slope^2) * fan).
+/// He initialisation: mean 0, and variance 2 / ((1 + slope^2) * fan).
 void kaiming_uniform(const Tensor& weight, const KaimingOptions& options = {});
 void kaiming_normal(const Tensor& weight, const KaimingOptions& options = {});
 

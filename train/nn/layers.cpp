@@ -13,9 +13,7 @@
 namespace spool::nn {
 namespace {
 
-using detail::check_count;
-using detail::fail;
-using detail::uniform_parameter;
+using namespace detail;
 
 void check_convolution(const char* layer, std::int64_t channels, std::int64_t filters,
                        const Shape& kernel, std::int64_t groups) {
@@ -36,7 +34,7 @@ std::int64_t fan_in_of(const Shape& weight) { return weight.sub(1, weight.rank()
 Tensor kernel_parameter(const char* layer, std::int64_t first, std::int64_t second, Shape shape) {
   shape.insert(0, second);
   shape.insert(0, first);
-  detail::check_shape(layer, shape);
+  check_shape(layer, shape);
   return uniform_parameter(shape, fan_in_of(shape));
 }
 
@@ -56,17 +54,14 @@ std::string convolution_settings(std::int64_t channels, std::int64_t filters, co
 Linear::Linear(std::int64_t inputs, std::int64_t outputs, const LinearOptions& options) {
   check_count("Linear", "inputs", inputs);
   check_count("Linear", "outputs", outputs);
-  detail::check_shape("Linear", {outputs, inputs});
+  check_shape("Linear", {outputs, inputs});
   weight = uniform_parameter({outputs, inputs}, inputs);
   if (options.bias) bias = uniform_parameter({outputs}, inputs);
 }
 
 Tensor Linear::operator()(const Tensor& x) const { return linear(x, weight, bias); }
 
-void Linear::list(Members& members) {
-  members.parameter("weight", weight);
-  members.parameter("bias", bias);
-}
+void Linear::list(Members& members) { list_affine(members, weight, bias); }
 
 std::string Linear::settings() const {
   return fmt::format("{}, {}", weight.size(1), weight.size(0));
@@ -86,10 +81,7 @@ Conv::Conv(std::int64_t channels, std::int64_t filters, const Shape& kernel,
 
 Tensor Conv::operator()(const Tensor& x) const { return conv(x, weight, bias, options_); }
 
-void Conv::list(Members& members) {
-  members.parameter("weight", weight);
-  members.parameter("bias", bias);
-}
+void Conv::list(Members& members) { list_affine(members, weight, bias); }
 
 std::string Conv::settings() const {
   return convolution_settings(weight.size(1) * options_.groups, weight.size(0), weight, options_);
@@ -112,10 +104,7 @@ Tensor ConvTranspose::operator()(const Tensor& x) const {
   return conv_transpose(x, weight, bias, options_);
 }
 
-void ConvTranspose::list(Members& members) {
-  members.parameter("weight", weight);
-  members.parameter("bias", bias);
-}
+void ConvTranspose::list(Members& members) { list_affine(members, weight, bias); }
 
 std::string ConvTranspose::settings() const {
   return convolution_settings(weight.size(0), weight.size(1) * options_.groups, weight, options_);
@@ -125,7 +114,7 @@ Embedding::Embedding(std::int64_t rows, std::int64_t features, const EmbeddingOp
     : options_(options) {
   check_count("Embedding", "rows", rows);
   check_count("Embedding", "features", features);
-  detail::check_shape("Embedding", {rows, features});
+  check_shape("Embedding", {rows, features});
   weight = randn({rows, features});
   if (std::optional<std::int64_t>& index = options_.padding_index) {
     if (*index < -rows || *index >= rows) {
@@ -139,11 +128,11 @@ Embedding::Embedding(std::int64_t rows, std::int64_t features, const EmbeddingOp
 
 Tensor Embedding::operator()(const Tensor& indices) const try {
   Tensor rows = gather(weight, indices, {.sparse_grad = options_.sparse_grad});
-  if (!options_.padding_index || !detail::is_recorded(rows)) return rows;
+  if (!options_.padding_index || !is_recorded(rows)) return rows;
   const Tensor is_padding = astype(indices, DType::int64) == *options_.padding_index;
   return where(unsqueeze(is_padding, -1), detach(rows), rows);
 } catch (const InvalidArgument& error) {
-  detail::refuse_as("Embedding", error);
+  rethrow_as("Embedding", error);
 }
 
 void Embedding::list(Members& members) { members.parameter("weight", weight); }
@@ -153,7 +142,7 @@ std::string Embedding::settings() const {
 }
 
 Dropout::Dropout(double probability) : probability_(probability) {
-  detail::check_dropout("Dropout", probability);
+  check_dropout("Dropout", probability);
 }
 
 Tensor Dropout::operator()(const Tensor& x) const {

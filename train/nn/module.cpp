@@ -20,8 +20,8 @@ namespace {
 
 using detail::fail;
 
-/// Takes a leaf's hooks, and makes the graphs that still lead to it throw. Their gradients would
-/// otherwise go where nobody reads them.
+/// Returns a leaf's hooks, and replaces them by one that throws. An older graph would otherwise
+/// store its gradient in a node that the tensor no longer uses.
 std::vector<detail::Hook> retire_leaf(const Tensor& tensor) {
   const auto refuse = [](const Tensor& /*gradient*/) -> Tensor {
     fail<Error>(
@@ -32,7 +32,7 @@ std::vector<detail::Hook> retire_leaf(const Tensor& tensor) {
 }
 
 /// Gives `tensor`, and so every handle to it, the memory and type of `replacement`.
-void transplant(const Tensor& tensor, const Tensor& replacement) {
+void replace_in_place(const Tensor& tensor, const Tensor& replacement) {
   const bool was_trained = tensor.requires_grad();
   std::vector<detail::Hook> hooks;
   if (was_trained) hooks = retire_leaf(tensor);
@@ -57,7 +57,7 @@ void convert_all(const char* op, const TensorMap& tensors,
     if (!replacement.defined()) replacement = detail::copy_of(tensor, dtype, device);
     changes.emplace_back(tensor, replacement);
   }
-  for (const auto& [tensor, replacement] : changes) transplant(tensor, replacement);
+  for (const auto& [tensor, replacement] : changes) replace_in_place(tensor, replacement);
 }
 
 std::string values_name(std::string_view matrix_name) {
@@ -165,13 +165,15 @@ void Module::unfreeze(std::string_view name) { set_trained("unfreeze", name, tru
 void Module::set_trained(const char* op, std::string_view name, bool is_trained) {
   const Members members(*this);
   const std::string prefix = name.empty() ? "" : std::string(name) + '.';
-  const auto is_meant = [&](const auto& member) { return (member.name + '.').starts_with(prefix); };
-  if (std::ranges::none_of(members.modules_, is_meant) &&
-      std::ranges::none_of(members.parameters_, is_meant)) {
+  const auto is_selected = [&](const auto& member) {
+    return (member.name + '.').starts_with(prefix);
+  };
+  if (std::ranges::none_of(members.modules_, is_selected) &&
+      std::ranges::none_of(members.parameters_, is_selected)) {
     fail("{}: the module has no parameter or child named '{}'", op, name);
   }
   for (const NamedTensor& parameter : members.parameters_) {
-    if (is_meant(parameter)) parameter.tensor.set_requires_grad(is_trained);
+    if (is_selected(parameter)) parameter.tensor.set_requires_grad(is_trained);
   }
 }
 
@@ -223,7 +225,7 @@ void Module::train(bool training) {
 
 void Module::move_to(Device device) {
   const Members members(*this);
-  // Matrices that share a pattern go on sharing it, and so its analyses.
+  // Matrices that share a pattern still share it, and its cached analyses, after the move.
   detail::PatternCopier copier(device);
   std::vector<std::tuple<CsrMatrix*, CsrPattern, Tensor>> moves;
   moves.reserve(members.matrices_.size());

@@ -37,13 +37,13 @@ struct NamedModule {
   Module* module;
 };
 
-/// In numbers, not in tensors.
+/// Counts elements, not tensors.
 struct ParameterCount {
   std::int64_t total = 0;
   std::int64_t frozen = 0;
 };
 
-/// Takes down a module's members. A child's own members are named "child.member". Unset tensors
+/// Collects a module's members. A child's own members are named "child.member". Unset tensors
 /// are left out, and a name that is empty or used twice is an error.
 class Members {
  public:
@@ -101,7 +101,7 @@ class Module {
   ParameterCount parameter_count() const;
   void zero_grad() const;
 
-  /// Makes the parameters need no gradient, so that optimisers pass over them. A `name` limits that
+  /// Makes the parameters need no gradient, so that optimisers skip them. A `name` limits that
   /// to one parameter, such as "head.bias", or one child, such as "blocks.0", and must exist. The
   /// mode is not affected: a frozen BatchNorm updates its statistics until it is put in `eval`.
   void freeze(std::string_view name = {});

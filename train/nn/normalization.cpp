@@ -7,19 +7,16 @@
 namespace spool::nn {
 namespace {
 
-using detail::check_count;
-using detail::check_not_negative;
-using detail::fail;
-using detail::trained;
+using namespace detail;
 
 void check_layer(const char* layer, const Shape& shape, double eps) {
   check_not_negative(layer, "eps", eps);
   if (shape.empty()) fail("{}: the shape needs at least one axis", layer);
-  detail::check_shape(layer, shape);
+  check_shape(layer, shape);
 }
 
 void check_last_axes(const char* layer, const Tensor& x, const Shape& shape) {
-  detail::check_defined(layer, "the input", x);
+  check_defined(layer, "the input", x);
   if (x.rank() < shape.rank() || x.shape().sub(x.rank() - shape.rank(), x.rank()) != shape) {
     fail("{}: the input has shape {}, but must end in {}", layer, x.shape(), shape);
   }
@@ -30,7 +27,7 @@ void check_last_axes(const char* layer, const Tensor& x, const Shape& shape) {
 BatchNorm::BatchNorm(std::int64_t channels, const BatchNormOptions& options) : options_(options) {
   check_count("BatchNorm", "channels", channels);
   check_not_negative("BatchNorm", "eps", options.eps);
-  detail::check_fraction("BatchNorm", "momentum", options.momentum);
+  check_fraction("BatchNorm", "momentum", options.momentum);
   if (options.affine) {
     weight = ones({channels}, trained);
     bias = zeros({channels}, trained);
@@ -51,8 +48,7 @@ Tensor BatchNorm::operator()(const Tensor& x) const {
 }
 
 void BatchNorm::list(Members& members) {
-  members.parameter("weight", weight);
-  members.parameter("bias", bias);
+  list_affine(members, weight, bias);
   members.statistic("running_mean", running_mean);
   members.statistic("running_var", running_var);
   members.buffer("num_batches_tracked", num_batches_tracked);
@@ -71,13 +67,10 @@ Tensor LayerNorm::operator()(const Tensor& x) const try {
   check_last_axes("LayerNorm", x, shape_);
   return layer_norm(x, weight, bias, {.normalized_rank = shape_.rank(), .eps = eps_});
 } catch (const InvalidArgument& error) {
-  detail::refuse_as("LayerNorm", error);
+  rethrow_as("LayerNorm", error);
 }
 
-void LayerNorm::list(Members& members) {
-  members.parameter("weight", weight);
-  members.parameter("bias", bias);
-}
+void LayerNorm::list(Members& members) { list_affine(members, weight, bias); }
 
 std::string LayerNorm::settings() const { return to_string(shape_); }
 
@@ -91,7 +84,7 @@ Tensor RmsNorm::operator()(const Tensor& x) const try {
   check_last_axes("RmsNorm", x, shape_);
   return rms_norm(x, weight, {.normalized_rank = shape_.rank(), .eps = eps_});
 } catch (const InvalidArgument& error) {
-  detail::refuse_as("RmsNorm", error);
+  rethrow_as("RmsNorm", error);
 }
 
 void RmsNorm::list(Members& members) { members.parameter("weight", weight); }
@@ -115,10 +108,7 @@ Tensor GroupNorm::operator()(const Tensor& x) const {
   return group_norm(x, groups_, weight, bias, {.eps = options_.eps, .layout = options_.layout});
 }
 
-void GroupNorm::list(Members& members) {
-  members.parameter("weight", weight);
-  members.parameter("bias", bias);
-}
+void GroupNorm::list(Members& members) { list_affine(members, weight, bias); }
 
 std::string GroupNorm::settings() const { return fmt::format("{}, {}", groups_, channels_); }
 

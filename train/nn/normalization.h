@@ -22,7 +22,8 @@ struct BatchNormOptions {
 };
 
 /// Normalises each channel of an input of rank 2 to 5: in training mode by the batch's statistics,
-/// which it adds to the running ones, and otherwise by those. They are never narrower than float32.
+/// which it adds to the running ones, and otherwise by the running ones, which are at least
+/// float32.
 class BatchNorm : public Module {
  public:
   explicit BatchNorm(std::int64_t channels, const BatchNormOptions& options = {});

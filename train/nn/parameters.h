@@ -9,6 +9,7 @@
 #include <spool/core/check_number.h>
 #include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
+#include <spool/train/nn/module.h>
 
 namespace spool::detail {
 
@@ -25,12 +26,17 @@ inline void check_dropout(const char* layer, double probability) {
   check_fraction(layer, "the probability of dropping", probability);
 }
 
-/// Throws again what a part of the layer refused, so that the message starts with the name that the
-/// user called.
-[[noreturn]] inline void refuse_as(const char* layer, const InvalidArgument& error) {
+/// Rethrows an error from an op or a sublayer, with the name of the layer that the user called at
+/// the start of its message.
+[[noreturn]] inline void rethrow_as(const char* layer, const InvalidArgument& error) {
   const std::string_view message = error.what();
   if (message.substr(0, message.find(':')) == layer) throw error;
   fail("{}: {}", layer, message);
+}
+
+inline void list_affine(nn::Members& members, const Tensor& weight, const Tensor& bias) {
+  members.parameter("weight", weight);
+  members.parameter("bias", bias);
 }
 
 /// Uniform within 1 / sqrt(fan_in) of zero.

@@ -20,13 +20,12 @@ std::string AvgPool::settings() const { return window_settings(options_.kernel, 
 
 Tensor Upsample::operator()(const Tensor& x) const try {
   detail::check_defined("Upsample", "the input", x);
-  const auto picture = detail::describe_input("Upsample", x.shape(), options_.layout);
-  Shape size = detail::per_axis("Upsample", "the factor", factors_, picture.rank, 1);
-  for (std::int64_t i = 0; i < picture.rank; ++i)
-    size[i] *= picture.axes[3 - picture.rank + i].input;
+  const auto image = detail::describe_input("Upsample", x.shape(), options_.layout);
+  Shape size = detail::per_axis("Upsample", "the factor", factors_, image.rank, 1);
+  for (std::int64_t i = 0; i < image.rank; ++i) size[i] *= image.axes[3 - image.rank + i].input;
   return resize(x, size, options_);
 } catch (const InvalidArgument& error) {
-  detail::refuse_as("Upsample", error);
+  detail::rethrow_as("Upsample", error);
 }
 
 Tensor Flatten::operator()(const Tensor& x) const { return flatten(x, 1); }

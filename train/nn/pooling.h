@@ -1,4 +1,4 @@
-// Layers that change the size of a picture, and have no parameters. They take the options of their
+// Layers that change the size of an image, and have no parameters. They take the options of their
 // ops: `nn::MaxPool({.kernel = 3, .stride = 2})`.
 #pragma once
 

@@ -108,7 +108,7 @@ LstmResult Recurrent::run(const Tensor& x, const RecurrentInputs& inputs) const 
   }
   return {y, stack(hidden), is_lstm_ ? stack(cell) : Tensor()};
 } catch (const InvalidArgument& error) {
-  detail::refuse_as(name_of(is_lstm_), error);
+  detail::rethrow_as(name_of(is_lstm_), error);
 }
 
 void Recurrent::list(Members& members) {
@@ -138,7 +138,7 @@ LstmState LstmCell::operator()(const Tensor& x, const LstmState& state) const tr
       lstm(as_sequence("LstmCell", x), weights, {.hidden = state.hidden, .cell = state.cell});
   return {result.hidden, result.cell};
 } catch (const InvalidArgument& error) {
-  detail::refuse_as("LstmCell", error);
+  detail::rethrow_as("LstmCell", error);
 }
 
 void LstmCell::list(Members& members) { list_weights(members, weights, ""); }
@@ -151,7 +151,7 @@ GruCell::GruCell(int64_t inputs, int64_t units, const CellOptions& options)
 Tensor GruCell::operator()(const Tensor& x, const Tensor& hidden) const try {
   return gru(as_sequence("GruCell", x), weights, {.hidden = hidden}).hidden;
 } catch (const InvalidArgument& error) {
-  detail::refuse_as("GruCell", error);
+  detail::rethrow_as("GruCell", error);
 }
 
 void GruCell::list(Members& members) { list_weights(members, weights, ""); }

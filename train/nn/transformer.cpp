@@ -36,7 +36,7 @@ class Residual {
     x_ = options_.norm_first ? x_ + dropped(branch(norm(x_))) : norm(x_ + dropped(branch(x_)));
   }
 
-  /// Adds the two-layer network, which ends a block.
+  /// Adds the feed-forward network, which ends a block.
   Tensor finish(const LayerNorm& norm, const Linear& first, const Linear& second) {
     add(norm, [&](const Tensor& x) { return second(dropped(options_.activation(first(x)))); });
     return x_;
@@ -61,7 +61,7 @@ TransformerEncoderLayer::TransformerEncoderLayer(std::int64_t features, std::int
       norm2(norm_for(features, options)),
       options_(checked("TransformerEncoderLayer", options)) {
 } catch (const InvalidArgument& error) {
-  detail::refuse_as("TransformerEncoderLayer", error);
+  detail::rethrow_as("TransformerEncoderLayer", error);
 }
 
 Tensor TransformerEncoderLayer::operator()(const Tensor& x, const AttentionMasks& masks) const try {
@@ -69,7 +69,7 @@ Tensor TransformerEncoderLayer::operator()(const Tensor& x, const AttentionMasks
   stream.add(norm1, [&](const Tensor& y) { return self_attn(y, masks); });
   return stream.finish(norm2, linear1, linear2);
 } catch (const InvalidArgument& error) {
-  detail::refuse_as("TransformerEncoderLayer", error);
+  detail::rethrow_as("TransformerEncoderLayer", error);
 }
 
 void TransformerEncoderLayer::list(Members& members) {
@@ -91,7 +91,7 @@ TransformerDecoderLayer::TransformerDecoderLayer(std::int64_t features, std::int
       norm3(norm_for(features, options)),
       options_(checked("TransformerDecoderLayer", options)) {
 } catch (const InvalidArgument& error) {
-  detail::refuse_as("TransformerDecoderLayer", error);
+  detail::rethrow_as("TransformerDecoderLayer", error);
 }
 
 Tensor TransformerDecoderLayer::operator()(const Tensor& x, const Tensor& memory,
@@ -103,7 +103,7 @@ Tensor TransformerDecoderLayer::operator()(const Tensor& x, const Tensor& memory
              [&](const Tensor& y) { return multihead_attn(y, memory, memory, memory_masks); });
   return stream.finish(norm3, linear1, linear2);
 } catch (const InvalidArgument& error) {
-  detail::refuse_as("TransformerDecoderLayer", error);
+  detail::rethrow_as("TransformerDecoderLayer", error);
 }
 
 void TransformerDecoderLayer::list(Members& members) {

@@ -19,12 +19,12 @@ struct TransformerOptions {
   Tensor (*activation)(const Tensor&) = relu;
   double eps = 1e-5;
   bool batch_first = false;
-  /// Normalises the input of each branch, and not the sum that it joins.
+  /// Pre-norm: normalises the input of each branch instead of the residual sum.
   bool norm_first = false;
   bool bias = true;
 };
 
-/// Self-attention and then a two-layer network, each as a residual branch.
+/// Self-attention and then a feed-forward network, each as a residual branch.
 class TransformerEncoderLayer : public Module {
  public:
   TransformerEncoderLayer(std::int64_t features, std::int64_t heads,
@@ -42,7 +42,7 @@ class TransformerEncoderLayer : public Module {
   TransformerOptions options_;
 };
 
-/// The same with a branch in between, which attends to `memory`, an encoder's output.
+/// The same with a cross-attention branch in between, over `memory`, an encoder's output.
 class TransformerDecoderLayer : public Module {
  public:
   TransformerDecoderLayer(std::int64_t features, std::int64_t heads,

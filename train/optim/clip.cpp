@@ -21,7 +21,7 @@ namespace spool::optim {
 namespace {
 
 using detail::fail;
-using detail::widened;  // 16 bits have the range for neither a large norm nor its inverse.
+using detail::widened;  // A large norm, or its inverse, is out of range in 16 bits.
 
 /// A parameter's gradient, as elements to change in place.
 class StoredGradient {
@@ -32,7 +32,7 @@ class StoredGradient {
 
   Tensor elements() const { return sparse_ ? sparse_->values : parameter_.grad(); }
 
-  /// Makes the changes to elements() count, and must be the last call.
+  /// Writes a changed row-sparse gradient back to the parameter. It must be the last call.
   void store() {
     if (!sparse_) return;
     detail::GradientSum replacement;
@@ -46,7 +46,7 @@ class StoredGradient {
   std::optional<RowSparse> sparse_;
 };
 
-/// Those that have elements.
+/// The gradients that exist and are not empty.
 std::vector<StoredGradient> gradients_of(const char* op, TensorList parameters) {
   std::vector<StoredGradient> gradients;
   for (const Tensor& parameter : detail::distinct_parameters(op, parameters)) {
@@ -89,7 +89,7 @@ Tensor clip_grad_norm(TensorList parameters, double max_norm, const ClipNormOpti
   }
 
   const Tensor factor = minimum(max_norm / (total + 1e-6), 1);
-  // On the CPU it costs nothing to look, and most steps need no clipping.
+  // On the CPU reading the factor needs no synchronisation, and most steps need no clipping.
   if (factor.device().is_cpu() && factor.item<double>() == 1) return total;
   for (StoredGradient& gradient : gradients) {
     const Tensor elements = gradient.elements();
@@ -107,8 +107,7 @@ void clip_grad_value(TensorList parameters, double limit) {
   const detail::OpScope scope(op);
   const NoGrad unrecorded;
   for (StoredGradient& gradient : gradients_of(op, parameters)) {
-    Tensor reals = gradient.elements();
-    if (is_complex(reals.dtype())) reals = detail::parts_view(reals);
+    const Tensor reals = detail::as_reals(gradient.elements());
     assign(reals, clamp(reals, -limit, limit));
     gradient.store();
   }

@@ -23,17 +23,16 @@
 namespace spool::optim {
 namespace {
 
-using detail::fail;
-using detail::LbfgsMemory;
+using namespace detail;
 
 /// Parameters seen as one vector of reals.
 class FlatParameters {
  public:
   explicit FlatParameters(TensorList parameters) : parameters_(parameters) {
     for (const Tensor& parameter : parameters) {
-      size_ += reals_of(parameter).numel();
+      size_ += as_reals(parameter).numel();
       dtype_ = promote(dtype_, real_dtype(parameter.dtype()));
-      needs_master_ = needs_master_ || detail::is_half(parameter.dtype());
+      needs_master_ = needs_master_ || is_half(parameter.dtype());
     }
   }
 
@@ -44,15 +43,15 @@ class FlatParameters {
 
   /// A 16-bit element is taken from `master`, if that is set and rounds to it.
   Tensor values(const Tensor& master) const {
-    Tensor flat = master.defined() ? detail::copy_of(master, dtype_, device())
-                                   : detail::allocate({size_}, dtype_, device());
+    Tensor flat =
+        master.defined() ? copy_of(master, dtype_, device()) : allocate({size_}, dtype_, device());
     for_each_part(flat, [&](const Tensor& parameter, const Tensor& part) {
-      if (master.defined() && detail::is_half(parameter.dtype())) {
+      if (master.defined() && is_half(parameter.dtype())) {
         const Tensor wide = astype(part, DType::float32);
-        detail::refresh_master(wide, to(detach(parameter), device()));
-        if (!wide.is(part)) detail::copy(part, wide);
+        refresh_master(wide, to(detach(parameter), device()));
+        if (!wide.is(part)) copy(part, wide);
       } else {
-        detail::copy(part, reals_of(parameter));
+        copy(part, as_reals(parameter));
       }
     });
     return flat;
@@ -60,8 +59,8 @@ class FlatParameters {
 
   void set_values(const Tensor& flat) const {
     for_each_part(flat, [](const Tensor& parameter, const Tensor& part) {
-      detail::copy(reals_of(parameter), part);
-      detail::mark_written(parameter);
+      copy(as_reals(parameter), part);
+      mark_written(parameter);
     });
   }
 
@@ -70,33 +69,29 @@ class FlatParameters {
     for (const Tensor& parameter : parameters_) parameter.zero_grad();
     const GradMode recorded(true);
     const Tensor loss = evaluate();
-    detail::check_floating("Lbfgs", "the loss", loss);
+    check_floating("Lbfgs", "the loss", loss);
     if (loss.numel() != 1) fail("Lbfgs: the loss has shape {}, not one element", loss.shape());
     if (std::ranges::none_of(parameters_, &Tensor::has_grad)) {
       fail("Lbfgs: no parameter got a gradient; the function given to step must call backward");
     }
-    const Tensor gradient = detail::allocate({size_}, dtype_, device());
+    const Tensor gradient = allocate({size_}, dtype_, device());
     for_each_part(gradient, [](const Tensor& parameter, const Tensor& part) {
       if (parameter.has_grad()) {
-        detail::copy(part, reals_of(parameter.grad()));
+        copy(part, as_reals(parameter.grad()));
       } else {
-        detail::fill(part, 0);
+        fill(part, 0);
       }
     });
     return {detach(loss), gradient};
   }
 
  private:
-  static Tensor reals_of(const Tensor& x) {
-    return is_complex(x.dtype()) ? detail::parts_view(x) : x;
-  }
-
   template <class Visit>
   void for_each_part(const Tensor& flat, const Visit& visit) const {
     std::int64_t start = 0;
     for (const Tensor& parameter : parameters_) {
-      const Shape shape = reals_of(parameter).shape();
-      visit(parameter, detail::view(detail::narrow_view(flat, 0, start, shape.numel()), shape));
+      const Shape shape = as_reals(parameter).shape();
+      visit(parameter, view(narrow_view(flat, 0, start, shape.numel()), shape));
       start += shape.numel();
     }
   }
@@ -111,7 +106,7 @@ double dot(const Tensor& a, const Tensor& b) { return matmul(a, b).item<double>(
 
 double norm_of(const Tensor& x, double p) { return norm(x, {.p = p}).item<double>(); }
 
-double largest(const Tensor& x) { return norm_of(x, std::numeric_limits<double>::infinity()); }
+double max_norm(const Tensor& x) { return norm_of(x, std::numeric_limits<double>::infinity()); }
 
 /// The rows of `moves` or `changes` that hold a pair.
 Tensor used_rows(const LbfgsMemory& memory, const Tensor& rows) {
@@ -130,38 +125,38 @@ LbfgsMemory copy_for(const FlatParameters& flat, std::int64_t history, const Lbf
                    .products = zeros({history, history}, {.dtype = DType::float64}),
                    .scale = memory.scale};
   if (memory.iterations > 0) {
-    detail::copy(copy.last_move, memory.last_move);
-    detail::copy(copy.last_gradient, memory.last_gradient);
+    copy(copy.last_move, memory.last_move);
+    copy(copy.last_gradient, memory.last_gradient);
   }
   if (memory.pairs > 0) {
-    detail::copy(used_rows(copy, copy.moves), used_rows(memory, memory.moves));
-    detail::copy(used_rows(copy, copy.changes), used_rows(memory, memory.changes));
-    detail::copy(copy.products, memory.products);
+    copy(used_rows(copy, copy.moves), used_rows(memory, memory.moves));
+    copy(used_rows(copy, copy.changes), used_rows(memory, memory.changes));
+    copy(copy.products, memory.products);
   }
   return copy;
 }
 
-/// Takes in the last move and the change of gradient over it, if they show a positive curvature.
-void learn_curvature(LbfgsMemory& memory, std::int64_t history, const Tensor& change) {
+/// Stores the pair (s, y), the last move and the change of gradient over it, if s . y is positive.
+void add_curvature_pair(LbfgsMemory& memory, std::int64_t history, const Tensor& change) {
   const double curvature = dot(memory.last_move, change);
   if (!(curvature > 1e-10)) return;
   if (memory.pairs == 0) {
-    memory.moves = detail::allocate({history, change.numel()}, change);
-    memory.changes = detail::allocate({history, change.numel()}, change);
+    memory.moves = allocate({history, change.numel()}, change);
+    memory.changes = allocate({history, change.numel()}, change);
     memory.products = zeros({history, history}, {.dtype = DType::float64});
   }
   const std::int64_t row = memory.pairs++ % history;
-  detail::copy(select(memory.moves, 0, row), memory.last_move);
-  detail::copy(select(memory.changes, 0, row), change);
+  copy(select(memory.moves, 0, row), memory.last_move);
+  copy(select(memory.changes, 0, row), change);
   const Tensor column = select(memory.products, 1, row);
-  detail::copy(used_rows(memory, column), matmul(used_rows(memory, memory.moves), change));
+  copy(used_rows(memory, column), matmul(used_rows(memory, memory.moves), change));
   memory.products.data<double>()[row * history + row] = curvature;
   memory.scale = curvature / dot(change, change);
 }
 
-/// The estimate of the inverse Hessian times q. The usual two loops over the pairs take four vector
-/// operations for each. Here they run on the host, on the stored products, between four
-/// matrix-vector products.
+/// The estimate of the inverse Hessian times q. The usual two-loop recursion takes four vector
+/// operations per pair. Here the loops run on the host, on the stored dot products, and the device
+/// does only four matrix-vector products.
 Tensor times_inverse_hessian(const LbfgsMemory& memory, const Tensor& q) {
   if (memory.pairs == 0) return q;
   const Tensor moves = used_rows(memory, memory.moves);
@@ -202,14 +197,14 @@ void check_positive(const char* name, std::int64_t value) {
 }  // namespace
 
 Lbfgs::Lbfgs(TensorList parameters, LbfgsOptions options)
-    : parameters_(detail::distinct_parameters("Lbfgs", parameters)), options_(std::move(options)) {
-  detail::check_apart("Lbfgs", parameters);
+    : parameters_(distinct_parameters("Lbfgs", parameters)), options_(std::move(options)) {
+  check_no_aliasing("Lbfgs", parameters);
   if (FlatParameters(parameters_).size() == 0) fail("Lbfgs: there are no parameters");
   check_positive("max_iterations", options_.max_iterations);
   check_positive("max_evaluations", options_.max_evaluations.value_or(1));
   check_positive("history", options_.history);
-  detail::check_not_negative("Lbfgs", "gradient_tolerance", options_.gradient_tolerance);
-  detail::check_not_negative("Lbfgs", "change_tolerance", options_.change_tolerance);
+  check_not_negative("Lbfgs", "gradient_tolerance", options_.gradient_tolerance);
+  check_not_negative("Lbfgs", "change_tolerance", options_.change_tolerance);
   if (!options_.max_evaluations) {
     const std::int64_t iterations = std::min(options_.max_iterations, INT64_MAX / 2);
     options_.max_evaluations = iterations + iterations / 4;
@@ -241,25 +236,25 @@ void Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double
   };
   std::int64_t evaluations_left = *options_.max_evaluations - 1;
   for (std::int64_t iteration = 1;; ++iteration) {
-    if (largest(gradient) <= options_.gradient_tolerance) return;
+    if (max_norm(gradient) <= options_.gradient_tolerance) return;
     const bool is_first = memory_.iterations == 0;
-    if (!is_first) learn_curvature(memory_, options_.history, gradient - memory_.last_gradient);
+    if (!is_first) add_curvature_pair(memory_, options_.history, gradient - memory_.last_gradient);
     memory_.last_move = zeros_like(gradient);
     memory_.last_gradient = gradient;
     ++memory_.iterations;
 
     const Tensor direction = times_inverse_hessian(memory_, -gradient);
-    const detail::Probe start{0, loss, dot(gradient, direction), gradient};
+    const Probe start{0, loss, dot(gradient, direction), gradient};
     if (start.slope > -tolerance) return;
     const Tensor origin = flat.values(master_);
-    const double reach = largest(direction);
+    const double direction_norm = max_norm(direction);
     const auto probe_at = [&](double distance) {
       move_to(origin + direction * distance);
       --evaluations_left;
       try {
         const auto [loss_there, gradient_there] = flat.measure(evaluate);
-        return detail::Probe{distance, loss_there.item<double>(), dot(gradient_there, direction),
-                             gradient_there};
+        return Probe{distance, loss_there.item<double>(), dot(gradient_there, direction),
+                     gradient_there};
       } catch (...) {
         move_to(origin);
         throw;
@@ -267,11 +262,11 @@ void Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double
     };
 
     const bool is_last = iteration == options_.max_iterations;
-    detail::Probe end = start;
+    Probe end = start;
     end.distance = is_first ? rate * std::min(1.0, 1 / norm_of(gradient, 1)) : rate;
     if (options_.line_search == LineSearch::strong_wolfe) {
-      end = detail::strong_wolfe_search(probe_at, start, end.distance,
-                                        {evaluations_left, tolerance / reach});
+      end = strong_wolfe_search(probe_at, start, end.distance,
+                                {evaluations_left, tolerance / direction_norm});
     } else if (!is_last) {
       end = probe_at(end.distance);
     }
@@ -279,7 +274,7 @@ void Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double
     move_to(origin + memory_.last_move);
 
     const bool has_stalled =
-        reach * end.distance <= tolerance || std::abs(end.loss - loss) < tolerance;
+        direction_norm * end.distance <= tolerance || std::abs(end.loss - loss) < tolerance;
     if (is_last || evaluations_left <= 0 || has_stalled) return;
     loss = end.loss;
     gradient = end.gradient;
@@ -299,8 +294,8 @@ TensorMap Lbfgs::state() const {
                   {"products", copy.products},
                   {"scale", tensor<double>({copy.scale}, {})}};
   if (flat.needs_master()) {
-    state[detail::master_name] =
-        master_.defined() ? detail::copy_of(master_, flat.dtype(), flat.device()) : flat.values({});
+    state[master_name] =
+        master_.defined() ? copy_of(master_, flat.dtype(), flat.device()) : flat.values({});
   }
   return state;
 }
@@ -308,23 +303,22 @@ TensorMap Lbfgs::state() const {
 SkippedState Lbfgs::load_state(const TensorMap& state, const LoadStateOptions& options) {
   TensorMap loaded = this->state();
   TensorMap given = state;
-  const bool has_master =
-      loaded.contains(detail::master_name) && given.contains(detail::master_name);
+  const bool has_master = loaded.contains(master_name) && given.contains(master_name);
   if (!has_master) {
-    loaded.erase(detail::master_name);
-    given.erase(detail::master_name);
+    loaded.erase(master_name);
+    given.erase(master_name);
   }
-  SkippedState skipped = detail::write_state(loaded, given, options);
-  const std::int64_t step_count = detail::read_count(loaded, "step");
-  memory_ = {.iterations = detail::read_count(loaded, "iterations"),
+  SkippedState skipped = write_state(loaded, given, options);
+  const std::int64_t step_count = read_count(loaded, "step");
+  memory_ = {.iterations = read_count(loaded, "iterations"),
              .last_move = loaded.at("last_move"),
              .last_gradient = loaded.at("last_gradient"),
-             .pairs = detail::read_count(loaded, "pairs"),
+             .pairs = read_count(loaded, "pairs"),
              .moves = loaded.at("moves"),
              .changes = loaded.at("changes"),
              .products = loaded.at("products"),
              .scale = loaded.at("scale").item<double>()};
-  master_ = has_master ? loaded.at(detail::master_name) : Tensor();
+  master_ = has_master ? loaded.at(master_name) : Tensor();
   step_count_ = step_count;
   return skipped;
 }

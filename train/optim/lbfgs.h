@@ -18,7 +18,7 @@ struct LbfgsMemory {
   Tensor last_move;      ///< The last iteration's change in the parameters,
   Tensor last_gradient;  ///< and the gradient before it.
 
-  /// How many pairs of a move s and a change of gradient y have been taken in. Pair k is row
+  /// How many pairs of a move s and a change of gradient y have been stored. Pair k is row
   /// k % history of the next two, whose unused rows are never read.
   std::int64_t pairs = 0;
   Tensor moves;
@@ -40,7 +40,7 @@ struct LbfgsOptions {
   /// The share of each quasi-Newton step that is taken, or that the line search tries first.
   Schedule learning_rate = 1;
   /// These two limit one call of step(). The second is 5/4 of the first unless it is set, and a
-  /// line search may pass it by one.
+  /// line search may exceed it by one.
   std::int64_t max_iterations = 20;
   std::optional<std::int64_t> max_evaluations = std::nullopt;
   /// A call ends once no element of the gradient is larger than this,

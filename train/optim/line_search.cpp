@@ -24,16 +24,17 @@ class Search {
   Search(FunctionRef<Probe(double)> probe_at, const Probe& start, const SearchLimits& limits)
       : probe_at_(probe_at), start_(start), limits_(limits) {}
 
-  /// Goes outwards until a point will do, or two enclose one that will.
-  Probe expand(double guess) {
+  /// The bracketing phase: lengthens the step until it meets both conditions, or an interval is
+  /// known to hold a step that does.
+  Probe bracket(double guess) {
     Probe behind = start_;
     Probe ahead = probe_at_(guess);
     while (probes_ < limits_.probes) {
-      if (!has_fallen(ahead) || (probes_ > 1 && ahead.loss >= behind.loss)) {
-        return narrow(behind, ahead);
+      if (!meets_armijo(ahead) || (probes_ > 1 && ahead.loss >= behind.loss)) {
+        return zoom(behind, ahead);
       }
-      if (is_flat(ahead)) return ahead;
-      if (ahead.slope >= 0) return narrow(behind, ahead);
+      if (meets_curvature(ahead)) return ahead;
+      if (ahead.slope >= 0) return zoom(behind, ahead);
       const double least = ahead.distance + 0.01 * (ahead.distance - behind.distance);
       behind =
           std::exchange(ahead, probe(cubic_minimum(behind, ahead, least, 10 * ahead.distance)));
@@ -42,7 +43,8 @@ class Search {
   }
 
  private:
-  Probe narrow(Probe best, Probe other) {
+  /// The zoom phase: shrinks the interval between two probes.
+  Probe zoom(Probe best, Probe other) {
     if (is_lower(other, best)) std::swap(best, other);
     bool was_at_edge = false;
     while (probes_ < limits_.probes) {
@@ -50,7 +52,7 @@ class Search {
       const double most = std::max(best.distance, other.distance);
       if (most - least < limits_.resolution) break;
 
-      // Guesses that hug an end shrink the interval too slowly, so two in a row are not allowed.
+      // Guesses close to an end shrink the interval too slowly, so two in a row are not allowed.
       const double margin = 0.1 * (most - least);
       double guess = cubic_minimum(best, other, least, most);
       const double clearance = std::min(most - guess, guess - least);
@@ -59,10 +61,10 @@ class Search {
       was_at_edge = clearance < margin && !is_pushed_in;
 
       Probe inside = probe(guess);
-      if (!has_fallen(inside) || inside.loss >= best.loss) {
+      if (!meets_armijo(inside) || inside.loss >= best.loss) {
         other = std::move(inside);
         if (is_lower(other, best)) std::swap(best, other);
-      } else if (is_flat(inside)) {
+      } else if (meets_curvature(inside)) {
         return inside;
       } else {
         if (inside.slope * (other.distance - best.distance) >= 0) other = best;
@@ -80,11 +82,10 @@ class Search {
   static bool is_lower(const Probe& a, const Probe& b) {
     return std::isfinite(a.loss) && a.loss < b.loss;
   }
-  /// The two conditions.
-  bool has_fallen(const Probe& at) const {
+  bool meets_armijo(const Probe& at) const {
     return std::isfinite(at.loss) && at.loss <= start_.loss + 1e-4 * at.distance * start_.slope;
   }
-  bool is_flat(const Probe& at) const { return std::abs(at.slope) <= -0.9 * start_.slope; }
+  bool meets_curvature(const Probe& at) const { return std::abs(at.slope) <= -0.9 * start_.slope; }
 
   FunctionRef<Probe(double)> probe_at_;
   const Probe& start_;
@@ -96,7 +97,7 @@ class Search {
 
 Probe strong_wolfe_search(FunctionRef<Probe(double)> probe_at, const Probe& start, double guess,
                           const SearchLimits& limits) {
-  return Search(probe_at, start, limits).expand(guess);
+  return Search(probe_at, start, limits).bracket(guess);
 }
 
 }  // namespace spool::detail

@@ -21,9 +21,9 @@ struct SearchLimits {
 };
 
 /// A point that meets the strong Wolfe conditions or, once a limit is reached, the best end of the
-/// last interval, which may be `start`. That is at distance 0 and slopes down. A loss that is not
-/// finite counts as too far. This is Nocedal and Wright's Algorithms 3.5 and 3.6 with the
-/// constants and safeguards that PyTorch uses, so that the two take the same steps.
+/// last interval, which may be `start`. `start` is at distance 0 and has a negative slope. A loss
+/// that is not finite counts as too far. This is Nocedal and Wright's Algorithms 3.5 and 3.6 with
+/// the constants and safeguards that PyTorch uses, so that the two take the same steps.
 Probe strong_wolfe_search(FunctionRef<Probe(double)> probe_at, const Probe& start, double guess,
                           const SearchLimits& limits);
 

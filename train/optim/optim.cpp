@@ -20,18 +20,12 @@ namespace {
 
 using detail::fail;
 
-Tensor new_average(const Tensor& parameter) {
-  return zeros_like(parameter, {.dtype = compute_dtype(parameter.dtype())});
-}
-
-Tensor wide_copy(const Tensor& values, const Tensor& parameter) {
-  return detail::copy_of(values, compute_dtype(parameter.dtype()), parameter.device());
-}
-
-/// Converts what was kept for a parameter, if its module has been moved or cast since.
-void follow(Tensor& kept, const Tensor& parameter) {
-  if (kept.dtype() != compute_dtype(parameter.dtype()) || kept.device() != parameter.device()) {
-    kept = wide_copy(kept, parameter);
+/// Gives an average or master weights the parameter's compute dtype and device, which change when
+/// its module is moved or cast.
+void match_parameter(Tensor& kept, const Tensor& parameter) {
+  const DType dtype = compute_dtype(parameter.dtype());
+  if (kept.dtype() != dtype || kept.device() != parameter.device()) {
+    kept = detail::copy_of(kept, dtype, parameter.device());
   }
 }
 
@@ -53,7 +47,7 @@ Optimizer::Optimizer(const char* name, TensorList parameters, Schedule schedule,
 std::int64_t Optimizer::append_group(TensorList parameters, Schedule schedule,
                                      detail::StepRule rule) {
   detail::check_parameters(name_, parameters);
-  detail::check_apart(name_, parameters);
+  detail::check_no_aliasing(name_, parameters);
   groups_.push_back({std::move(schedule), std::move(rule)});
   for (const Tensor& parameter : parameters) {
     const auto [found, is_new] = slot_of_.try_emplace(&detail::body_of(parameter), slots_.size());
@@ -101,14 +95,16 @@ void Optimizer::set_learning_rate(const Schedule& schedule, std::optional<std::i
 
 void Optimizer::prepare(Slot& slot) const {
   const Tensor& parameter = slot.parameter;
+  const DType dtype = compute_dtype(parameter.dtype());
   for (Tensor& average :
        std::span(slot.state.averages, groups_[slot.group].rule.average_names.size())) {
-    if (!average.defined()) average = new_average(parameter);
-    follow(average, parameter);
+    if (!average.defined()) average = zeros_like(parameter, {.dtype = dtype});
+    match_parameter(average, parameter);
   }
   if (detail::is_half(parameter.dtype())) {
-    if (!slot.state.master.defined()) slot.state.master = wide_copy(parameter, parameter);
-    follow(slot.state.master, parameter);
+    if (!slot.state.master.defined())
+      slot.state.master = detail::copy_of(parameter, dtype, parameter.device());
+    match_parameter(slot.state.master, parameter);
   } else if (slot.state.master.defined()) {
     slot.state.master = Tensor();
   }

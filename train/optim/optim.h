@@ -32,7 +32,7 @@ class Optimizer {
   virtual ~Optimizer() = default;
 
   /// Updates, in place and unrecorded, each parameter that has a gradient. The others are skipped:
-  /// they do not decay, and their averages and step counts stand still.
+  /// they do not decay, and their averages and step counts do not change.
   void step();
   /// Drops the parameters' gradients.
   void zero_grad() const;
@@ -178,8 +178,8 @@ class AdamW final : public Optimizer {
 };
 
 /// Adam on only the rows that a row-sparse gradient names: the values and averages of the others
-/// stand still, and cost no time. A dense gradient names every row. As in PyTorch's SparseAdam, eps
-/// is added before the correction:
+/// do not change, and cost no time. A dense gradient names every row. As in PyTorch's SparseAdam,
+/// eps is added before the correction:
 ///
 ///   w -= rate * m / (1 - beta1^t) * sqrt(1 - beta2^t) / (sqrt(v) + eps)
 class SparseAdam final : public Optimizer {

@@ -1,5 +1,6 @@
 #include <spool/train/optim/parameters.h>
 
+#include <cmath>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -28,7 +29,7 @@ void check_parameters(const char* op, TensorList parameters) {
   }
 }
 
-void check_apart(const char* op, TensorList parameters) {
+void check_no_aliasing(const char* op, TensorList parameters) {
   std::unordered_map<const void*, std::size_t> first_at;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (parameters[i].numel() == 0) continue;
@@ -50,6 +51,11 @@ std::vector<Tensor> distinct_parameters(const char* op, TensorList parameters) {
     if (seen.insert(&body_of(parameter)).second) distinct.push_back(parameter);
   }
   return distinct;
+}
+
+void check_below_one(const char* op, const char* name, double value) {
+  if (std::isnan(value) || value < 0 || value >= 1)
+    fail("{}: {} is {}, but must be in [0, 1)", op, name, value);
 }
 
 }  // namespace spool::detail

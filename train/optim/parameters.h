@@ -1,4 +1,4 @@
-// What the optimisers and the clipping functions need to know of their arguments.
+// Argument checks shared by the optimisers and the clipping functions.
 #pragma once
 
 #include <vector>
@@ -10,7 +10,10 @@ namespace spool::detail {
 /// Throws unless each is a floating or complex leaf that can be written.
 void check_parameters(const char* op, TensorList parameters);
 /// Throws if two different leaves start at one address, since their steps would race.
-void check_apart(const char* op, TensorList parameters);
+void check_no_aliasing(const char* op, TensorList parameters);
 /// The checked parameters in order, each once.
 std::vector<Tensor> distinct_parameters(const char* op, TensorList parameters);
+/// Throws unless `value` is in [0, 1).
+void check_below_one(const char* op, const char* name, double value);
+
 }  // namespace spool::detail

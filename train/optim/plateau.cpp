@@ -17,9 +17,7 @@ ReduceOnPlateau::ReduceOnPlateau(Optimizer& optimizer, const PlateauOptions& opt
       options_(options),
       best_((options.maximize ? -1 : 1) * std::numeric_limits<double>::infinity()) {
   constexpr const char* op = "ReduceOnPlateau";
-  if (std::isnan(options.factor) || options.factor < 0 || options.factor >= 1) {
-    detail::fail("{}: factor is {}, but must be in [0, 1)", op, options.factor);
-  }
+  detail::check_below_one(op, "factor", options.factor);
   detail::check_not_negative(op, "patience", options.patience);
   detail::check_not_negative(op, "threshold", options.threshold);
   detail::check_not_negative(op, "cooldown", options.cooldown);

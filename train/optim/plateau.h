@@ -14,7 +14,7 @@ struct PlateauOptions {
   std::int64_t patience = 10;
   /// An improvement must beat the best report by this share of its magnitude.
   double threshold = 1e-4;
-  /// How many reports after a cut are not held against the patience.
+  /// How many reports after a cut do not count towards the patience.
   std::int64_t cooldown = 0;
   /// No cut goes below this.
   double min_rate = 0;

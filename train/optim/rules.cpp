@@ -51,11 +51,8 @@ detail::StepRule adam_rule(const AdamKind& kind, const Options& options,
                               .weight_decay = kind.decouples_decay ? 0 : decay,
                               .decoupled_decay = kind.decouples_decay ? decay : 0,
                               .corrects_eps = kind.is_sparse};
-  for (const auto& [name, beta] : {std::pair("beta1", rule.beta1), {"beta2", rule.beta2}}) {
-    if (std::isnan(beta) || beta < 0 || beta >= 1) {
-      fail("{}: {} is {}, but must be in [0, 1)", kind.name, name, beta);
-    }
-  }
+  detail::check_below_one(kind.name, "beta1", rule.beta1);
+  detail::check_below_one(kind.name, "beta2", rule.beta2);
   check_not_negative(kind.name, "eps", rule.eps);
   check_not_negative(kind.name, "weight_decay", decay);
   return {.average_names = adam_averages,

@@ -20,7 +20,7 @@ void check_positive(const char* op, const char* name, Number value) {
 }
 
 /// Half a cosine: `from` at progress 0, and `to` from progress 1 on.
-double ease(double from, double to, double progress) {
+double cosine_between(double from, double to, double progress) {
   if (progress >= 1) return to;
   return to + (from - to) * (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
@@ -88,7 +88,9 @@ Schedule cosine_decay(double rate, std::int64_t steps, double final_rate) {
   check_not_negative("cosine_decay", "the rate", rate);
   check_positive("cosine_decay", "the number of steps", steps);
   check_not_negative("cosine_decay", "the final rate", final_rate);
-  return [=](std::int64_t step) { return ease(rate, final_rate, double(step) / double(steps)); };
+  return [=](std::int64_t step) {
+    return cosine_between(rate, final_rate, double(step) / double(steps));
+  };
 }
 
 Schedule linear_warmup(std::int64_t steps, Schedule then) {
@@ -107,7 +109,7 @@ Schedule cosine_restarts(double rate, std::int64_t period, const RestartOptions&
     auto length = double(period);
     auto elapsed = double(options.growth == 1 ? step % period : step);
     while (elapsed >= length) elapsed -= std::exchange(length, length * double(options.growth));
-    return ease(rate, options.final_rate, elapsed / length);
+    return cosine_between(rate, options.final_rate, elapsed / length);
   };
 }
 
@@ -123,8 +125,8 @@ Schedule one_cycle(double peak, std::int64_t steps, const OneCycleOptions& optio
   return [=](std::int64_t step) {
     const auto now = static_cast<double>(std::min(step, steps - 1));
     if (now == peak_step) return peak;
-    if (now < peak_step) return ease(first_rate, peak, now / peak_step);
-    return ease(peak, last_rate, (now - peak_step) / (double(steps - 1) - peak_step));
+    if (now < peak_step) return cosine_between(first_rate, peak, now / peak_step);
+    return cosine_between(peak, last_rate, (now - peak_step) / (double(steps - 1) - peak_step));
   };
 }
 
