@@ -16,7 +16,7 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-/// One recorded call of the user's function, during whose life recording is on.
+/// One recorded call of the user's function. Recording is on while the object lives.
 class Call {
  public:
   Call(const char* op, const TensorFunction& function, TensorList inputs,
@@ -133,7 +133,7 @@ JvpResult jvp(const TensorFunction& function, TensorList inputs, TensorList tang
               const DerivativeOptions& options) {
   const Call call("jvp", function, inputs, options);
   call.check_directions("tangent", tangents);
-  // The gradient is linear in its seed, and the adjoint of that map is the Jacobian.
+  // The gradient is linear in its seed, so a second VJP, by the seed, gives the JVP.
   const Tensor seed = zeros_like(call.output(), {.requires_grad = true});
   return {call.output(),
           Call::gradients(call.pull_back(seed, true), tangents, {seed}, options.create_graph)[0]};

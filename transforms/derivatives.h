@@ -35,8 +35,8 @@ struct JvpResult {
   Tensor tangent;  ///< Shaped like the output.
 };
 
-/// The output, and its derivative along `tangents`: one for each input, unset for one that stays
-/// put. It differentiates a backward pass, so every op must have a second derivative.
+/// The output, and its derivative along `tangents`: one for each input, unset for one that is held
+/// fixed. It differentiates a backward pass, so every op must have a second derivative.
 JvpResult jvp(const TensorFunction& function, TensorList inputs, TensorList tangents,
               const DerivativeOptions& options = {});
 

@@ -37,7 +37,7 @@ bool is_broadcast(const Tensor& x) {
 }
 
 /// A copy that keeps x's strides, so that a fault which depends on them is still there to find.
-Tensor copy_in_kind(const Tensor& x) {
+Tensor copy_with_strides(const Tensor& x) {
   if (x.is_contiguous() || is_broadcast(x)) return copy_of(x);
   Tensor twin = view(allocate({extent_of(x.shape(), x.strides())}, x), x.shape(), x.strides());
   copy(twin, x);
@@ -131,7 +131,7 @@ GradcheckResult check_gradients(const CheckedFunction& function, const ValuesAnd
   for (std::size_t i = 0; i < variables.size(); ++i) {
     Tensor& x = variables[i];
     if (!x.defined() || !is_differentiable(x.dtype())) continue;
-    if (!captured) x = copy_in_kind(x);
+    if (!captured) x = copy_with_strides(x);
     if (!x.is_leaf() || is_broadcast(x)) {
       fail(
           "gradcheck: captured input {} is {}, so it cannot be perturbed in place; let the "

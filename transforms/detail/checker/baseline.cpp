@@ -8,6 +8,22 @@
 namespace spool::detail {
 namespace {
 
+/// Most precise first. docs/autograd.md repeats the last two columns.
+constexpr Precision precisions[] = {
+    {DType::float64, 0x1p-52, 0x1p-1074, 0x1p-26, 1e-6, 0.09},
+    {DType::float32, 0x1p-23, 0x1p-149, 0x1p-16, 4e-6, 0.09},
+    {DType::float16, 0x1p-10, 0x1p-24, 0x1p-8, 4e-3, 0.09},
+    {DType::bfloat16, 0x1p-7, 0x1p-133, 0x1p-6, 3e-2, 0.4},
+};
+
+/// For a floating or complex dtype.
+constexpr const Precision& precision_of(DType dtype) {
+  for (const Precision& precision : precisions) {
+    if (precision.dtype == real_dtype(dtype)) return precision;
+  }
+  return precisions[0];
+}
+
 /// How many points the noise is measured at.
 constexpr int noise_points = 9;
 
@@ -49,26 +65,15 @@ Coordinates scaled_seed(Coordinates seed, double factor, const Tensor& output) {
   return seed;
 }
 
-/// Moves every variable at once.
-class Jitter {
- public:
-  explicit Jitter(const Baseline& baseline) : subject_(baseline.subject) {
-    for (const std::size_t x : baseline.variables) {
-      directions_.push_back(baseline.relative_direction(x));
-    }
+Direction relative_direction(std::size_t x, const Coordinates& point, double typical) {
+  Direction direction{x, 0, random_weights(point.size(), 4 * x + 1)};
+  for (std::size_t i = 0; i < point.size(); ++i) {
+    const double size = std::isfinite(point[i]) && point[i] != 0 ? std::abs(point[i]) : typical;
+    // A small coordinate moves by more than its size, or rounding in a sum would hide the move.
+    direction.weights[i] *= std::max(size, std::sqrt(size) * std::sqrt(typical));
   }
-
-  /// The variables go back when the result is destroyed.
-  std::deque<Perturbation> by(double amount) const {
-    std::deque<Perturbation> moves;
-    for (const Direction& direction : directions_) moves.emplace_back(subject_, direction, amount);
-    return moves;
-  }
-
- private:
-  const Subject& subject_;
-  std::vector<Direction> directions_;
-};
+  return direction;
+}
 
 using NoiseSamples = std::array<std::vector<Coordinates>, noise_points>;
 
@@ -135,7 +140,10 @@ Baseline::Baseline(const Subject& checked, const GradcheckOptions& settings)
       seeds(checked.outputs().size()),
       gradients(seeds.size()),
       noise(seeds.size()) {
-  for (const Coordinates& values : subject.point()) sizes.push_back(typical_size(values));
+  for (std::size_t x = 0; x < subject.point().size(); ++x) {
+    sizes.push_back(typical_size(subject.point()[x]));
+    relative_directions.push_back(relative_direction(x, subject.point()[x], sizes[x]));
+  }
   for (const std::size_t y : outputs) {
     seeds[y] =
         scaled_seed(random_weights(subject.values()[y].size(), 4 * y), 1, subject.outputs()[y]);
@@ -144,21 +152,16 @@ Baseline::Baseline(const Subject& checked, const GradcheckOptions& settings)
   if (!variables.empty() && !outputs.empty()) measure_noise();
 }
 
-Direction Baseline::relative_direction(std::size_t x) const {
-  const Coordinates& point = subject.point()[x];
-  Direction direction{x, 0, random_weights(point.size(), 4 * x + 1)};
-  for (std::size_t i = 0; i < point.size(); ++i) {
-    const double size = std::isfinite(point[i]) && point[i] != 0 ? std::abs(point[i]) : sizes[x];
-    // A small coordinate moves by more than its share, or adding it to others would hide the move.
-    direction.weights[i] *= std::max(size, std::sqrt(size) * std::sqrt(sizes[x]));
-  }
-  return direction;
+std::deque<Perturbation> Baseline::jitter_by(double amount) const {
+  std::deque<Perturbation> moves;
+  for (const std::size_t x : variables) moves.emplace_back(subject, relative_directions[x], amount);
+  return moves;
 }
 
 double Baseline::jitter_within_step(double jitter) const {
   if (!options.step) return jitter;
   for (const std::size_t x : variables) {
-    const double largest = largest_magnitude(relative_direction(x).weights);
+    const double largest = largest_magnitude(relative_directions[x].weights);
     jitter = std::min(jitter, *options.step / (noise_points * largest));
   }
   return jitter;
@@ -167,14 +170,13 @@ double Baseline::jitter_within_step(double jitter) const {
 // The size of an output says little about its rounding error, which cancellation may have made far
 // larger. So the error is measured, along a line too short for anything smooth to bend.
 void Baseline::measure_noise() {
-  const Jitter jitter(*this);
   const double longest = 0x1p-7 / std::min(1.0, *std::ranges::min_element(sizes));
   std::vector<std::size_t> pending = outputs;
   for (double spacing = precision.jitter; !pending.empty(); spacing *= 64) {
     NoiseSamples samples;
     const double amount = jitter_within_step(spacing);
     for (int i = 0; i < noise_points; ++i) {
-      const auto moved = jitter.by((i + 1) * amount);
+      const auto moved = jitter_by((i + 1) * amount);
       samples[i] = subject.evaluate();
     }
     // An output that should have changed and did not rounds coarsely, and needs a longer line.
@@ -200,9 +202,8 @@ double Baseline::noise_at(std::size_t y, std::size_t row, double value) const {
 }
 
 bool Baseline::holds_despite_rounding(Test test) const {
-  const Jitter jitter(*this);
   for (int i = 1; i <= 6; ++i) {
-    const auto moved = jitter.by(i * jitter_within_step(precision.jitter));
+    const auto moved = jitter_by(i * jitter_within_step(precision.jitter));
     std::vector<Coordinates> other_seeds = seeds;
     for (const std::size_t y : outputs) {
       other_seeds[y] = scaled_seed(seeds[y], 1 + i * precision.jitter, subject.outputs()[y]);

@@ -2,15 +2,29 @@
 // rounding noise of each output, and the tape's gradients under random seeds.
 #pragma once
 
+#include <deque>
 #include <optional>
 
+#include <spool/core/dtype.h>
 #include <spool/core/function_ref.h>
 #include <spool/transforms/detail/checker/finite_difference.h>
-#include <spool/transforms/detail/checker/precision.h>
 #include <spool/transforms/detail/checker/subject.h>
 #include <spool/transforms/gradcheck.h>
 
 namespace spool::detail {
+
+/// What the checker assumes of a floating dtype.
+struct Precision {
+  DType dtype;
+  double epsilon;   ///< The gap between 1 and the next number.
+  double smallest;  ///< The smallest positive number.
+  /// A relative change in the inputs that changes how everything rounds, and little else.
+  double jitter;
+  /// The relative error that a right gradient is allowed beyond the rounding that was measured.
+  double rtol;
+  /// A check is inconclusive unless it knows a gradient's scale to within this relative error.
+  double max_scale_error;
+};
 
 /// Random signs and sizes in [1/2, 1], so that no coordinate is given too little weight.
 Coordinates random_weights(std::size_t count, std::uint64_t draw);
@@ -29,8 +43,6 @@ class Baseline {
  public:
   Baseline(const Subject& checked, const GradcheckOptions& settings);
 
-  /// A direction that moves each coordinate by about its own size, so that none changes its sign.
-  Direction relative_direction(std::size_t x) const;
   /// Whether `test` holds at each of several points that differ from this one by little more than
   /// rounding. It is given the subject there, and seeds that differ as little.
   using Test = FunctionRef<bool(const Subject&, const std::vector<Coordinates>& seeds)>;
@@ -52,16 +64,21 @@ class Baseline {
   const GradcheckOptions& options;
   /// Of the least precise dtype among the variables and outputs.
   const Precision& precision;
-  /// The positions of those that have coordinates.
+  /// The positions of the variables and outputs that have coordinates.
   std::vector<std::size_t> variables;
   std::vector<std::size_t> outputs;
   /// The median magnitude of each variable's nonzero coordinates, or 1.
   std::vector<double> sizes;
+  /// By variable: a random direction that moves each coordinate by about its own size, so that a
+  /// short step changes no sign.
+  std::vector<Direction> relative_directions;
   std::vector<Coordinates> seeds;                   ///< By output.
   std::vector<std::vector<Coordinates>> gradients;  ///< By output, and then by variable.
   std::vector<Coordinates> noise;                   ///< By output.
 
  private:
+  /// Moves every variable along its relative direction, until the result is destroyed.
+  std::deque<Perturbation> jitter_by(double amount) const;
   void measure_noise();
   double jitter_within_step(double jitter) const;
 };

@@ -4,22 +4,21 @@
 #include <spool/core/check.h>
 #include <spool/transforms/detail/checker/checker.h>
 #include <spool/transforms/detail/checker/consistency.h>
-#include <spool/transforms/detail/checker/directions.h>
-#include <spool/transforms/detail/checker/entries.h>
+#include <spool/transforms/detail/checker/jacobian.h>
 #include <spool/transforms/detail/checker/report.h>
 
 namespace spool::detail {
 namespace {
 
 using Verdict = GradcheckResult::Verdict;
-/// Unset while nothing stands in the way of a pass.
-using Objection = std::optional<GradcheckResult>;
+/// A failed or inconclusive result. Unset means that the check has passed so far.
+using Rejection = std::optional<GradcheckResult>;
 
 /// A full check that has found a fault along a direction still compares this many columns, since
 /// the whole block explains it better.
 constexpr std::size_t most_columns_to_explain = 1024;
 
-/// What a pass has to say, over all orders.
+/// The resolution and notes that a passing check reports, over all orders.
 struct Summary {
   void add(const Evidence& evidence) {
     resolution.entry = std::max(resolution.entry, evidence.entry_resolution);
@@ -54,16 +53,16 @@ std::optional<std::string> find_non_finite(const Subject& subject, const Names& 
   return std::nullopt;
 }
 
-/// Whether the tape gives 0 for a block, or only what rounding has left of 0.
+/// Whether the tape gives 0 for a block, up to rounding noise.
 bool is_zero_gradient(const Baseline& baseline, std::size_t x, std::size_t y) {
   const Coordinates& gradient = baseline.gradients[y][x];
   const double size = norm_of(gradient);
-  const auto is_alike = [&](const Subject& near, const std::vector<Coordinates>& seeds) {
+  const auto is_stable = [&](const Subject& near, const std::vector<Coordinates>& seeds) {
     Coordinates change = near.pull_back(y, seeds[y])[x];
     for (std::size_t i = 0; i < change.size(); ++i) change[i] -= gradient[i];
     return norm_of(change) < size / 4;
   };
-  return size == 0 || !baseline.holds_despite_rounding(is_alike);
+  return size == 0 || !baseline.holds_despite_rounding(is_stable);
 }
 
 /// The checks of one order.
@@ -77,66 +76,56 @@ class Checker {
         summary_(summary),
         evidence_(names.variables.size()) {}
 
-  Objection run() {
+  Rejection run() {
     if (order_ == 1 && (baseline_.variables.empty() || baseline_.outputs.empty())) {
       return failure(1, fmt::format("nothing to check: no {} holds floating or complex elements",
                                     baseline_.variables.empty() ? "input" : "output"));
     }
-    if (const auto problem = check_consistency()) return failure(order_, *problem);
+    const auto note = [&](const std::string& remark) { summary_.note(remark); };
+    if (const auto problem = find_inconsistency(baseline_, names_, order_, note)) {
+      return failure(order_, *problem);
+    }
     for (const std::size_t x : baseline_.variables) {
       if (const std::optional<Fault> fault = compare(x)) return mismatch(baseline_, *fault, "");
     }
-    Objection doubt;
+    Rejection undecided;
     for (const std::size_t x : baseline_.variables) {
       for (const std::size_t y : baseline_.outputs) {
-        Objection found = judge(x, y);
+        Rejection found = check_conclusive(x, y);
         if (found && !found->inconclusive()) return found;
-        if (!doubt) doubt = std::move(found);
+        if (!undecided) undecided = std::move(found);
       }
     }
-    return doubt;
+    return undecided;
   }
 
  private:
-  Consistency::Problem check_consistency() {
-    const Consistency consistency(baseline_, names_);
-    if (auto problem = consistency.check_repetition()) return problem;
-    try {
-      if (auto problem = consistency.check_strided_inputs()) return problem;
-    } catch (const std::exception& error) {
-      summary_.note(fmt::format("the function refuses strided inputs: {}", error.what()));
-    }
-    if (auto problem = consistency.check_strided_gradients()) return problem;
-    if (auto problem = consistency.check_linearity()) return problem;
-    return order_ < options_.order ? consistency.check_recorded_pass() : std::nullopt;
-  }
-
   /// Compares the derivatives by one variable, and keeps the evidence.
   std::optional<Fault> compare(std::size_t x) {
     DirectionalFindings found = compare_directions(baseline_, x);
     evidence_[x] = std::move(found.evidence);
     if (options_.fast) return found.fault;
-    // The user's `atol` is for entries, so they have the last word.
+    // The user's `atol` applies to single entries, so only their comparison can fail the check.
     if (options_.atol) found.fault.reset();
     if (found.fault && baseline_.subject.point()[x].size() > most_columns_to_explain) {
       return found.fault;
     }
-    if (!full_) full_.emplace(baseline_);
-    const std::optional<Fault> entry = full_->compare_entries(x, evidence_[x]);
+    if (!jacobian_) jacobian_ = analytic_jacobian(baseline_);
+    const std::optional<Fault> entry = compare_entries(baseline_, *jacobian_, x, evidence_[x]);
     return entry ? entry : found.fault;
   }
 
   /// Decides whether a block in which nothing was found wrong has been tested well enough.
-  Objection judge(std::size_t x, std::size_t y) {
+  Rejection check_conclusive(std::size_t x, std::size_t y) {
     const Evidence& evidence = evidence_[x][y];
     if (evidence.is_conclusive || is_constant(baseline_, evidence, x, y)) {
       summary_.add(evidence);
       return std::nullopt;
     }
-    return judge_nearby(x, y);
+    return check_nearby(x, y);
   }
 
-  /// Whether the slope jumps at the point by an amount that counts beside a gradient of that size.
+  /// Whether the slope jumps at the point by an amount that matters for a gradient of that size.
   bool is_on_kink(std::size_t x, std::size_t y, double gradient_size) const {
     const Comparison& limit = evidence_[x][y].limit;
     return !limit.is_smooth && !(limit.error < gradient_size / 100) &&
@@ -149,7 +138,7 @@ class Checker {
     if (!evidence.is_flat || !is_zero_gradient(baseline, x, y)) return false;
     // If no derivative gives the output a scale, it may be a large constant plus a term that is
     // lost to rounding. It counts as constant only if a slope of 1 would have been plain to see.
-    return order_ > 1 || evidence.limit.error < baseline.precision.coarsest / 10 ||
+    return order_ > 1 || evidence.limit.error < baseline.precision.max_scale_error / 10 ||
            std::ranges::any_of(
                baseline_.variables,
                [&](std::size_t other) { return evidence_[other][y].is_conclusive; });
@@ -157,8 +146,8 @@ class Checker {
 
   /// At a minimum, a gradient is near 0 whatever its scale, and a kink close by blurs it. A point a
   /// little way off tests the same backward without those troubles.
-  Objection judge_nearby(std::size_t x, std::size_t y) {
-    const Direction direction = baseline_.relative_direction(x);
+  Rejection check_nearby(std::size_t x, std::size_t y) {
+    const Direction& direction = baseline_.relative_directions[x];
     std::vector<double> distances{0.125};
     if (baseline_.sizes[x] < 0.5) distances.push_back(0.125 / baseline_.sizes[x]);
     if (options_.step) distances = {*options_.step / largest_magnitude(direction.weights)};
@@ -195,7 +184,7 @@ class Checker {
     const GradcheckResolution resolution{evidence.entry_resolution, evidence.scale_resolution};
     return {Verdict::inconclusive,
             fmt::format("gradcheck cannot tell at order {}: {}\n  {}", order_,
-                        describe_doubt(baseline_, names_, x, y, evidence),
+                        describe_inconclusive(baseline_, names_, x, y, evidence),
                         describe_resolution(resolution)),
             std::nullopt, resolution};
   }
@@ -218,7 +207,7 @@ class Checker {
   int order_;
   const Names& names_;
   Summary& summary_;
-  std::optional<FullComparison> full_;
+  std::optional<Jacobian> jacobian_;
   std::vector<std::vector<Evidence>> evidence_;  ///< By variable, and then by output.
 };
 
@@ -245,7 +234,7 @@ GradcheckResult check_orders(Subject subject, const GradcheckOptions& options) {
   for (int order = 1;; ++order) {
     if (const auto problem = find_non_finite(subject, names)) return failure(order, *problem);
     const Baseline baseline(subject, options);
-    if (Objection found = Checker(baseline, order, names, summary).run()) return *found;
+    if (Rejection found = Checker(baseline, order, names, summary).run()) return *found;
     if (order == options.order) break;
     subject = subject.gradient(baseline.seeds);
     names = of_next_order(names);

@@ -1,8 +1,13 @@
+// Compares directional derivatives with finite differences, in a number of calls that does not grow
+// with the size of a variable.
+//
+// Each block of the Jacobian is tested along two directions. A random one shows an error in any
+// entry. One that follows the signs of the gradient adds up its entries, and so shows a wrong scale
+// even where rounding hides every single entry.
 #include <map>
 #include <numeric>
 
-#include <spool/transforms/detail/checker/directions.h>
-#include <spool/transforms/detail/checker/entries.h>
+#include <spool/transforms/detail/checker/jacobian.h>
 
 namespace spool::detail {
 namespace {
@@ -27,7 +32,7 @@ class Line {
   Line(const Baseline& baseline, Direction along)
       : direction(std::move(along)), baseline_(baseline) {}
 
-  /// The size of the derivative, were the signs of its terms random.
+  /// The size that the derivative would have if its terms had random signs.
   double spread(std::size_t y) const {
     return norm_of(products(direction.weights, gradient(y).data() + direction.first));
   }
@@ -199,7 +204,7 @@ DirectionalFindings compare_directions(const Baseline& baseline, std::size_t x) 
   Line uniform(baseline, random_direction(baseline, x, 1, 2));
   // Along this one, small coordinates stay clear of a kink or a pole at 0.
   Line relative(baseline, random_direction(baseline, x, 0, 3));
-  Line blind(baseline, aligned_with(Coordinates(point.size()), point, relative.direction));
+  Line outward(baseline, aligned_with(Coordinates(point.size()), point, relative.direction));
 
   DirectionalFindings findings{std::nullopt, std::vector<Evidence>(baseline.seeds.size())};
   for (const std::size_t y : baseline.outputs) {
@@ -208,17 +213,18 @@ DirectionalFindings compare_directions(const Baseline& baseline, std::size_t x) 
     Line aligned(baseline, aligned_with(gradient, point, relative.direction));
     const Comparison random = block.compare_along(uniform);
     const Comparison summed =
-        block.compare_along(largest_magnitude(gradient) > 0 ? aligned : blind);
+        block.compare_along(largest_magnitude(gradient) > 0 ? aligned : outward);
     const bool knows_scale =
-        summed.doubt() < baseline.precision.coarsest * std::abs(summed.analytic);
+        summed.uncertainty() < baseline.precision.max_scale_error * std::abs(summed.analytic);
     const bool knows_entries =
-        random.doubt() <= uniform.spread(y) / 2 ||
-        (knows_scale && block.compare_along(relative).doubt() <= relative.spread(y) / 2);
+        random.uncertainty() <= uniform.spread(y) / 2 ||
+        (knows_scale && block.compare_along(relative).uncertainty() <= relative.spread(y) / 2);
     findings.fault = block.take_fault();
     if (findings.fault) break;
 
-    const bool meets_atol = baseline.options.atol && random.doubt() <= block.summed_atol(uniform) &&
-                            summed.doubt() <= block.summed_atol(aligned);
+    const bool meets_atol = baseline.options.atol &&
+                            random.uncertainty() <= block.summed_atol(uniform) &&
+                            summed.uncertainty() <= block.summed_atol(aligned);
     const double least_weight =
         least_magnitude(uniform.direction.weights) * least_magnitude(baseline.seeds[y]);
     findings.evidence[y] = {

@@ -1,6 +1,7 @@
+// Compares single entries of the Jacobian with finite differences.
 #include <map>
 
-#include <spool/transforms/detail/checker/entries.h>
+#include <spool/transforms/detail/checker/jacobian.h>
 
 namespace spool::detail {
 namespace {
@@ -11,7 +12,8 @@ Coordinates unit_seed(const Baseline& baseline, std::size_t y, std::size_t row) 
   return seed;
 }
 
-/// A typical entry of a variable's columns, and its noise, in the output that is known best.
+/// A typical entry of a variable's columns, and its noise, in the output with the least relative
+/// noise.
 struct Typical {
   Typical(const Baseline& baseline, std::size_t x) {
     for (const std::size_t y : baseline.outputs) {
@@ -22,7 +24,7 @@ struct Typical {
       slope = own_slope;
       noise = own_noise;
     }
-    // With no gradient to go by, assume that rounding is as usual.
+    // If every gradient is 0, assume a relative noise of one machine epsilon.
     if (slope == 0) slope = noise / (baseline.precision.epsilon * baseline.sizes[x]);
   }
 
@@ -79,7 +81,7 @@ class Column {
 class Tally {
  public:
   void add(const Comparison& entry) {
-    worst_doubt_ = std::max(worst_doubt_, entry.doubt());
+    worst_uncertainty_ = std::max(worst_uncertainty_, entry.uncertainty());
     worst_resolution_ = std::max(worst_resolution_, entry.resolution());
     if (entry.analytic != 0 || entry.numeric != 0) known.push_back(entry);
   }
@@ -87,54 +89,55 @@ class Tally {
   void add_to(Evidence& evidence, const Baseline& baseline) const {
     double largest = 0;
     double total = 0;
-    double total_doubt = 0;
+    double total_uncertainty = 0;
     for (const Comparison& entry : known) {
       const double size = std::abs(entry.analytic);
       if (size == 0) continue;
       largest = std::max(largest, size);
       total += size;
-      total_doubt += entry.doubt();
+      total_uncertainty += entry.uncertainty();
       evidence.scale_resolution = std::min(evidence.scale_resolution, entry.resolution() / size);
     }
     evidence.entry_resolution = std::min(evidence.entry_resolution, worst_resolution_);
 
     const GradcheckOptions& options = baseline.options;
-    const bool meets_atol = options.atol && std::isfinite(worst_doubt_) &&
-                            (options.rtol || worst_doubt_ <= *options.atol);
-    const bool is_resolved =
-        total_doubt < baseline.precision.coarsest * total && worst_doubt_ <= largest / 2;
+    const bool meets_atol = options.atol && std::isfinite(worst_uncertainty_) &&
+                            (options.rtol || worst_uncertainty_ <= *options.atol);
+    const bool is_resolved = total_uncertainty < baseline.precision.max_scale_error * total &&
+                             worst_uncertainty_ <= largest / 2;
     evidence.is_conclusive = evidence.is_conclusive || meets_atol || is_resolved;
   }
 
   std::vector<Comparison> known;
 
  private:
-  double worst_doubt_ = 0;
+  double worst_uncertainty_ = 0;
   double worst_resolution_ = 0;
 };
 
 }  // namespace
 
-FullComparison::FullComparison(const Baseline& baseline)
-    : baseline_(baseline), rows_(baseline.seeds.size()) {
+Jacobian analytic_jacobian(const Baseline& baseline) {
+  Jacobian jacobian(baseline.seeds.size());
   for (const std::size_t y : baseline.outputs) {
     for (std::size_t row = 0; row < baseline.seeds[y].size(); ++row) {
-      rows_[y].push_back(baseline.subject.pull_back(y, unit_seed(baseline, y, row)));
+      jacobian[y].push_back(baseline.subject.pull_back(y, unit_seed(baseline, y, row)));
     }
   }
+  return jacobian;
 }
 
-std::optional<Fault> FullComparison::compare_entries(std::size_t x,
-                                                     std::vector<Evidence>& evidence) const {
-  const Typical typical(baseline_, x);
-  std::vector<Tally> tallies(rows_.size());
+std::optional<Fault> compare_entries(const Baseline& baseline, const Jacobian& jacobian,
+                                     std::size_t x, std::vector<Evidence>& evidence) {
+  const Typical typical(baseline, x);
+  std::vector<Tally> tallies(jacobian.size());
   std::optional<Fault> fault;
-  for (std::size_t i = 0; i < baseline_.subject.point()[x].size(); ++i) {
-    Column column(baseline_, x, i, typical);
-    for (const std::size_t y : baseline_.outputs) {
-      for (std::size_t row = 0; row < rows_[y].size(); ++row) {
+  for (std::size_t i = 0; i < baseline.subject.point()[x].size(); ++i) {
+    Column column(baseline, x, i, typical);
+    for (const std::size_t y : baseline.outputs) {
+      for (std::size_t row = 0; row < jacobian[y].size(); ++row) {
         // Once one entry is proven wrong, the rest only help to explain it.
-        const Comparison found = column.compare_row(y, row, rows_[y][row][x], !fault);
+        const Comparison found = column.compare_row(y, row, jacobian[y][row][x], !fault);
         if (found.is_wrong) fault = Fault{{x, i, y, row}, found, std::nullopt, {}};
         tallies[y].add(found);
       }
@@ -144,7 +147,7 @@ std::optional<Fault> FullComparison::compare_entries(std::size_t x,
     fault->known = std::move(tallies[fault->entry.output].known);
     return fault;
   }
-  for (const std::size_t y : baseline_.outputs) tallies[y].add_to(evidence[y], baseline_);
+  for (const std::size_t y : baseline.outputs) tallies[y].add_to(evidence[y], baseline);
   return std::nullopt;
 }
 

@@ -7,7 +7,7 @@
 namespace spool::detail {
 namespace {
 
-/// What the samples on both sides of the point say, at one step.
+/// The central difference at one step.
 struct Stencil {
   Stencil(const Claim& claim, double step) {
     const Sample above = claim.sample_at(step);
@@ -41,7 +41,7 @@ bool agrees(const Claim& claim, const Comparison& found) {
          found.gap() <= (claim.tolerance.is_total ? found.tolerance : found.allowed());
 }
 
-/// A fourth-order estimate from the samples at 1, 2 and 4 steps.
+/// Richardson extrapolation: a fourth-order estimate from the samples at 1, 2 and 4 steps.
 struct Extrapolation {
   Extrapolation(const Claim& claim, double step) {
     const Stencil near(claim, step);
@@ -108,7 +108,8 @@ Comparison search(const Claim& claim, double first_step) {
 
 /// The largest fourth difference of the claimed derivative around the point. It shows that
 /// derivative's own rounding error, and each kink that a finite difference may have crossed. The
-/// point itself is left out, so that a value which is wrong only there does not excuse itself.
+/// point itself is left out, so that a value which is wrong only there does not widen its own
+/// bound.
 double roughness(const Claim& claim, double step) {
   std::array<double, 8> slopes{};
   for (std::size_t i = 0; i < slopes.size(); ++i) {
@@ -122,8 +123,8 @@ double roughness(const Claim& claim, double step) {
   return largest;
 }
 
-/// `found` disagrees with the claim. That stands if the claim's roughness does not explain it, and
-/// if a search over other steps finds the same.
+/// `found` disagrees with the claim. The disagreement counts if the claim's roughness does not
+/// explain it, and if a search over other steps finds the same.
 Comparison confirm(const Claim& claim, Comparison found) {
   found.error += roughness(claim, found.step);
   if (agrees(claim, found)) return found;

@@ -40,7 +40,7 @@ struct Tolerance {
 
 struct Claim {
   double derivative;
-  /// It is asked for the same distance many times.
+  /// It is called many times with the same distance, so it should cache its results.
   FunctionRef<Sample(double distance)> sample_at;
   /// What the source of the claim gives for the derivative at another point, or NaN.
   FunctionRef<double(double distance)> derivative_at;
@@ -68,12 +68,13 @@ struct Comparison {
   }
   double allowed() const { return error + tolerance; }
   /// How far `analytic` may be beyond the tolerance without being found wrong.
-  double doubt() const { return error + std::max(0.0, gap() - tolerance); }
+  double uncertainty() const { return error + std::max(0.0, gap() - tolerance); }
   /// The smallest change in `analytic` that would have shown, whatever its sign.
   double resolution() const { return allowed() + gap(); }
 };
 
-/// The claim is wrong only if that is beyond doubt. Otherwise `error` says how well it was tested.
+/// The claim is wrong only if no numerical error can explain the gap. Otherwise `error` says how
+/// well it was tested.
 Comparison compare(const Claim& claim);
 /// One central difference, whose error counts rounding only. It gives no verdict.
 Comparison compare_at_step(const Claim& claim, double step);

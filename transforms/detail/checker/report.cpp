@@ -123,8 +123,8 @@ std::string describe_fault(const Baseline& baseline, const Names& names, const F
                      extent, cause);
 }
 
-std::string describe_doubt(const Baseline& baseline, const Names& names, std::size_t x,
-                           std::size_t y, const Evidence& evidence) {
+std::string describe_inconclusive(const Baseline& baseline, const Names& names, std::size_t x,
+                                  std::size_t y, const Evidence& evidence) {
   const Comparison& limit = evidence.limit;
   std::string cause;
   if (!std::isfinite(limit.error)) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include <spool/transforms/detail/checker/baseline.h>
-#include <spool/transforms/detail/checker/findings.h>
+#include <spool/transforms/detail/checker/jacobian.h>
 
 namespace spool::detail {
 
@@ -17,8 +17,8 @@ struct Names {
 
 std::string describe_fault(const Baseline& baseline, const Names& names, const Fault& fault);
 /// Why the evidence on the derivatives of output y by variable x is not conclusive.
-std::string describe_doubt(const Baseline& baseline, const Names& names, std::size_t x,
-                           std::size_t y, const Evidence& evidence);
+std::string describe_inconclusive(const Baseline& baseline, const Names& names, std::size_t x,
+                                  std::size_t y, const Evidence& evidence);
 std::string describe_resolution(const GradcheckResolution& resolution);
 
 }  // namespace spool::detail

@@ -41,7 +41,7 @@ Tensor with_coordinates(const Tensor& model, const Coordinates& values) {
 
 /// The direction with a weight for each coordinate of x, and only its Hermitian part if x has
 /// mirrors.
-Direction widened_to(const Tensor& x, const Mirrors& mirrors, const Direction& direction) {
+Direction full_direction(const Tensor& x, const Mirrors& mirrors, const Direction& direction) {
   Coordinates weights(coordinate_count(x));
   std::ranges::copy(direction.weights, weights.begin() + direction.first);
   Direction whole{direction.variable, 0, weights};
@@ -151,7 +151,7 @@ Perturbation::Perturbation(const Subject& subject, const Direction& direction, d
   const Tensor& x = subject.variables()[direction.variable];
   const Mirrors& mirrors = subject.definition_.mirrors[direction.variable];
   const bool is_single = direction.weights.size() == 1 && mirrors.empty();
-  rounding_ = is_single ? direction : widened_to(x, mirrors, direction);
+  rounding_ = is_single ? direction : full_direction(x, mirrors, direction);
 
   const DType dtype = x.dtype();
   const double* start = subject.point()[direction.variable].data() + rounding_.first;

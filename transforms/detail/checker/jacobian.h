@@ -1,4 +1,4 @@
-// What comparisons with finite differences can find out about a block of the Jacobian: the
+// Compares the tape's Jacobian with finite differences. A block of the Jacobian holds the
 // derivatives of one output by one variable.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include <spool/transforms/detail/checker/finite_difference.h>
+#include <spool/transforms/detail/checker/baseline.h>
 
 namespace spool::detail {
 
@@ -38,8 +38,27 @@ struct Evidence {
   bool is_conclusive = false;
   /// The output changed by no more than its rounding error.
   bool is_flat = false;
-  /// The comparison that says most about why it is not conclusive.
+  /// The comparison that best explains an inconclusive result.
   Comparison limit;
 };
+
+struct DirectionalFindings {
+  std::optional<Fault> fault;
+  std::vector<Evidence> evidence;  ///< For each output.
+};
+
+/// Compares directional derivatives of every output by variable x.
+DirectionalFindings compare_directions(const Baseline& baseline, std::size_t x);
+
+/// By output, row and variable.
+using Jacobian = std::vector<std::vector<std::vector<Coordinates>>>;
+
+/// The tape's whole Jacobian, at the cost of a backward pass for each coordinate of each output.
+Jacobian analytic_jacobian(const Baseline& baseline);
+/// Compares each derivative by variable x. Unless one is wrong, updates `evidence`, which has an
+/// element for each output.
+std::optional<Fault> compare_entries(const Baseline& baseline, const Jacobian& jacobian,
+                                     std::size_t x, std::vector<Evidence>& evidence);
+Comparison compare_entry(const Baseline& baseline, const Entry& entry);
 
 }  // namespace spool::detail
