@@ -33,6 +33,11 @@ std::uint8_t code_of(DType dtype) {
   }
 }
 
+DLDataType type_of(DType dtype) {
+  return {
+      .code = code_of(dtype), .bits = static_cast<std::uint8_t>(8 * size_of(dtype)), .lanes = 1};
+}
+
 DType dtype_from(DLDataType type) {
   for (int i = 0; i <= static_cast<int>(DType::complex128); ++i) {
     const auto dtype = static_cast<DType>(i);
@@ -59,10 +64,27 @@ Device device_from(DLDevice device) {
 /// Owns everything that an exported DLManagedTensor points to. The shape and strides are copies,
 /// because DLPack's pointers to them are not const.
 struct ExportedTensor {
-  DLManagedTensor managed;
+  explicit ExportedTensor(const Tensor& x) : tensor(alias(x)) {}
+  ExportedTensor(const ExportedTensor&) = delete;
+  ExportedTensor& operator=(const ExportedTensor&) = delete;
+
+  static void destroy(DLManagedTensor* managed) {
+    delete static_cast<ExportedTensor*>(managed->manager_ctx);
+  }
+
   Tensor tensor;
-  Shape shape;
-  Strides strides;
+  Shape shape = tensor.shape();
+  Strides strides = tensor.strides();
+  DLManagedTensor managed{.dl_tensor = {.data = tensor.numel() > 0 ? tensor.raw_data() : nullptr,
+                                        .device = {tensor.device().is_cpu() ? kDLCPU : kDLCUDA,
+                                                   tensor.device().index()},
+                                        .ndim = static_cast<int>(shape.rank()),
+                                        .dtype = type_of(tensor.dtype()),
+                                        .shape = shape.begin(),
+                                        .strides = strides.begin(),
+                                        .byte_offset = 0},
+                          .manager_ctx = this,
+                          .deleter = destroy};
 };
 
 }  // namespace
@@ -71,23 +93,7 @@ DLManagedTensor* to_dlpack(const Tensor& x, const ToDlpackOptions& options) {
   check_defined("to_dlpack", "the input", x);
   if (options.synchronize) Stream::current(x.device()).synchronize();
   mark_shared(x);
-  void* const data = x.numel() > 0 ? alias(x).raw_data() : nullptr;
-  auto* const exported = new ExportedTensor{{}, alias(x), x.shape(), x.strides()};
-  exported->managed = {
-      .dl_tensor = {.data = data,
-                    .device = {x.device().is_cpu() ? kDLCPU : kDLCUDA, x.device().index()},
-                    .ndim = static_cast<int>(x.rank()),
-                    .dtype = {.code = code_of(x.dtype()),
-                              .bits = static_cast<std::uint8_t>(8 * size_of(x.dtype())),
-                              .lanes = 1},
-                    .shape = exported->shape.begin(),
-                    .strides = exported->strides.begin(),
-                    .byte_offset = 0},
-      .manager_ctx = exported,
-      .deleter = [](DLManagedTensor* self) {
-        delete static_cast<ExportedTensor*>(self->manager_ctx);
-      }};
-  return &exported->managed;
+  return &(new ExportedTensor(x))->managed;
 }
 
 Tensor from_dlpack(DLManagedTensor* managed) {

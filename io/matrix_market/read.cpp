@@ -29,7 +29,7 @@ Enum parse_keyword(const Lines& lines, std::size_t word, const char* what,
   const auto found = std::ranges::find(names, keyword);
   if (found != names.end()) return static_cast<Enum>(found - names.begin());
   lines.fail("the {} is {}, but must be one of: {}", what, lines.quoted(word),
-             fmt::join(names, ", "));
+             fmt::format("{}", fmt::join(names, ", ")));
 }
 
 Header read_banner(const InputFile& file, Lines& lines) {

@@ -82,7 +82,7 @@ std::set<const Stage*> stages_before_shards(const Stage& last) {
   return common;
 }
 
-/// Shards partition an epoch only if every rank affects_order it the same way. For the stages
+/// Shards partition an epoch only if every rank orders it the same way. For the stages
 /// before a World::shard, this returns rank 0's keys, to replace those in `keys`. For a
 /// Dataset::shard it records the seeds, so that the next collective call can compare them between
 /// the ranks.
@@ -261,7 +261,7 @@ TensorMap state(const Plan& plan) {
 
 SkippedState load_state(const Plan& plan, const TensorMap& state, const LoadStateOptions& options) {
   const TensorMap present = detail::state(plan);
-  // The first states had none of these three, and in a job they were rank 0's.
+  // Older states lack these three names, and count as saved by rank 0.
   TensorMap given = state;
   given.emplace("source_size", present.at("source_size"));
   given.emplace("stages", present.at("stages"));

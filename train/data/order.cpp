@@ -25,7 +25,7 @@ void fill(Items& items, Cursor& input, std::int64_t count) {
 }  // namespace
 
 Plan filter(const Plan& input, std::function<bool(Item&)> keep) {
-  const Cardinality cardinality{.is_endless = input->cardinality.is_endless};
+  const Cardinality output{.is_endless = input->cardinality.is_endless};
   auto open = [keep = std::move(keep)](const Stage& stage, const Epoch& epoch) {
     return make_cursor(epoch, [&, source = stage.open_input(epoch), key = epoch.key(stage),
                                index = std::int64_t{0}]() mutable {
@@ -38,7 +38,7 @@ Plan filter(const Plan& input, std::function<bool(Item&)> keep) {
       return Item();
     });
   };
-  return make_stage({input}, cardinality, std::move(open), ordering_traits("filter", "filter"));
+  return make_stage({input}, output, std::move(open), ordering_traits("filter", "filter"));
 }
 
 Plan shuffle(const Plan& input, Seed seed, std::optional<std::int64_t> buffer) {
@@ -68,9 +68,8 @@ Plan shuffle(const Plan& input, Seed seed, std::optional<std::int64_t> buffer) {
 
 Plan group(const char* op, const Plan& input, std::int64_t size, bool drop_last) {
   check_at_least(op, "the size", size, 1);
-  Cardinality cardinality = input->cardinality;
-  if (cardinality.size)
-    cardinality.size = drop_last ? *cardinality.size / size : runs_in(*cardinality.size, size);
+  Cardinality output = input->cardinality;
+  if (output.size) output.size = drop_last ? *output.size / size : runs_in(*output.size, size);
   const auto open = [=](const Stage& stage, const Epoch& epoch) {
     return make_cursor(epoch, [=, source = stage.open_input(epoch.from(epoch.first, size))] {
       Items items;
@@ -79,7 +78,7 @@ Plan group(const char* op, const Plan& input, std::int64_t size, bool drop_last)
     });
   };
   return make_stage(
-      {input}, cardinality, open,
+      {input}, output, open,
       {.can_seek = true,
        .signature = fmt::format("batch({}{})", size, drop_last ? ", drop_last" : "")});
 }
@@ -90,7 +89,7 @@ Plan bucket(const Plan& input, std::function<std::int64_t(Item&)> length, const 
   if (std::ranges::adjacent_find(boundaries, std::greater_equal()) != boundaries.end()) {
     fail("bucket_by_length: the boundaries are {}, but must increase", boundaries);
   }
-  const Cardinality cardinality{.is_endless = input->cardinality.is_endless};
+  const Cardinality output{.is_endless = input->cardinality.is_endless};
   auto open = [=, length = std::move(length)](const Stage& stage, const Epoch& epoch) {
     return make_cursor(epoch, [&, source = stage.open_input(epoch), key = epoch.key(stage),
                                buckets = std::vector<Items>(boundaries.size() + 1),
@@ -109,36 +108,35 @@ Plan bucket(const Plan& input, std::function<std::int64_t(Item&)> length, const 
     });
   };
   return make_stage(
-      {input}, cardinality, std::move(open),
+      {input}, output, std::move(open),
       ordering_traits("bucket_by_length", fmt::format("bucket_by_length({}, {}{})", boundaries,
                                                       size, drop_last ? ", drop_last" : "")));
 }
 
 Plan take(const Plan& input, std::int64_t count) {
   check_at_least("take", "the count", count, 0);
-  Cardinality cardinality;
-  if (input->cardinality.size) cardinality.size = std::min(*input->cardinality.size, count);
-  if (input->cardinality.is_endless) cardinality.size = count;
+  Cardinality output;
+  if (input->cardinality.size) output.size = std::min(*input->cardinality.size, count);
+  if (input->cardinality.is_endless) output.size = count;
   const auto open = [count](const Stage& stage, const Epoch& epoch) {
     return make_cursor(epoch,
                        [left = count - epoch.first, source = stage.open_input(epoch)]() mutable {
                          return left-- > 0 ? source->next() : Item();
                        });
   };
-  return make_stage({input}, cardinality, open,
+  return make_stage({input}, output, open,
                     {.can_seek = true, .signature = fmt::format("take({})", count)});
 }
 
 Plan repeat(const Plan& input, std::optional<std::int64_t> count) {
   if (count) check_at_least("repeat", "the count", *count, 0);
-  Cardinality cardinality = input->cardinality;
-  if (count == 0 || cardinality.size == 0) {
-    cardinality = {.size = 0};
+  Cardinality output = input->cardinality;
+  if (count == 0 || output.size == 0) {
+    output = {.size = 0};
   } else if (!count) {
-    cardinality = {.is_endless = true};
-  } else if (cardinality.size &&
-             __builtin_mul_overflow(*cardinality.size, *count, &*cardinality.size)) {
-    cardinality = {};
+    output = {.is_endless = true};
+  } else if (output.size && __builtin_mul_overflow(*output.size, *count, &*output.size)) {
+    output = {};
   }
   const std::int64_t period = input->cardinality.size.value_or(0);
   const auto open = [count, period](const Stage& stage, const Epoch& epoch) {
@@ -156,7 +154,7 @@ Plan repeat(const Plan& input, std::optional<std::int64_t> count) {
     });
   };
   return make_stage(
-      {input}, cardinality, open,
+      {input}, output, open,
       {.can_seek = period > 0, .signature = count ? fmt::format("repeat({})", *count) : "repeat"});
 }
 
@@ -164,9 +162,8 @@ Plan shard(const Plan& input, std::int64_t count, std::int64_t index, Agree agre
   check_at_least("shard", "the count", count, 1);
   if (index < 0 || index >= count)
     fail("shard: the index is {}, but must be in [0, {})", index, count);
-  Cardinality cardinality = input->cardinality;
-  if (cardinality.size)
-    cardinality.size = runs_in(std::max<std::int64_t>(*cardinality.size - index, 0), count);
+  Cardinality output = input->cardinality;
+  if (output.size) output.size = runs_in(std::max<std::int64_t>(*output.size - index, 0), count);
   const auto open = [=](const Stage& stage, const Epoch& epoch) {
     CursorPtr cursor = stage.open_input(epoch.from(epoch.first, count));
     return make_cursor(epoch, [count, skip = index, source = std::move(cursor)]() mutable {
@@ -176,21 +173,20 @@ Plan shard(const Plan& input, std::int64_t count, std::int64_t index, Agree agre
       return item;
     });
   };
-  return make_stage({input}, cardinality, open,
+  return make_stage({input}, output, open,
                     {.can_seek = true,
                      .signature = fmt::format("shard({})", count),
                      .sharding = Sharding{count, index, std::move(agree)}});
 }
 
 Plan zip(std::vector<Plan> inputs) {
-  Cardinality cardinality{.is_endless = true};
+  Cardinality output{.is_endless = true};
   for (const Plan& input : inputs) {
     const Cardinality other = input->cardinality;
-    if (cardinality.is_endless) {
-      cardinality = other;
+    if (output.is_endless) {
+      output = other;
     } else if (!other.is_endless) {
-      cardinality.size =
-          std::min(cardinality.size, other.size);  // An unknown size counts as the least.
+      output.size = std::min(output.size, other.size);  // An unknown size counts as the least.
     }
   }
   const auto open = [](const Stage& stage, const Epoch& epoch) {
@@ -204,7 +200,7 @@ Plan zip(std::vector<Plan> inputs) {
       return Item(box(std::move(items)));
     });
   };
-  return make_stage(std::move(inputs), cardinality, open, {.can_seek = true, .signature = "zip"});
+  return make_stage(std::move(inputs), output, open, {.can_seek = true, .signature = "zip"});
 }
 
 }  // namespace spool::data::detail

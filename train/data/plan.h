@@ -123,8 +123,7 @@ class PlanReader {
  private:
   Plan plan_;
   std::shared_ptr<Progress> progress_;
-  std::shared_ptr<Cursor>
-      cursor_;  ///< It keeps the plan alive too, while a PlanReader is assigned to.
+  std::shared_ptr<Cursor> cursor_;  ///< Also owns the plan, as assignment frees plan_ first.
 };
 
 }  // namespace spool::data::detail

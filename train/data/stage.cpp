@@ -91,11 +91,11 @@ Item Cursor::next() {
 
 CursorPtr Stage::open(const Epoch& epoch) const {
   if (epoch.first == 0 || traits.can_seek) return open_cursor(*this, epoch);
-  return make_cursor(epoch,
-                     [skip = epoch.first, source = open_cursor(*this, epoch.from(0))]() mutable {
-                       while (skip > 0 && source->next()) --skip;
-                       return source->next();
-                     });
+  CursorPtr start = open_cursor(*this, epoch.from(0));
+  return make_cursor(epoch, [skip = epoch.first, source = std::move(start)]() mutable {
+    while (skip > 0 && source->next()) --skip;
+    return source->next();
+  });
 }
 
 Plan make_stage(std::vector<Plan> inputs, Cardinality cardinality, Stage::Open open,

@@ -98,7 +98,7 @@ using CursorPtr = std::unique_ptr<Cursor>;
 template <class Advance>
 CursorPtr make_cursor(const Epoch& epoch, Advance advance) {
   struct Adapter final : Cursor {
-    Adapter(const Epoch& run, Advance&& body) : Cursor(run), function(std::move(body)) {}
+    Adapter(const Epoch& own, Advance&& body) : Cursor(own), function(std::move(body)) {}
     Item advance() override { return function(); }
     Advance function;
   };
@@ -118,8 +118,7 @@ struct Sharding {
 };
 
 struct Traits {
-  /// Whether the stage can start at Epoch::first. Otherwise the elements before are read and
-  /// dropped.
+  /// Whether the stage can start at Epoch::first. If not, earlier elements are read and dropped.
   bool can_seek = false;
   /// For a stage that draws random numbers: its name in a saved state, and its seed.
   const char* state_name = nullptr;

@@ -74,9 +74,6 @@ concept OwningContainer = requires(T& x) {
   x.begin();
 };
 
-template <class T>
-void unshare_member(const T& member);
-
 /// Unshares the tensors that `value` holds by value. It does not follow pointers, and sees into a
 /// class with private members only through `fields`.
 template <class T>
@@ -99,13 +96,9 @@ void unshare(T& value) {
   } else if constexpr (requires { value.valueless_by_exception(); }) {
     visit(each, value);
   } else if constexpr (SimpleStruct<T>) {
-    visit_members(value, [](const auto&... members) { (unshare_member(members), ...); });
+    visit_members(value,
+                  []<class... M>(const M&... members) { (unshare(const_cast<M&>(members)), ...); });
   }
-}
-
-template <class T>
-void unshare_member(const T& member) {
-  unshare(const_cast<T&>(member));
 }
 
 }  // namespace spool::data::detail

@@ -116,24 +116,24 @@ Tensor used_rows(const LbfgsMemory& memory, const Tensor& rows) {
 /// An independent copy, of the type of the parameters, with zeros where nothing is remembered.
 LbfgsMemory copy_for(const FlatParameters& flat, std::int64_t history, const LbfgsMemory& memory) {
   const TensorOptions type{.dtype = flat.dtype(), .device = flat.device()};
-  LbfgsMemory copy{.iterations = memory.iterations,
-                   .last_move = zeros({flat.size()}, type),
-                   .last_gradient = zeros({flat.size()}, type),
-                   .pairs = memory.pairs,
-                   .moves = zeros({history, flat.size()}, type),
-                   .changes = zeros({history, flat.size()}, type),
-                   .products = zeros({history, history}, {.dtype = DType::float64}),
-                   .scale = memory.scale};
+  LbfgsMemory result{.iterations = memory.iterations,
+                     .last_move = zeros({flat.size()}, type),
+                     .last_gradient = zeros({flat.size()}, type),
+                     .pairs = memory.pairs,
+                     .moves = zeros({history, flat.size()}, type),
+                     .changes = zeros({history, flat.size()}, type),
+                     .products = zeros({history, history}, {.dtype = DType::float64}),
+                     .scale = memory.scale};
   if (memory.iterations > 0) {
-    copy(copy.last_move, memory.last_move);
-    copy(copy.last_gradient, memory.last_gradient);
+    copy(result.last_move, memory.last_move);
+    copy(result.last_gradient, memory.last_gradient);
   }
   if (memory.pairs > 0) {
-    copy(used_rows(copy, copy.moves), used_rows(memory, memory.moves));
-    copy(used_rows(copy, copy.changes), used_rows(memory, memory.changes));
-    copy(copy.products, memory.products);
+    copy(used_rows(result, result.moves), used_rows(memory, memory.moves));
+    copy(used_rows(result, result.changes), used_rows(memory, memory.changes));
+    copy(result.products, memory.products);
   }
-  return copy;
+  return result;
 }
 
 /// Stores the pair (s, y), the last move and the change of gradient over it, if s . y is positive.
