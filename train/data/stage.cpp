@@ -135,10 +135,6 @@ std::uint64_t source_size(const Stage& last) {
   return rows;
 }
 
-void check_at_least(const char* op, const char* name, std::int64_t value, std::int64_t least) {
-  if (value < least) fail("{}: {} is {}, but must be at least {}", op, name, value, least);
-}
-
 std::optional<std::int64_t> known_size(const Plan& plan) { return plan->cardinality.size; }
 
 }  // namespace spool::data::detail

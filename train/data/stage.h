@@ -15,10 +15,12 @@
 #include <spool/core/check.h>
 #include <spool/core/stream.h>
 #include <spool/ops/create/random.h>
+#include <spool/train/check_range.h>
 #include <spool/train/data/plan.h>
 
 namespace spool::data::detail {
 
+using spool::detail::check_at_least;
 using spool::detail::fail;
 
 /// Copies that `copy_to` has queued on a stream of its own.
@@ -181,8 +183,5 @@ std::vector<const Stage*> stages_of(const Stage& last);
 std::string describe_stages(const Stage& last);
 /// The number of rows in the sources among them.
 std::uint64_t source_size(const Stage& last);
-
-/// Throws unless value >= least.
-void check_at_least(const char* op, const char* name, std::int64_t value, std::int64_t least);
 
 }  // namespace spool::data::detail

@@ -17,6 +17,7 @@
 #include <spool/core/wrap.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
+#include <spool/train/check_range.h>
 #include <spool/train/distributed/buckets.h>
 #include <spool/train/distributed/group.h>
 
@@ -217,9 +218,7 @@ void check_loss(const Tensor& loss, double weight) {
 
 DataParallel::DataParallel(World& world, nn::Module& module, const DataParallelOptions& options)
     : world_(world), module_(module), options_(options) {
-  if (options.bucket_bytes < 1) {
-    fail("DataParallel: bucket_bytes is {}, but must be at least 1", options.bucket_bytes);
-  }
+  check_at_least("DataParallel", "bucket_bytes", options.bucket_bytes, 1);
   world.broadcast(module);
 }
 

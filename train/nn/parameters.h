@@ -9,6 +9,7 @@
 #include <spool/core/check_number.h>
 #include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
+#include <spool/train/check_range.h>
 #include <spool/train/nn/module.h>
 
 namespace spool::detail {
@@ -17,9 +18,7 @@ inline constexpr TensorOptions trained{.requires_grad = true};
 
 inline void check_count(const char* layer, const char* noun, std::int64_t count,
                         std::int64_t least = 0) {
-  if (count < least) {
-    fail("{}: the number of {} is {}, but must be at least {}", layer, noun, count, least);
-  }
+  check_at_least(layer, fmt::format("the number of {}", noun), count, least);
 }
 
 inline void check_dropout(const char* layer, double probability) {

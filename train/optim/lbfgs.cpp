@@ -16,6 +16,7 @@
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/train/check_range.h>
 #include <spool/train/optim/line_search.h>
 #include <spool/train/optim/parameters.h>
 #include <spool/train/state_transfer.h>
@@ -190,19 +191,15 @@ Tensor times_inverse_hessian(const LbfgsMemory& memory, const Tensor& q) {
   return r + combine(weights, moves);
 }
 
-void check_positive(const char* name, std::int64_t value) {
-  if (value < 1) fail("Lbfgs: {} is {}, but must be at least 1", name, value);
-}
-
 }  // namespace
 
 Lbfgs::Lbfgs(TensorList parameters, LbfgsOptions options)
     : parameters_(distinct_parameters("Lbfgs", parameters)), options_(std::move(options)) {
   check_no_aliasing("Lbfgs", parameters);
   if (FlatParameters(parameters_).size() == 0) fail("Lbfgs: there are no parameters");
-  check_positive("max_iterations", options_.max_iterations);
-  check_positive("max_evaluations", options_.max_evaluations.value_or(1));
-  check_positive("history", options_.history);
+  check_at_least("Lbfgs", "max_iterations", options_.max_iterations, 1);
+  check_at_least("Lbfgs", "max_evaluations", options_.max_evaluations.value_or(1), 1);
+  check_at_least("Lbfgs", "history", options_.history, 1);
   check_not_negative("Lbfgs", "gradient_tolerance", options_.gradient_tolerance);
   check_not_negative("Lbfgs", "change_tolerance", options_.change_tolerance);
   if (!options_.max_evaluations) {

@@ -1,6 +1,5 @@
 #include <spool/train/optim/parameters.h>
 
-#include <cmath>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -51,11 +50,6 @@ std::vector<Tensor> distinct_parameters(const char* op, TensorList parameters) {
     if (seen.insert(&body_of(parameter)).second) distinct.push_back(parameter);
   }
   return distinct;
-}
-
-void check_below_one(const char* op, const char* name, double value) {
-  if (std::isnan(value) || value < 0 || value >= 1)
-    fail("{}: {} is {}, but must be in [0, 1)", op, name, value);
 }
 
 }  // namespace spool::detail

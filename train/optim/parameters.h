@@ -13,7 +13,5 @@ void check_parameters(const char* op, TensorList parameters);
 void check_no_aliasing(const char* op, TensorList parameters);
 /// The checked parameters in order, each once.
 std::vector<Tensor> distinct_parameters(const char* op, TensorList parameters);
-/// Throws unless `value` is in [0, 1).
-void check_below_one(const char* op, const char* name, double value);
 
 }  // namespace spool::detail
