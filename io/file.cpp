@@ -37,7 +37,7 @@ std::string Input::read_text(std::int64_t offset, std::int64_t bytes) const {
   return text;
 }
 
-void Input::fail_wrong_format(std::string_view format, std::string_view rule) const {
+void Input::fail_format(std::string_view format, std::string_view rule) const {
   constexpr std::pair<std::string_view, std::string_view> signatures[] = {
       {"PK\3\4", "a zip archive, as .npz and PyTorch's .pt files are; load_npz reads the former"},
       {"\x1f\x8b", "a gzip file; decompress it first"},

@@ -1,5 +1,4 @@
-// Files for the readers and writers of each format. Every failure is a FileError: "op: path:
-// cause".
+// File access for all the formats. Every failure is a FileError: "op: path: cause".
 #pragma once
 
 #include <cstdint>
@@ -62,7 +61,7 @@ class Input : public File {
   std::string read_text(std::int64_t offset, std::int64_t bytes) const;
   /// Throws that the file is not in `format`. The message names the actual format if its magic
   /// number is known, and otherwise adds `rule`.
-  [[noreturn]] void fail_wrong_format(std::string_view format, std::string_view rule = {}) const;
+  [[noreturn]] void fail_format(std::string_view format, std::string_view rule = {}) const;
 
  protected:
   using File::File;

@@ -114,9 +114,9 @@ class HeaderParser {
 
 /// The header's text, and the offset at which it ends.
 std::pair<std::string, std::int64_t> read_header_text(const Input& file) {
-  if (file.size() < length_start) file.fail_wrong_format("npy");
+  if (file.size() < length_start) file.fail_format("npy");
   const std::string start = file.read_text(0, length_start);
-  if (!start.starts_with(signature)) file.fail_wrong_format("npy");
+  if (!start.starts_with(signature)) file.fail_format("npy");
   const int major = static_cast<std::uint8_t>(start[signature.size()]);
   const int minor = static_cast<std::uint8_t>(start.back());
   if (major < 1 || major > 3 || minor != 0) {

@@ -72,7 +72,7 @@ class Member final : public Input {
 };
 
 std::unique_ptr<ZipReader> open_archive(const InputFile& file) {
-  if (file.size() < 2 || file.read_text(0, 2) != "PK") file.fail_wrong_format("npz");
+  if (file.size() < 2 || file.read_text(0, 2) != "PK") file.fail_format("npz");
   const ZipModule& zip = zip_module();
   try {
     return zip.read(file.descriptor());

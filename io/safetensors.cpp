@@ -126,12 +126,11 @@ void check_offsets(const InputFile& file, const Entries& entries, std::int64_t a
 
 /// The format has no signature, so it is recognised by a plausible length and the start of JSON.
 std::int64_t read_header_length(const InputFile& file) {
-  if (file.size() <= length_bytes) file.fail_wrong_format("safetensors");
+  if (file.size() <= length_bytes) file.fail_format("safetensors");
   std::uint64_t length = 0;
   file.read(0, &length, length_bytes);
   const bool starts_json = file.read_text(length_bytes, 1).find_first_of("{ \t\r\n") == 0;
-  if (length == 0 || length > max_header_bytes || !starts_json)
-    file.fail_wrong_format("safetensors");
+  if (length == 0 || length > max_header_bytes || !starts_json) file.fail_format("safetensors");
   return length;
 }
 

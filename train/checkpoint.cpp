@@ -66,15 +66,13 @@ std::int64_t bytes_in(const TensorMap& tensors) {
   return bytes;
 }
 
-/// describe_misfits, except that the saved state may lack the names that datasets added after the
-/// first checkpoints were written. They match by suffix, to cover a user's part that wraps a
-/// dataset.
+/// describe_misfits, except that `saved` may lack the names that older dataset states do not have.
+/// They are matched by suffix, to cover a user's part that wraps a dataset.
 std::string describe_part_misfits(TensorMap wanted, const TensorMap& saved) {
+  static constexpr const char* optional_suffixes[] = {".stages", ".source_size", ".rank"};
   std::erase_if(wanted, [&](const auto& named) {
-    const std::string& name = named.first;
-    return (name.ends_with(".stages") || name.ends_with(".source_size") ||
-            name.ends_with(".rank")) &&
-           !saved.contains(name);
+    const auto matches = [&](const char* suffix) { return named.first.ends_with(suffix); };
+    return std::ranges::any_of(optional_suffixes, matches) && !saved.contains(named.first);
   });
   return describe_misfits(wanted, saved);
 }

@@ -36,7 +36,7 @@ Header read_banner(const InputFile& file, Lines& lines) {
   const std::string first = lines.next() ? lower_case(lines.words()[0]) : "";
   // A banner that went through printf has lost one of its percent signs.
   if (first != "%%matrixmarket" && first != "%matrixmarket") {
-    file.fail_wrong_format("Matrix Market", "line 1 must begin with %%MatrixMarket");
+    file.fail_format("Matrix Market", "line 1 must begin with %%MatrixMarket");
   }
   if (lines.words().size() != 5 || lower_case(lines.words()[1]) != "matrix") {
     lines.fail(

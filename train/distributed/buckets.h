@@ -9,9 +9,8 @@
 
 namespace spool::detail {
 
-/// Packs tensors into flat buffers. Each is sent when it and all before it are full, so every rank
-/// sends in the same order, whatever order its tensors came in. Use it inside
-/// Group::run_collective.
+/// Packs tensors into flat buffers. Each is sent when it and all before it are full, so all ranks
+/// send in one order, whatever order their tensors came in. Use it inside Group::collective.
 class Buckets {
  public:
   Buckets(Group& group, std::int64_t bucket_bytes) : group_(group), bucket_bytes_(bucket_bytes) {}

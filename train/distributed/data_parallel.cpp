@@ -170,7 +170,7 @@ std::vector<double> sample_of(const Tensor& parameter) {
   return sample;
 }
 
-/// For use inside Group::run_collective. Throws on every rank if a sample of a parameter's elements
+/// For use inside Group::collective. Throws on every rank if a sample of a parameter's elements
 /// differs between the ranks by more than rounding could explain.
 void check_replicas(Group& group, std::span<const nn::NamedTensor> parameters) {
   if (group.size == 1 || parameters.empty()) return;
@@ -236,7 +236,7 @@ void DataParallel::backward(const Tensor& loss, const AverageOptions& options) {
 
   const NoGrad unrecorded;
   Group& group = world_.group_;
-  group.run_collective(call, [&] {
+  group.collective(call, [&] {
     // Replicas most often diverge in the first steps, and sampling a GPU's makes the host wait.
     ++steps_;
     if (std::has_single_bit(steps_) || steps_ % 1024 == 0) check_replicas(group, parameters);

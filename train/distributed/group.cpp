@@ -22,14 +22,14 @@ struct Handshake {
 
 void check_shards(std::span<const Handshake> handshakes) {
   const ShardNote first = handshakes[0].shard;
-  const auto has_other_stages = [&](const Handshake& g) { return g.shard.stages != first.stages; };
-  const auto has_other_seeds = [&](const Handshake& g) { return g.shard.seeds != first.seeds; };
-  const auto odd_rank = std::ranges::find_if(handshakes, has_other_seeds);
-  if (odd_rank == handshakes.end() || std::ranges::any_of(handshakes, has_other_stages)) return;
+  const auto has_other_stages = [&](const Handshake& h) { return h.shard.stages != first.stages; };
+  const auto has_other_seeds = [&](const Handshake& h) { return h.shard.seeds != first.seeds; };
+  const auto differing = std::ranges::find_if(handshakes, has_other_seeds);
+  if (differing == handshakes.end() || std::ranges::any_of(handshakes, has_other_stages)) return;
   fail<Error>(
       "ranks 0 and {} shuffle with different seeds before Dataset::shard, so their shards overlap "
       "and leave elements out; give shuffle one .seed on all ranks, or use World::shard",
-      odd_rank - handshakes.begin());
+      differing - handshakes.begin());
 }
 
 std::string_view line_around(std::string_view text, std::size_t position) {
@@ -81,7 +81,7 @@ void Group::exchange_handshakes(const std::string& call) {
   check_shards(handshakes);
 }
 
-void Group::run_collective(const std::string& call, FunctionRef<void()> body) {
+void Group::collective(const std::string& call, FunctionRef<void()> body) {
   if (failure_) fail<Error>("the ranks cannot go on together after this error: {}", *failure_);
   exchange_handshakes(call);
   failure_ = "an exception that is not a std::exception";
@@ -104,11 +104,11 @@ void Group::fail_as_out_of_step(const std::string& call) {
     return text;
   };
   const std::string first = text_from(0);
-  int odd_rank = call == first ? size : rank;
-  host_.all_reduce(wrap(&odd_rank, {}), Reduce::min);
-  const std::string other = text_from(odd_rank);
+  int differing = call == first ? size : rank;
+  host_.all_reduce(wrap(&differing, {}), Reduce::min);
+  const std::string other = text_from(differing);
   fail<Error>("the ranks are out of step: rank 0 is at {}, but rank {} is at {}",
-              abridged(first, other), odd_rank, abridged(other, first));
+              abridged(first, other), differing, abridged(other, first));
 }
 
 Transport& Group::transport(Device device) {

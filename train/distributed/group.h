@@ -20,9 +20,9 @@ class Group : public std::enable_shared_from_this<Group> {
   /// Runs `body` once every rank has arrived with the same `call`, such as "all_reduce of float32
   /// [3]", and otherwise throws on all of them. If `body` throws, the other ranks may be waiting
   /// inside it, so every later call throws too, and the job can only end.
-  void run_collective(const std::string& call, FunctionRef<void()> body);
+  void collective(const std::string& call, FunctionRef<void()> body);
 
-  // The rest is for use inside `run_collective`.
+  // The rest is for use inside `collective`.
 
   /// The first use of a GPU is collective.
   Transport& transport(Device device);

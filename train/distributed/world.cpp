@@ -73,7 +73,7 @@ Device World::best_device() const {
 }
 
 void World::barrier() {
-  group_.run_collective("barrier", [] {});
+  group_.collective("barrier", [] {});
 }
 
 Tensor World::all_reduce(const Tensor& x, Reduce how) {
@@ -84,7 +84,7 @@ Tensor World::all_reduce(const Tensor& x, Reduce how) {
   }
   return compose("all_reduce", {x}, [&] {
     const Tensor total = copy_of(x, wire_dtype(x.dtype()), x.device());
-    group_.run_collective(fmt::format("all_reduce ({}) of {}", name, describe_for_ranks(x)), [&] {
+    group_.collective(fmt::format("all_reduce ({}) of {}", name, describe_for_ranks(x)), [&] {
       if (x.numel() == 0) return;
       Transport& transport = group_.transport(x.device());
       transport.start_all_reduce(as_reals(total), how == Reduce::mean ? Reduce::sum : how);
@@ -99,8 +99,7 @@ Tensor World::all_gather(const Tensor& x) {
   const OpScope scope("all_gather");
   check_defined("all_gather", "the input", x);
   Tensor all;
-  group_.run_collective("all_gather of " + describe_for_ranks(x),
-                        [&] { all = group_.all_gather(x); });
+  group_.collective("all_gather of " + describe_for_ranks(x), [&] { all = group_.all_gather(x); });
   return all;
 }
 
@@ -109,10 +108,9 @@ Tensor World::broadcast(const Tensor& x, int root) {
   check_defined("broadcast", "the input", x);
   check_root(root, size());
   Tensor result = copy_of(x);
-  group_.run_collective(fmt::format("broadcast from rank {} of {}", root, describe_for_ranks(x)),
-                        [&] {
-                          if (x.numel() > 0) group_.transport(x.device()).broadcast(result, root);
-                        });
+  group_.collective(fmt::format("broadcast from rank {} of {}", root, describe_for_ranks(x)), [&] {
+    if (x.numel() > 0) group_.transport(x.device()).broadcast(result, root);
+  });
   return result;
 }
 
@@ -123,7 +121,7 @@ void World::broadcast(nn::Module& module, int root) {
   std::string call = fmt::format("broadcast from rank {} of a module\n", root);
   for (const auto& [name, x] : state)
     call += fmt::format("'{}', {}\n", name, describe_for_ranks(x));
-  group_.run_collective(call, [&] {
+  group_.collective(call, [&] {
     for (const auto& [name, x] : state) {
       if (x.numel() > 0) group_.transport(x.device()).broadcast(x, root);
     }
@@ -147,9 +145,8 @@ data::detail::Plan World::shard_plan(const data::detail::Plan& plan) const {
     // compared, as they are for Dataset::shard.
     const std::shared_ptr<Group> group = handle.lock();
     if (group == nullptr || std::this_thread::get_id() != thread) return;
-    group->run_collective("the start of " + pass, [&] {
-      group->host().broadcast(wrap(numbers.data(), {numbers.size()}), 0);
-    });
+    group->collective("the start of " + pass,
+                      [&] { group->host().broadcast(wrap(numbers.data(), {numbers.size()}), 0); });
   };
   return data::detail::shard(data::detail::take(plan, *count - *count % size()), size(), rank(),
                              std::move(agree));
@@ -163,7 +160,7 @@ void run(const std::function<void(World&)>& body) {
     group = std::make_shared<Group>();
     World world(*group);
     body(world);
-    group->run_collective("the end of its run", [] {});
+    group->collective("the end of its run", [] {});
   } catch (const std::exception& error) {
     end_job(error.what());
   } catch (...) {

@@ -22,8 +22,7 @@ struct BatchNormOptions {
 };
 
 /// Normalises each channel of an input of rank 2 to 5: in training mode by the batch's statistics,
-/// which it adds to the running ones, and otherwise by the running ones, which are at least
-/// float32.
+/// which update the running ones, and otherwise by the running ones. Those are at least float32.
 class BatchNorm : public Module {
  public:
   explicit BatchNorm(std::int64_t channels, const BatchNormOptions& options = {});

@@ -22,8 +22,7 @@ std::optional<std::size_t> worst_difference(const Coordinates& first, const Coor
   return worst;
 }
 
-/// Whether a difference is still there at a jittered point. A real fault persists; rounding does
-/// not.
+/// Whether a difference recurs at a jittered point, as a real fault does and rounding does not.
 bool recurs(double difference, double again) {
   if (!std::isfinite(difference)) return !std::isfinite(again);
   return std::abs(again - difference) <= std::abs(difference) / 2;
@@ -84,9 +83,8 @@ Problem compare_gradients(const Baseline& baseline, const Names& names, const Su
       if (!baseline.holds_despite_rounding(is_there)) continue;
       std::string text =
           describe_gradient(baseline, names, y, x, *worst, variant.description, other[x][*worst]);
-      if (variant.likely_cause != nullptr)
-        text += fmt::format("\n  likely cause: {}", variant.likely_cause);
-      return text;
+      if (variant.likely_cause == nullptr) return text;
+      return text + "\n  likely cause: " + variant.likely_cause;
     }
   }
   return std::nullopt;
@@ -162,9 +160,8 @@ Problem find_inconsistency(const Baseline& baseline, const Names& names, int ord
       .description =
           "backward is not linear in its seed: scaling that and dividing the result gives",
       .seed_factor = -2};
-  if (Problem problem = compare_gradients(baseline, names, baseline.subject, scaled))
-    return problem;
-  if (order == baseline.options.order) return std::nullopt;
+  Problem problem = compare_gradients(baseline, names, baseline.subject, scaled);
+  if (problem || order == baseline.options.order) return problem;
   return compare_gradients(baseline, names, baseline.subject,
                            {.description = "a pass with create_graph gives", .create_graph = true});
 }

@@ -12,8 +12,7 @@ Coordinates unit_seed(const Baseline& baseline, std::size_t y, std::size_t row) 
   return seed;
 }
 
-/// A typical entry of a variable's columns, and its noise, in the output with the least relative
-/// noise.
+/// A typical entry of a variable's columns, and its noise, in the least noisy output.
 struct Typical {
   Typical(const Baseline& baseline, std::size_t x) {
     for (const std::size_t y : baseline.outputs) {

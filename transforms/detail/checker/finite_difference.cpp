@@ -108,8 +108,7 @@ Comparison search(const Claim& claim, double first_step) {
 
 /// The largest fourth difference of the claimed derivative around the point. It shows that
 /// derivative's own rounding error, and each kink that a finite difference may have crossed. The
-/// point itself is left out, so that a value which is wrong only there does not widen its own
-/// bound.
+/// point itself is left out, so that a value which is wrong only there cannot hide its error.
 double roughness(const Claim& claim, double step) {
   std::array<double, 8> slopes{};
   for (std::size_t i = 0; i < slopes.size(); ++i) {
