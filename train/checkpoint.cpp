@@ -66,13 +66,16 @@ std::int64_t bytes_in(const TensorMap& tensors) {
   return bytes;
 }
 
-/// describe_misfits, except that `saved` may lack the names that older dataset states do not have.
-/// They are matched by suffix, to cover a user's part that wraps a dataset.
+/// Whether a saved state may lack this name, as older dataset states do. Matching by suffix also
+/// covers a user's part that wraps a dataset.
+bool is_optional(std::string_view name) {
+  return name.ends_with(".stages") || name.ends_with(".source_size") || name.ends_with(".rank");
+}
+
+/// describe_misfits, leaving out the optional names that `saved` lacks.
 std::string describe_part_misfits(TensorMap wanted, const TensorMap& saved) {
-  static constexpr const char* optional_suffixes[] = {".stages", ".source_size", ".rank"};
   std::erase_if(wanted, [&](const auto& named) {
-    const auto matches = [&](const char* suffix) { return named.first.ends_with(suffix); };
-    return std::ranges::any_of(optional_suffixes, matches) && !saved.contains(named.first);
+    return is_optional(named.first) && !saved.contains(named.first);
   });
   return describe_misfits(wanted, saved);
 }
