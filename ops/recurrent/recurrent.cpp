@@ -5,13 +5,24 @@
 #include <numeric>
 #include <vector>
 
+#include <spool/autograd/backward.h>
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
+#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
+#include <spool/core/layout.h>
+#include <spool/core/raw.h>
 #include <spool/ops/common/detail/lengths.h>
+#include <spool/ops/concat/concat.h>
 #include <spool/ops/create/create.h>
+#include <spool/ops/create/detail/factory.h>
+#include <spool/ops/elementwise/activation.h>
+#include <spool/ops/elementwise/math.h>
 #include <spool/ops/index/detail/lookup.h>
-#include <spool/ops/recurrent/detail/packed.h>
+#include <spool/ops/matmul/matmul.h>
+#include <spool/ops/recurrent/detail/cells.h>
+#include <spool/ops/recurrent/detail/kernels.h>
+#include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 
 namespace spool {
@@ -19,6 +30,185 @@ namespace {
 
 using namespace detail;
 using std::int64_t;
+using Tensors = std::vector<Tensor>;
+
+/// RecurrentOp's inputs, in order: all float32 or all float64. x is [N, I], packed as
+/// detail/kernels.h describes, and the states are [B, H]. A GRU's cell is unset.
+struct Slot {
+  enum : std::uint8_t { x, weight_ih, weight_hh, bias_ih, bias_hh, hidden, cell, count };
+};
+using Inputs = std::array<Tensor, Slot::count>;
+
+const RecurrentKernels& kernels_for(const Tensor& x) { return backend(x.device()).recurrent; }
+
+/// A state, with `initial` where each sequence starts or, if it has no steps, ends.
+Tensor start_state(const Recurrence& layer, const Tensor& initial) {
+  const int64_t running = layer.count(0);
+  const int64_t idle = initial.size(0) - running;
+  Tensor state = allocate({layer.rows() + initial.size(0), layer.units}, initial);
+  copy(narrow_view(state, 0, 0, running), narrow_view(initial, 0, 0, running));
+  copy(narrow_view(state, 0, layer.rows() + running, idle), narrow_view(initial, 0, running, idle));
+  return state;
+}
+
+Tensor final_rows(const Recurrence& layer, const Tensor& state) {
+  return copy_of(narrow_view(state, 0, layer.rows(), state.size(0) - layer.rows()));
+}
+
+/// Room for a matrix that is read down its columns.
+Tensor staggered_like(const Tensor& matrix) {
+  const int64_t width = matrix.size(1);
+  const int64_t pitch = matrix.device().is_cpu() ? staggered_pitch(width, matrix.dtype()) : width;
+  return narrow_view(allocate({matrix.size(0), pitch}, matrix), 1, 0, width);
+}
+
+/// One step from simpler ops. `state` is the hidden state and, for an LSTM, the cell.
+Tensors unfused_step(const Recurrence& layer, const Tensor& from_input, const Tensor& from_hidden,
+                     const Tensors& state) {
+  const Shape sizes = Shape::filled(gate_count(layer.cell), layer.units);
+  if (layer.cell == Cell::lstm) {
+    const Tensors gates = split(from_input + from_hidden, sizes, 1);
+    const Tensor cell =
+        cells::lstm_cell(sigmoid(gates[0]), sigmoid(gates[1]), tanh(gates[2]), state[1]);
+    return {cells::lstm_hidden(sigmoid(gates[3]), cell), cell};
+  }
+  const Tensors given = split(from_input, sizes, 1);
+  const Tensors recalled = split(from_hidden, sizes, 1);
+  const Tensor candidate =
+      cells::gru_candidate(given[2], sigmoid(given[0] + recalled[0]), recalled[2]);
+  return {cells::gru_hidden(sigmoid(given[1] + recalled[1]), candidate, state[0])};
+}
+
+/// The results of RecurrentOp, from simpler ops.
+Tensors unfused_layer(const Recurrence& layer, const Inputs& in) {
+  std::vector<int64_t> counts(layer.steps() + 1);
+  for (int64_t t = 0; t < layer.steps(); ++t) counts[t] = layer.count(t);
+  const Tensors from_input =
+      split(linear(in[Slot::x], in[Slot::weight_ih], in[Slot::bias_ih]), counts);
+  Tensors state = {in[Slot::hidden]};
+  if (layer.cell == Cell::lstm) state.push_back(in[Slot::cell]);
+  // For each result, its pieces. The last step has no rows, and so ends every sequence.
+  std::vector<Tensors> pieces(1 + state.size());
+  for (int64_t t = 0; t <= layer.steps(); ++t) {
+    for (std::size_t i = 0; i < state.size(); ++i) {
+      if (state[i].size(0) == counts[t] && t < layer.steps()) continue;
+      pieces[1 + i].insert(pieces[1 + i].begin(), slice(state[i], 0, counts[t]));
+      state[i] = slice(state[i], 0, 0, counts[t]);
+    }
+    const Tensor from_hidden = linear(state[0], in[Slot::weight_hh], in[Slot::bias_hh]);
+    state = unfused_step(layer, from_input[t], from_hidden, state);
+    pieces[0].push_back(state[0]);
+  }
+  Tensors results;
+  for (const Tensors& parts : pieces) results.push_back(concat(parts));
+  return results;
+}
+
+/// The gradients of the Inputs that `needs` names. `grads` are those of RecurrentOp's three
+/// results, and `trace` is its by-products.
+struct RecurrentBackwardOp {
+  const char* name;
+  Recurrence layer;
+  std::array<bool, Slot::count> needs = {};
+
+  Inputs forward(TensorList grads, const Inputs& in, TensorList trace) const {
+    const bool has_cell = layer.cell == Cell::lstm;
+    const Tensor from_input = staggered_like(trace[0]);
+    const Tensor from_hidden = has_cell ? from_input : staggered_like(trace[0]);
+    Inputs found;
+    found[Slot::hidden] = copy_of(grads[1]);
+    if (has_cell) found[Slot::cell] = copy_of(grads[2]);
+    if (from_input.numel() > 0) {
+      kernels_for(from_input)
+          .backward(
+              layer, packed(in[Slot::weight_hh]), {trace[0], trace[1], trace[2]},
+              {packed(grads[0]), found[Slot::hidden], found[Slot::cell], from_input, from_hidden});
+    }
+
+    // The rest does not depend on the order of the steps, and so is a few large products.
+    const MatmulOptions over_rows{.a = Transform::transpose};
+    if (needs[Slot::x]) found[Slot::x] = matmul(from_input, in[Slot::weight_ih]);
+    if (needs[Slot::weight_ih]) found[Slot::weight_ih] = matmul(from_input, in[Slot::x], over_rows);
+    if (needs[Slot::weight_hh]) {
+      found[Slot::weight_hh] =
+          matmul(from_hidden, narrow_view(trace[1], 0, 0, layer.rows()), over_rows);
+    }
+    if (needs[Slot::bias_ih]) found[Slot::bias_ih] = sum(from_input, {.axes = 0});
+    if (needs[Slot::bias_hh]) {
+      const bool is_same = has_cell && needs[Slot::bias_ih];
+      found[Slot::bias_hh] = is_same ? found[Slot::bias_ih] : sum(from_hidden, {.axes = 0});
+    }
+    return found;
+  }
+
+  /// Runs the layer again on the tape, and differentiates that.
+  Inputs composite(TensorList grads, Inputs in, TensorList /*trace*/) const {
+    Tensors wanted;
+    for (std::size_t i = 0; i < in.size(); ++i) {
+      // A node of its own keeps out the paths by which one input depends on another.
+      if (needs[i]) wanted.push_back(in[i] = reshape(in[i], in[i].shape()));
+    }
+    const Tensors results = unfused_layer(layer, in);
+    Tensors outputs;
+    Tensors seeds;
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      if (!results[i].requires_grad()) continue;
+      outputs.push_back(results[i]);
+      seeds.push_back(grads[i]);
+    }
+    const Tensors found =
+        grad(outputs, seeds, wanted, {.create_graph = true, .allow_unused = true});
+    for (std::size_t i = 0, next = 0; i < in.size(); ++i)
+      in[i] = needs[i] ? found[next++] : Tensor();
+    return in;
+  }
+};
+
+/// Gives the output, the last hidden state and an LSTM's last cell, and then the RecurrentTrace.
+struct RecurrentOp {
+  static constexpr std::size_t by_products = 3;
+  using Results = std::array<Tensor, 6>;
+  const char* name;
+  Recurrence layer;
+
+  Results forward(const Inputs& in) const {
+    const bool has_cell = layer.cell == Cell::lstm;
+    const Tensor output = allocate({layer.rows(), layer.units}, in[Slot::x]);
+    const RecurrentTrace trace{
+        linear(in[Slot::x], in[Slot::weight_ih], in[Slot::bias_ih]),
+        start_state(layer, in[Slot::hidden]),
+        has_cell ? start_state(layer, in[Slot::cell]) : allocate(output.shape(), output)};
+    if (output.numel() > 0) {
+      const Tensor& bias = in[Slot::bias_hh];
+      kernels_for(output).forward(
+          layer, packed(in[Slot::weight_hh]),
+          bias.defined() ? packed(bias) : zeros({trace.gates.size(1)}, like(output, {})), trace,
+          output);
+    }
+    const Tensor cell = has_cell ? final_rows(layer, trace.memory) : Tensor();
+    return {output, final_rows(layer, trace.hidden), cell, trace.gates, trace.hidden, trace.memory};
+  }
+
+  static void save(Node& node, const Results& results, const Inputs& in) {
+    for (const Tensor& input : in) node.save(input);
+    node.save(results[3], results[4], results[5]);
+  }
+
+  void vjp(Backward& tape) const {
+    RecurrentBackwardOp backward{name, layer};
+    Inputs in;
+    for (std::size_t i = 0; i < in.size(); ++i) {
+      in[i] = tape.saved(i);
+      backward.needs[i] = tape.needs(i);
+    }
+    const std::array grads{tape.grad(0), tape.grad(1),
+                           tape.output_count() > 2 ? tape.grad(2) : Tensor()};
+    const std::array trace{tape.saved(Slot::count), tape.saved(Slot::count + 1),
+                           tape.saved(Slot::count + 2)};
+    Inputs found = apply(backward, grads, in, trace);
+    for (std::size_t i = 0; i < found.size(); ++i) tape.set(i, std::move(found[i]));
+  }
+};
 
 /// Takes [T, B, ...] tensors and [B, H] states to the kernels' packed rows, and back.
 class Packing {
@@ -122,8 +312,6 @@ int64_t check_arguments(const char* op, Cell cell, const Tensor& x, const Recurr
   return square[1];
 }
 
-Tensor converted(const Tensor& x, DType dtype) { return x.defined() ? astype(x, dtype) : x; }
-
 LstmResult run(const char* op, Cell cell, const Tensor& input, const RecurrentWeights& weights,
                const RecurrentOptions& options) {
   const int64_t units = check_arguments(op, cell, input, weights, options);
@@ -134,22 +322,21 @@ LstmResult run(const char* op, Cell cell, const Tensor& input, const RecurrentWe
   const auto layer = [&]() -> std::array<Tensor, 3> {
     const Tensor x = swapped(input);
     const Packing packing(op, x, options);
-    const DType wide = compute_dtype(x.dtype());
     const auto initial = [&](const Tensor& given) {
-      if (given.defined()) return packing.pack_state(astype(given, wide));
-      return zeros({x.size(1), units}, {.dtype = wide, .device = x.device()});
+      if (given.defined()) return packing.pack_state(widened(given));
+      return zeros({x.size(1), units}, {.dtype = compute_dtype(x.dtype()), .device = x.device()});
     };
-    const LstmResult result =
-        run_packed(op, {cell, units, packing.starts()},
-                   {.x = astype(packing.pack(x), wide),
-                    .weights = {astype(weights.weight_ih, wide), astype(weights.weight_hh, wide),
-                                converted(weights.bias_ih, wide), converted(weights.bias_hh, wide)},
-                    .hidden = initial(options.hidden),
-                    .cell = cell == Cell::lstm ? initial(options.cell) : Tensor()});
-
-    return {swapped(packing.unpack(astype(result.output, x.dtype()))),
-            packing.unpack_state(astype(result.hidden, x.dtype())),
-            packing.unpack_state(converted(result.cell, x.dtype()))};
+    const Inputs in = {widened(packing.pack(x)),
+                       widened(weights.weight_ih),
+                       widened(weights.weight_hh),
+                       widened(weights.bias_ih),
+                       widened(weights.bias_hh),
+                       initial(options.hidden),
+                       cell == Cell::lstm ? initial(options.cell) : Tensor()};
+    const auto wide = detail::apply(RecurrentOp{op, {cell, units, packing.starts()}}, in);
+    return {swapped(packing.unpack(astype(wide[0], x.dtype()))),
+            packing.unpack_state(astype(wide[1], x.dtype())),
+            cell == Cell::lstm ? packing.unpack_state(astype(wide[2], x.dtype())) : Tensor()};
   };
   const auto results = compose(op,
                                {input, weights.weight_ih, weights.weight_hh, weights.bias_ih,
