@@ -1,18 +1,228 @@
-// Reduces any convolution to those that cuDNN takes. Each step removes one obstacle, and calls the
-// next.
+// Convolution through cuDNN.
 #include <algorithm>
+#include <array>
 #include <climits>
+#include <memory>
+#include <optional>
 #include <string>
 
+#include <cudnn.h>
+
+#include <spool/core/dispatch.h>
 #include <spool/core/error.h>
 #include <spool/core/kernels.h>
 #include <spool/core/raw.h>
 #include <spool/cuda/backend.h>
 #include <spool/cuda/common/access.h>
-#include <spool/cuda/conv/cudnn_pass.h>
+#include <spool/cuda/common/cudnn_handle.h>
+#include <spool/ops/conv/detail/kernels.h>
+#include <spool/ops/conv/detail/plan_cache.h>
 
 namespace spool::detail::cuda {
 namespace {
+
+using WeightDescriptor = CudnnDescriptor<cudnnFilterDescriptor_t, cudnnCreateFilterDescriptor,
+                                         cudnnDestroyFilterDescriptor>;
+using WindowDescriptor =
+    CudnnDescriptor<cudnnConvolutionDescriptor_t, cudnnCreateConvolutionDescriptor,
+                    cudnnDestroyConvolutionDescriptor>;
+
+struct Algorithm {
+  int id;
+  std::size_t workspace_bytes;
+};
+
+struct Plan {
+  CudnnTensorDescriptor x;
+  WeightDescriptor weight;
+  WindowDescriptor window;
+  CudnnTensorDescriptor y;
+  std::optional<Algorithm> algorithm;
+};
+
+cudnnDataType_t data_type(DType dtype) {
+  switch (dtype) {
+    case DType::float16: return CUDNN_DATA_HALF;
+    case DType::bfloat16: return CUDNN_DATA_BFLOAT16;
+    case DType::float32: return CUDNN_DATA_FLOAT;
+    case DType::float64: return CUDNN_DATA_DOUBLE;
+    default: throw_no_kernel(dtype);
+  }
+}
+
+cudnnMathType_t math_type(DType dtype) {
+  if (dtype == DType::float64) return CUDNN_DEFAULT_MATH;
+  if (dtype != DType::float32) return CUDNN_TENSOR_OP_MATH;
+  // cuDNN's default is TF32.
+  return tf32_allowed() ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH;
+}
+
+/// cuDNN takes one spatial axis as two, with a height of 1.
+int spatial_rank(const Convolution& conv) { return conv.window.rank == 3 ? 3 : 2; }
+
+/// `leading`, and then a field of each spatial axis.
+template <class... Leading>
+std::array<int, 5> list(const Convolution& conv, std::int64_t WindowAxis::* field,
+                        Leading... leading) {
+  std::array<int, 5> values{static_cast<int>(leading)...};
+  std::size_t count = sizeof...(leading);
+  for (int i = 3 - spatial_rank(conv); i < 3; ++i) {
+    values[count++] = static_cast<int>(conv.window.axes[i].*field);
+  }
+  return values;
+}
+
+void describe_images(cudnnTensorDescriptor_t images, const Convolution& conv, DType dtype,
+                     std::int64_t channels, std::int64_t WindowAxis::* size) {
+  const int rank = 2 + spatial_rank(conv);
+  const bool is_last = conv.window.layout == Layout::channels_last;
+  const std::array<int, 5> extents = list(conv, size, conv.window.batch, channels);
+  std::array<int, 5> strides{};
+  int stride = is_last ? extents[1] : 1;
+  for (int axis = rank - 1; axis >= 2; stride *= extents[axis--]) strides[axis] = stride;
+  strides[1] = is_last ? 1 : stride;
+  strides[0] = is_last ? stride : stride * extents[1];
+  check(cudnnSetTensorNdDescriptor(images, data_type(dtype), rank, extents.data(), strides.data()),
+        "cudnnSetTensorNdDescriptor");
+}
+
+void describe(const Plan& plan, const Convolution& conv, DType dtype, cudnnMathType_t math) {
+  describe_images(plan.x, conv, dtype, conv.window.channels, &WindowAxis::input);
+  describe_images(plan.y, conv, dtype, conv.filters, &WindowAxis::output);
+  const bool is_last = conv.window.layout == Layout::channels_last;
+  const auto weight =
+      list(conv, &WindowAxis::kernel, conv.filters, conv.window.channels / conv.groups);
+  check(cudnnSetFilterNdDescriptor(plan.weight, data_type(dtype),
+                                   is_last ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW,
+                                   2 + spatial_rank(conv), weight.data()),
+        "cudnnSetFilterNdDescriptor");
+  check(cudnnSetConvolutionNdDescriptor(
+            plan.window, spatial_rank(conv), list(conv, &WindowAxis::before).data(),
+            list(conv, &WindowAxis::stride).data(), list(conv, &WindowAxis::dilation).data(),
+            CUDNN_CROSS_CORRELATION, data_type(compute_dtype(dtype))),
+        "cudnnSetConvolutionNdDescriptor");
+  check(cudnnSetConvolutionGroupCount(plan.window, static_cast<int>(conv.groups)),
+        "cudnnSetConvolutionGroupCount");
+  check(cudnnSetConvolutionMathType(plan.window, math), "cudnnSetConvolutionMathType");
+}
+
+// Whether an algorithm sums products of cells and taps. The others, by Winograd's method or an FFT,
+// leak through taps of 0 and can give negative sums of terms that are not negative. Telling whether
+// a weight is safe from that would need a wait for the device.
+
+bool is_direct(cudnnConvolutionFwdAlgo_t id) {
+  return id == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM ||
+         id == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM ||
+         id == CUDNN_CONVOLUTION_FWD_ALGO_GEMM || id == CUDNN_CONVOLUTION_FWD_ALGO_DIRECT;
+}
+
+bool is_direct(cudnnConvolutionBwdDataAlgo_t id) {
+  return id == CUDNN_CONVOLUTION_BWD_DATA_ALGO_0 || id == CUDNN_CONVOLUTION_BWD_DATA_ALGO_1;
+}
+
+bool is_direct(cudnnConvolutionBwdFilterAlgo_t id) {
+  return id == CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0 || id == CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1 ||
+         id == CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3;
+}
+
+/// The first direct, deterministic algorithm in cuDNN's ranking that works with a fair workspace,
+/// or else the one that needs least. The ranking is a heuristic and not a timing, so every run
+/// agrees. `general` is both, and is tried even if the ranking leaves it out.
+template <class Listing, class Id, class Rank, class Measure, class... Descriptors>
+std::optional<Algorithm> choose_among(Rank rank, Measure measure, Id general, cudnnHandle_t handle,
+                                      const Descriptors&... descriptors) {
+  constexpr std::size_t fair_workspace = std::size_t{1} << 30;
+  constexpr int most = 16;
+  Listing listed[most + 1] = {};
+  int count = 0;
+  if (rank(handle, descriptors..., most, &count, listed) != CUDNN_STATUS_SUCCESS) count = 0;
+  listed[count].algo = general;
+  listed[count].status = CUDNN_STATUS_SUCCESS;
+  listed[count].determinism = CUDNN_DETERMINISTIC;
+
+  std::optional<Algorithm> leanest;
+  for (int i = 0; i <= count; ++i) {
+    if (listed[i].status != CUDNN_STATUS_SUCCESS || listed[i].determinism != CUDNN_DETERMINISTIC)
+      continue;
+    if (!is_direct(listed[i].algo)) continue;
+    Algorithm algorithm{listed[i].algo, 0};
+    if (measure(handle, descriptors..., listed[i].algo, &algorithm.workspace_bytes) !=
+        CUDNN_STATUS_SUCCESS)
+      continue;
+    if (algorithm.workspace_bytes <= fair_workspace) return algorithm;
+    if (!leanest || algorithm.workspace_bytes < leanest->workspace_bytes) leanest = algorithm;
+  }
+  return leanest;
+}
+
+std::optional<Algorithm> choose(ConvPass pass, cudnnHandle_t handle, const Plan& plan) {
+  if (pass == ConvPass::forward) {
+    return choose_among<cudnnConvolutionFwdAlgoPerf_t>(
+        cudnnGetConvolutionForwardAlgorithm_v7, cudnnGetConvolutionForwardWorkspaceSize,
+        CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, handle, plan.x, plan.weight, plan.window, plan.y);
+  }
+  if (pass == ConvPass::input_gradient) {
+    return choose_among<cudnnConvolutionBwdDataAlgoPerf_t>(
+        cudnnGetConvolutionBackwardDataAlgorithm_v7, cudnnGetConvolutionBackwardDataWorkspaceSize,
+        CUDNN_CONVOLUTION_BWD_DATA_ALGO_1, handle, plan.weight, plan.y, plan.window, plan.x);
+  }
+  return choose_among<cudnnConvolutionBwdFilterAlgoPerf_t>(
+      cudnnGetConvolutionBackwardFilterAlgorithm_v7, cudnnGetConvolutionBackwardFilterWorkspaceSize,
+      CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1, handle, plan.x, plan.y, plan.window, plan.weight);
+}
+
+template <class Real>
+void execute(ConvPass pass, cudnnHandle_t handle, const Plan& plan, const ConvTensors& tensors) {
+  const Real one = 1;
+  const Real kept = tensors.bias.defined() ? 1 : 0;
+  const auto [id, bytes] = *plan.algorithm;
+  const Tensor workspace = allocate({bytes}, DType::uint8, tensors.x.device());
+  void* const x = tensors.x.raw_data();
+  void* const weight = tensors.weight.raw_data();
+  void* const y = tensors.y.raw_data();
+  if (pass == ConvPass::forward) {
+    check(cudnnConvolutionForward(handle, &one, plan.x, x, plan.weight, weight, plan.window,
+                                  static_cast<cudnnConvolutionFwdAlgo_t>(id), workspace.raw_data(),
+                                  bytes, &kept, plan.y, y),
+          "cudnnConvolutionForward");
+  } else if (pass == ConvPass::input_gradient) {
+    check(cudnnConvolutionBackwardData(handle, &one, plan.weight, weight, plan.y, y, plan.window,
+                                       static_cast<cudnnConvolutionBwdDataAlgo_t>(id),
+                                       workspace.raw_data(), bytes, &kept, plan.x, x),
+          "cudnnConvolutionBackwardData");
+  } else {
+    check(cudnnConvolutionBackwardFilter(handle, &one, plan.x, x, plan.y, y, plan.window,
+                                         static_cast<cudnnConvolutionBwdFilterAlgo_t>(id),
+                                         workspace.raw_data(), bytes, &kept, plan.weight, weight),
+          "cudnnConvolutionBackwardFilter");
+  }
+}
+
+/// Queues the pass with a direct, deterministic algorithm, or returns false if cuDNN has none for
+/// it. The padding is even, the tensors are aligned to 16 bytes and have under 2^31 elements. If
+/// there is a bias, the result holds it already and is added to. With channels_last, the weight's
+/// channels are last in memory too.
+bool try_cudnn(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+  const Device device = tensors.x.device();
+  const DType dtype = tensors.x.dtype();
+  const cudnnMathType_t math = math_type(dtype);
+  const CudnnHandle handle(device);
+  const auto make_plan = [&] {
+    auto plan = std::make_shared<Plan>();
+    describe(*plan, conv, dtype, math);
+    plan->algorithm = choose(pass, handle, *plan);
+    return plan;
+  };
+  const auto plan = immortal<PlanCache<Plan>>().find(
+      pass, conv, {device.index(), static_cast<int>(dtype), math}, make_plan);
+  if (!plan->algorithm) return false;
+  dispatch<NativeFloats>(compute_dtype(dtype),
+                         [&]<class Real>() { execute<Real>(pass, handle, *plan, tensors); });
+  return true;
+}
+
+// The rest reduces any convolution to those that try_cudnn accepts. From the last function up, each
+// meets one of its requirements and calls the next.
 
 /// Gives a pass a contiguous, aligned stand-in for a view that is not both.
 class Staged {

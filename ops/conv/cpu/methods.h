@@ -26,6 +26,11 @@ bool fits_direct(ConvPass pass, const Convolution& conv);
 bool convolve_by_winograd(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
 bool fits_winograd(const Convolution& conv);
 
+/// Runs a single-threaded `method` in parallel: cuts the pass into a smaller convolution for each
+/// thread, with contiguous tensors. The cuts depend only on the shapes and the thread count.
+void convolve_in_pieces(ConvPass pass, const Convolution& conv, const ConvTensors& tensors,
+                        void (*method)(ConvPass, const Convolution&, const ConvTensors&));
+
 /// Whether each output cell reads just the input cell at its own position.
 inline bool is_pointwise(const WindowGeometry& window) {
   for (const WindowAxis& axis : window.axes) {

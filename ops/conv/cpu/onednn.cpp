@@ -11,7 +11,6 @@
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/ops/conv/cpu/methods.h>
-#include <spool/ops/conv/cpu/pieces.h>
 #include <spool/ops/conv/detail/plan_cache.h>
 
 namespace spool::detail::cpu {
@@ -235,9 +234,7 @@ bool onednn_uses_avx2() {
 }
 
 void convolve_with_onednn(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
-  convolve_in_pieces(pass, conv, tensors, [pass](const Convolution& piece, const ConvTensors& own) {
-    convolve_serially(pass, piece, own);
-  });
+  convolve_in_pieces(pass, conv, tensors, convolve_serially);
 }
 
 }  // namespace spool::detail::cpu

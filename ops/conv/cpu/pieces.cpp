@@ -1,7 +1,6 @@
 // The problem is halved again and again, each time across the images, the rows or the channels,
 // whichever leaves a thread least to do. Pieces of the first two kinds each read the whole weight,
 // and those of the last the whole input.
-#include <spool/ops/conv/cpu/pieces.h>
 
 #include <algorithm>
 #include <utility>
@@ -12,6 +11,7 @@
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/kernels.h>
 #include <spool/core/raw.h>
+#include <spool/ops/conv/cpu/methods.h>
 
 namespace spool::detail::cpu {
 namespace {
@@ -142,7 +142,7 @@ struct Plan {
 }  // namespace
 
 void convolve_in_pieces(ConvPass pass, const Convolution& conv, const ConvTensors& tensors,
-                        FunctionRef<void(const Convolution&, const ConvTensors&)> method) {
+                        void (*method)(ConvPass, const Convolution&, const ConvTensors&)) {
   const Piece whole{pass, conv, tensors};
   Plan plan;
   plan.add(whole, threads_for(whole.work()));
@@ -153,7 +153,7 @@ void convolve_in_pieces(ConvPass pass, const Convolution& conv, const ConvTensor
       const Tensor target = result;
       if (!target.is_contiguous()) result = allocate(target.shape(), target);
       for (Tensor* x : {&own.x, &own.weight, &own.y}) *x = packed(*x);
-      method(plan.pieces[i].conv, own);
+      method(pass, plan.pieces[i].conv, own);
       if (!result.is(target)) copy(target, result);
     }
   });

@@ -1,18 +1,82 @@
 #include <spool/ops/pool/cpu/sweep.h>
 
 #include <algorithm>
+#include <cstdint>
 
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
+#include <spool/core/small_vector.h>
 #include <spool/ops/pool/cpu/passes.h>
-#include <spool/ops/pool/cpu/tiling.h>
+#include <spool/ops/pool/cpu/spans.h>
 
 namespace spool::detail::cpu {
 namespace {
 
 using std::int64_t;
+
+struct Interval {
+  int64_t begin;
+  int64_t end;
+
+  int64_t size() const { return end - begin; }
+};
+
+/// A tile's share of one axis: the results that it writes, and the positions that they read.
+struct Segment {
+  Interval out;
+  Interval in;
+};
+
+Interval positions_read(const AxisSpans& spans, Interval out) {
+  Interval in{spans.sources(), 0};
+  for (int64_t i = out.begin; i < out.end; ++i) {
+    if (spans[i].count == 0) continue;
+    in = {std::min(in.begin, spans[i].first), std::max(in.end, spans.stop(i))};
+  }
+  return in.size() > 0 ? in : Interval{0, 0};
+}
+
+int64_t results_per_segment(const AxisSpans& spans, int64_t budget) {
+  int64_t longest = 1;
+  for (int64_t i = 0; i < spans.size(); ++i) {
+    longest = std::max(longest, spans.stop(i) - spans[i].first);
+  }
+  const double advance = static_cast<double>(spans.sources()) / spans.size();
+  const double overlap = std::max(longest - advance, 0.0);
+  constexpr double fresh_per_repeated = 6;
+  return static_cast<int64_t>(
+      std::max({budget / std::max(advance, 1.0), fresh_per_repeated * overlap / advance, 1.0}));
+}
+
+/// An axis in segments of nearly equal length.
+class AxisTiling {
+ public:
+  /// A segment reads and writes at most `budget` positions, unless so few would make neighbours
+  /// read much the same ones.
+  AxisTiling(const AxisSpans& spans, int64_t budget) {
+    const int64_t count = ceil_div(spans.size(), results_per_segment(spans, budget));
+    most_out_ = ceil_div(spans.size(), count);
+    for (int64_t begin = 0; begin < spans.size(); begin += most_out_) {
+      const Interval out{begin, std::min(begin + most_out_, spans.size())};
+      const Interval in = positions_read(spans, out);
+      segments_.emplace_back(out, in);
+      most_in_ = std::max(most_in_, in.size());
+    }
+  }
+
+  int64_t size() const { return std::ssize(segments_); }
+  const Segment& operator[](int64_t index) const { return segments_[index]; }
+  int64_t most_in() const { return most_in_; }
+  int64_t most_out() const { return most_out_; }
+  int64_t most() const { return std::max(most_in_, most_out_); }
+
+ private:
+  SmallVector<Segment, 8> segments_;
+  int64_t most_in_ = 0;
+  int64_t most_out_ = 0;
+};
 
 bool is_identity(const WindowAxis& axis) { return axis.kernel == 1 && axis.input == axis.output; }
 
