@@ -304,11 +304,10 @@ void split_batch(ConvPass pass, const Convolution& conv, const ConvTensors& tens
     Convolution part = conv;
     part.window.batch = std::min(most, batch - first);
     const bool adds = pass == ConvPass::weight_gradient && first > 0;
-    const Tensor weight = adds ? allocate(tensors.weight.shape(), tensors.weight) : tensors.weight;
-    settle_layout(pass, part,
-                  {narrow_view(tensors.x, 0, first, part.window.batch), weight,
-                   narrow_view(tensors.y, 0, first, part.window.batch), tensors.bias});
-    if (adds) core_kernels().add(tensors.weight, weight);
+    ConvTensors own = tensors.images(first, part.window.batch);
+    if (adds) own.weight = allocate(tensors.weight.shape(), tensors.weight);
+    settle_layout(pass, part, own);
+    if (adds) core_kernels().add(tensors.weight, own.weight);
   }
 }
 
@@ -329,10 +328,9 @@ void even_out_padding(ConvPass pass, const Convolution& conv, const ConvTensors&
   const std::int64_t first_spatial = conv.window.layout == Layout::channels_first ? 2 : 1;
   Tensor interior = padded;
   for (std::int64_t i = 0; i < conv.window.rank; ++i) {
-    const std::int64_t axis = 3 - conv.window.rank + i;
-    const WindowAxis& given = conv.window.axes[axis];
+    const WindowAxis& given = conv.window.spatial(i);
     interior = narrow_view(interior, first_spatial + i,
-                           given.before - even.window.axes[axis].before, given.input);
+                           given.before - even.window.spatial(i).before, given.input);
   }
   if (pass != ConvPass::input_gradient) {
     fill(padded, 0);

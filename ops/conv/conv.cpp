@@ -7,6 +7,7 @@
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
+#include <spool/ops/common/detail/matrices.h>
 #include <spool/ops/conv/detail/kernels.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
@@ -21,28 +22,6 @@ Shape result_shape(ConvPass pass, const Convolution& conv) {
   return pass == ConvPass::input_gradient ? conv.x_shape() : conv.weight_shape();
 }
 
-/// In `tensors`, the result of the pass is unset and the other two may be any views.
-Tensor compute(ConvPass pass, const Convolution& conv, ConvTensors tensors) {
-  bool has_terms = true;
-  for (Tensor* given : {&tensors.x, &tensors.weight, &tensors.y}) {
-    if (!given->defined()) continue;
-    *given = packed(*given);
-    has_terms = has_terms && given->numel() > 0;
-  }
-  if (tensors.bias.defined()) tensors.bias = packed(tensors.bias);
-  Tensor result = allocate(result_shape(pass, conv), tensors.x.defined() ? tensors.x : tensors.y);
-  if (result.numel() == 0) return result;
-  if (has_terms) {
-    tensors.result(pass) = result;
-    backend(result.device()).conv.convolve(pass, conv, std::move(tensors));
-  } else if (tensors.bias.defined()) {
-    copy(result, broadcast_view(view(tensors.bias, conv.bias_shape(pass)), result.shape()));
-  } else {
-    fill(result, 0);
-  }
-  return result;
-}
-
 /// One pass. The input that is its result is unset.
 struct ConvOp {
   static constexpr const char* name = "conv";
@@ -50,7 +29,25 @@ struct ConvOp {
   Convolution conv;
 
   Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& y, const Tensor& bias) const {
-    return compute(pass, conv, {x, weight, y, bias});
+    ConvTensors tensors{x, weight, y, bias};
+    bool has_terms = true;
+    for (Tensor* given : {&tensors.x, &tensors.weight, &tensors.y}) {
+      if (!given->defined()) continue;
+      *given = packed(*given);
+      has_terms = has_terms && given->numel() > 0;
+    }
+    if (bias.defined()) tensors.bias = packed(bias);
+    Tensor result = allocate(result_shape(pass, conv), x.defined() ? x : y);
+    if (result.numel() == 0) return result;
+    if (has_terms) {
+      tensors.result(pass) = result;
+      backend(result.device()).conv.convolve(pass, conv, std::move(tensors));
+    } else if (bias.defined()) {
+      copy(result, broadcast_view(view(tensors.bias, conv.bias_shape(pass)), result.shape()));
+    } else {
+      fill(result, 0);
+    }
+    return result;
   }
   static void save(Node& node, const Tensor& /*result*/, const Tensor& x, const Tensor& weight,
                    const Tensor& y, const Tensor& /*bias*/) {
@@ -120,29 +117,24 @@ Convolution describe_adjoint(const Tensor& x, const Tensor& weight,
   }
   window.channels = weight.shape()[1] * options.groups;
 
-  const Shape kernel = per_axis(op, "the kernel", weight.shape().sub(2, x.rank()), window.rank, 1);
-  const Shape stride = per_axis(op, "the stride", options.stride, window.rank, 1);
-  const Shape dilation = per_axis(op, "the dilation", options.dilation, window.rank, 1);
-  const Shape before = per_axis(op, "the padding", options.padding.before(), window.rank, 0);
-  const Shape after = per_axis(op, "the padding", options.padding.after(), window.rank, 0);
+  const Shape kernel = weight.shape().sub(2, x.rank());
+  set_window(op, window,
+             {kernel, options.stride, options.padding, options.dilation, false, options.layout});
   const Shape extra = per_axis(op, "output_padding", options.output_padding, window.rank, 0);
   for (std::int64_t i = 0; i < window.rank; ++i) {
-    WindowAxis& axis = window.axes[3 - window.rank + i];
-    axis = {0, axis.output, kernel[i], stride[i], dilation[i], before[i], after[i]};
+    WindowAxis& axis = window.spatial(i);
     if (extra[i] >= std::max(axis.stride, axis.dilation)) {
       fail("{}: output_padding is {}, but must be below the stride, {}, or the dilation, {}", op,
-           extra, stride, dilation);
+           extra, window.each(&WindowAxis::stride), window.each(&WindowAxis::dilation));
     }
-    const std::int64_t covered = (axis.output - 1) * axis.stride + axis.extent();
     if (options.padding.is_same()) {
       if (extra[i] > 0)
         fail("{}: output_padding is {}, but must be 0 with same padding", op, extra);
       axis.input = axis.output * axis.stride;
-      const std::int64_t total = std::max<std::int64_t>(covered - axis.input, 0);
-      axis.before = total / 2;
-      axis.after = total - axis.before;
+      axis.pad_same();
     } else {
-      axis.input = covered - axis.before - axis.after + extra[i];
+      axis.input =
+          (axis.output - 1) * axis.stride + axis.extent() - axis.before - axis.after + extra[i];
     }
     if (axis.output < 1 || axis.input < 1) {
       fail("{}: the input {} with {} cells of padding leaves no result on spatial axis {}", op,
@@ -159,15 +151,6 @@ Tensor extended(const Tensor& x, const Shape& shape) {
   Shape missing = shape;
   for (std::int64_t axis = 0; axis < x.rank(); ++axis) missing[axis] -= x.shape()[axis];
   return pad(x, Shape::filled(x.rank(), 0), missing);
-}
-
-void check_bias(const char* op, const Tensor& bias, const Tensor& weight, std::int64_t filters) {
-  if (!bias.defined()) return;
-  check_same_type(op, "the bias", bias, "the input", weight);
-  if (bias.shape() != Shape{filters}) {
-    fail("{}: the bias has shape {}, but a weight of shape {} needs [{}]", op, bias.shape(),
-         weight.shape(), filters);
-  }
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ PoolGeometry sliding_windows(std::string_view op, const Tensor& x, const Options
                                          {options.kernel, stride, options.padding, options.dilation,
                                           options.ceil_mode, options.layout})};
   for (int64_t i = 0; i < pool.rank; ++i) {
-    const WindowAxis& axis = pool.axes[3 - pool.rank + i];
+    const WindowAxis& axis = pool.spatial(i);
     if (const int64_t window = first_empty_window(axis); window >= 0) {
       fail(
           "{}: window {} on spatial axis {} holds only padding, but every window needs a real "
@@ -57,7 +57,7 @@ PoolGeometry adaptive_windows(std::string_view op, const Tensor& x, const Shape&
   PoolGeometry pool{describe_input(op, x.shape(), layout)};
   const Shape outputs = per_axis(op, "the output size", output_size, pool.rank, 1);
   for (int64_t i = 0; i < pool.rank; ++i) {
-    WindowAxis& axis = pool.axes[3 - pool.rank + i];
+    WindowAxis& axis = pool.spatial(i);
     if (axis.input == 0) {
       fail("{}: the input has shape {}, but no spatial axis may be empty", op, x.shape());
     }
@@ -143,7 +143,7 @@ MaxPoolResult largest(const char* op, const Tensor& x, const PoolGeometry& pool,
   const auto& [depth, height, width] = pool.axes;
   if (static_cast<double>(depth.kernel) * height.kernel * width.kernel > INT32_MAX) {
     fail("{}: the window is {}, but must have fewer than 2^31 cells", op,
-         Shape{depth.kernel, height.kernel, width.kernel}.sub(3 - pool.rank, 3));
+         pool.each(&WindowAxis::kernel));
   }
   const bool gives_indices = indices == Indices::give;
   const auto results =

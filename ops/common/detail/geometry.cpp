@@ -13,8 +13,8 @@ constexpr std::int64_t largest_field = INT32_MAX;
 
 Shape shape_of(const WindowGeometry& window, std::int64_t channels,
                std::int64_t WindowAxis::* size) {
-  Shape shape{window.batch};
-  for (std::int64_t i = 3 - window.rank; i < 3; ++i) shape.push_back(window.axes[i].*size);
+  Shape shape = window.each(size);
+  shape.insert(0, window.batch);
   shape.insert(window.layout == Layout::channels_first ? 1 : shape.rank(), channels);
   return shape;
 }
@@ -28,6 +28,18 @@ std::int64_t count_windows(const WindowAxis& axis, bool ceil_mode) {
 }
 
 }  // namespace
+
+void WindowAxis::pad_same() {
+  const std::int64_t total = std::max<std::int64_t>((output - 1) * stride + extent() - input, 0);
+  before = total / 2;
+  after = total - before;
+}
+
+Shape WindowGeometry::each(std::int64_t WindowAxis::* field) const {
+  Shape values;
+  for (std::int64_t i = 0; i < rank; ++i) values.push_back(spatial(i).*field);
+  return values;
+}
 
 Shape WindowGeometry::input_shape() const { return shape_of(*this, channels, &WindowAxis::input); }
 
@@ -59,29 +71,34 @@ WindowGeometry describe_input(std::string_view op, const Shape& input, Layout la
   const bool first = layout == Layout::channels_first;
   WindowGeometry window{layout, input[0], first ? input[1] : input.back(), input.rank() - 2, {}};
   for (std::int64_t i = 0; i < window.rank; ++i) {
-    WindowAxis& axis = window.axes[3 - window.rank + i];
+    WindowAxis& axis = window.spatial(i);
     axis.input = axis.output = input[i + (first ? 2 : 1)];
   }
   return window;
 }
 
+void set_window(std::string_view op, WindowGeometry& window, const WindowRequest& request) {
+  const auto set = [&](std::int64_t WindowAxis::* field, const char* name, const Shape& given,
+                       std::int64_t least) {
+    const Shape values = per_axis(op, name, given, window.rank, least);
+    for (std::int64_t i = 0; i < window.rank; ++i) window.spatial(i).*field = values[i];
+  };
+  set(&WindowAxis::kernel, "the kernel", request.kernel, 1);
+  set(&WindowAxis::stride, "the stride", request.stride, 1);
+  set(&WindowAxis::dilation, "the dilation", request.dilation, 1);
+  set(&WindowAxis::before, "the padding", request.padding.before(), 0);
+  set(&WindowAxis::after, "the padding", request.padding.after(), 0);
+}
+
 WindowGeometry resolve_window(std::string_view op, const Shape& input,
                               const WindowRequest& request) {
   WindowGeometry window = describe_input(op, input, request.layout);
-  const Shape kernel = per_axis(op, "the kernel", request.kernel, window.rank, 1);
-  const Shape stride = per_axis(op, "the stride", request.stride, window.rank, 1);
-  const Shape dilation = per_axis(op, "the dilation", request.dilation, window.rank, 1);
-  const Shape before = per_axis(op, "the padding", request.padding.before(), window.rank, 0);
-  const Shape after = per_axis(op, "the padding", request.padding.after(), window.rank, 0);
+  set_window(op, window, request);
   for (std::int64_t i = 0; i < window.rank; ++i) {
-    WindowAxis& axis = window.axes[3 - window.rank + i];
-    axis = {axis.input, 0, kernel[i], stride[i], dilation[i], before[i], after[i]};
+    WindowAxis& axis = window.spatial(i);
     if (request.padding.is_same()) {
-      const std::int64_t covered =
-          (ceil_div(axis.input, axis.stride) - 1) * axis.stride + axis.extent();
-      const std::int64_t total = std::max<std::int64_t>(covered - axis.input, 0);
-      axis.before = total / 2;
-      axis.after = total - axis.before;
+      axis.output = ceil_div(axis.input, axis.stride);
+      axis.pad_same();
     }
     if (axis.extent() > axis.input + axis.before + axis.after) {
       fail(

@@ -1,6 +1,7 @@
 // A window's options, checked and resolved against an input into plain numbers for the kernels.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <string_view>
 
@@ -20,7 +21,9 @@ struct WindowAxis {
   std::int64_t after = 0;
 
   SPOOL_HOST_DEVICE std::int64_t extent() const { return (kernel - 1) * dilation + 1; }
-  friend bool operator==(const WindowAxis&, const WindowAxis&) = default;
+  /// Sets the least padding under which `output` windows fit. An odd cell goes at the end.
+  void pad_same();
+  friend auto operator<=>(const WindowAxis&, const WindowAxis&) = default;
 };
 
 struct WindowGeometry {
@@ -32,9 +35,13 @@ struct WindowGeometry {
   std::int64_t rank = 0;
   WindowAxis axes[3];
 
+  WindowAxis& spatial(std::int64_t i) { return axes[3 - rank + i]; }
+  const WindowAxis& spatial(std::int64_t i) const { return axes[3 - rank + i]; }
+  /// One field of each of the `rank` spatial axes.
+  Shape each(std::int64_t WindowAxis::* field) const;
   Shape input_shape() const;
   Shape output_shape(std::int64_t output_channels) const;
-  friend bool operator==(const WindowGeometry&, const WindowGeometry&) = default;
+  friend auto operator<=>(const WindowGeometry&, const WindowGeometry&) = default;
 };
 
 /// Each list holds one value for all spatial axes, or one for each.
@@ -54,6 +61,8 @@ WindowGeometry resolve_window(std::string_view op, const Shape& input,
 
 /// An input's batch, channels and spatial sizes, with a window of one cell.
 WindowGeometry describe_input(std::string_view op, const Shape& input, Layout layout);
+/// Checks the request's kernel, stride, dilation and padding, and stores them in `window`.
+void set_window(std::string_view op, WindowGeometry& window, const WindowRequest& request);
 /// `values` with one entry for each of `rank` spatial axes, none below `least`.
 Shape per_axis(std::string_view op, std::string_view name, const Shape& values, std::int64_t rank,
                std::int64_t least);

@@ -36,11 +36,6 @@ bool suits_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& ten
          (conv.window.layout == Layout::channels_first && patch < 16);
 }
 
-/// oneDNN's AVX2 kernels leave much of the processor idle.
-bool suits_direct(ConvPass pass, const Convolution& conv) {
-  return fits_direct(pass, conv) && onednn_uses_avx2();
-}
-
 /// The transforms must be repaid: those of the images by many channels, and the weight's by many
 /// cells. Squares that overhang a narrow image waste too much.
 bool suits_winograd(const Convolution& conv, const ConvTensors& tensors) {
@@ -64,11 +59,7 @@ void find_weight_with_onednn(const Convolution& conv, const ConvTensors& tensors
   for (std::int64_t first = 0; first < batch; first += images) {
     Convolution part = conv;
     part.window.batch = std::min(images, batch - first);
-    convolve_with_onednn(pass, part,
-                         {narrow_view(tensors.x, 0, first, part.window.batch),
-                          tensors.weight,
-                          narrow_view(tensors.y, 0, first, part.window.batch),
-                          {}});
+    convolve_with_onednn(pass, part, tensors.images(first, part.window.batch));
     core_kernels().add(total, copy_of(tensors.weight, DType::float64, total.device()));
   }
   copy(tensors.weight, total);
@@ -78,7 +69,8 @@ void convolve_natively(ConvPass pass, const Convolution& conv, const ConvTensors
   if (suits_winograd(conv, tensors) && convolve_by_winograd(pass, conv, tensors)) return;
   if (!fits_onednn(conv, tensors) || suits_im2col(pass, conv, tensors)) {
     convolve_by_im2col(pass, conv, tensors);
-  } else if (suits_direct(pass, conv)) {
+  } else if (fits_direct(pass, conv) && onednn_uses_avx2()) {
+    // oneDNN's AVX2 kernels leave much of the processor idle.
     convolve_directly(pass, conv, tensors);
   } else if (pass == ConvPass::weight_gradient) {
     find_weight_with_onednn(conv, tensors);

@@ -47,7 +47,7 @@ struct Piece {
     if (cut == Cut::images) return conv.window.batch;
     // The rows of an input's gradient would overlap.
     if (cut == Cut::rows)
-      return pass == ConvPass::input_gradient ? 1 : conv.window.axes[3 - conv.window.rank].output;
+      return pass == ConvPass::input_gradient ? 1 : conv.window.spatial(0).output;
     if (conv.groups > 1) return conv.groups;
     return (pass == ConvPass::input_gradient ? conv.window.channels : conv.filters) / channel_unit;
   }
@@ -66,12 +66,11 @@ struct Piece {
 
   void keep_images(int64_t begin, int64_t end) {
     conv.window.batch = end - begin;
-    narrow(tensors.x, 0, begin, end);
-    narrow(tensors.y, 0, begin, end);
+    tensors = tensors.images(begin, end - begin);
   }
 
   void keep_rows(int64_t begin, int64_t end) {
-    WindowAxis& rows = conv.window.axes[3 - conv.window.rank];
+    WindowAxis& rows = conv.window.spatial(0);
     const int64_t top = begin * rows.stride - rows.before;
     const int64_t bottom = (end - 1) * rows.stride - rows.before + rows.extent();
     const int64_t first = std::max<int64_t>(top, 0);

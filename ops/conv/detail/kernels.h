@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include <spool/core/backend.h>
+#include <spool/core/raw.h>
 #include <spool/core/tensor.h>
 #include <spool/ops/common/detail/geometry.h>
 
@@ -32,6 +33,7 @@ struct Convolution {
     shape[0] = pass == ConvPass::forward ? filters : window.channels;
     return shape;
   }
+  friend auto operator<=>(const Convolution&, const Convolution&) = default;
 };
 
 /// All are contiguous, not empty, and of one floating dtype.
@@ -42,6 +44,10 @@ struct ConvTensors {
   /// If set, it is added to the result, which is y or x, before that is rounded.
   Tensor bias;
 
+  /// Views of `count` images of the batch, from `first` on.
+  ConvTensors images(std::int64_t first, std::int64_t count) const {
+    return {narrow_view(x, 0, first, count), weight, narrow_view(y, 0, first, count), bias};
+  }
   /// The one that `pass` writes.
   Tensor& result(ConvPass pass) {
     if (pass == ConvPass::forward) return y;

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <tuple>
 
 #include <spool/core/fork.h>
 #include <spool/core/function_ref.h>
@@ -23,7 +24,7 @@ class PlanCache {
   /// Calls `make` if there is no such plan yet. A plan outlives its eviction while it is in use.
   std::shared_ptr<const Plan> find(ConvPass pass, const Convolution& conv, const Variant& variant,
                                    FunctionRef<std::shared_ptr<const Plan>()> make) {
-    const Key key = key_of(pass, conv, variant);
+    const Key key{pass, conv, variant};
     const std::lock_guard lock(mutex_);
     auto found = entries_.find(key);
     if (found == entries_.end()) {
@@ -36,26 +37,11 @@ class PlanCache {
 
  private:
   static constexpr std::size_t capacity = 1024;
-  using Key = std::array<std::int64_t, 28>;
+  using Key = std::tuple<ConvPass, Convolution, Variant>;
   struct Entry {
     std::shared_ptr<const Plan> plan;
     std::uint64_t last_use;
   };
-
-  static Key key_of(ConvPass pass, const Convolution& conv, const Variant& variant) {
-    const WindowGeometry& window = conv.window;
-    Key key{};
-    auto end = std::copy(variant.begin(), variant.end(), key.begin());
-    const auto append = [&](auto... fields) {
-      ((*end++ = static_cast<std::int64_t>(fields)), ...);
-    };
-    append(pass, conv.filters, conv.groups);
-    append(window.layout, window.batch, window.channels, window.rank);
-    for (const WindowAxis& axis : window.axes) {
-      append(axis.input, axis.kernel, axis.stride, axis.dilation, axis.before, axis.after);
-    }
-    return key;
-  }
 
   void evict_oldest() {
     entries_.erase(std::min_element(entries_.begin(), entries_.end(), [](auto& a, auto& b) {
