@@ -312,8 +312,7 @@ Tensor matmul(const Tensor& a, const Tensor& b, const MatmulOptions& options) {
 }
 
 Tensor adjoint(const Tensor& x) {
-  check_defined("adjoint", "the input", x);
-  if (x.rank() < 2) fail("adjoint: the input needs two axes, but has shape {}", x.shape());
+  check_two_axes("adjoint", x);
   return conj(transpose(x));
 }
 
@@ -326,13 +325,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
         "K]",
         x.shape(), weight.shape());
   }
-  if (bias.defined()) {
-    check_same_type("linear", "the bias", bias, "the input", x);
-    if (bias.rank() != 1 || bias.numel() != weight.shape()[0]) {
-      fail("linear: the bias has shape {}, but a weight of shape {} needs [{}]", bias.shape(),
-           weight.shape(), weight.shape()[0]);
-    }
-  }
+  check_bias("linear", bias, weight, weight.shape()[0]);
   return compose("linear", {x, weight, bias}, [&] {
     const MatrixOperand left(x, Transform::none, 1);
     const MatrixOperand right(weight, Transform::transpose, 0);

@@ -6,6 +6,7 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
+#include <spool/ops/common/detail/matrices.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/shape/shape.h>
@@ -36,11 +37,6 @@ struct PickDiagonal {
   }
 };
 
-void check_matrices(const char* op, const Tensor& x) {
-  check_defined(op, "the input", x);
-  if (x.rank() < 2) fail("{}: the input needs two axes, but has shape {}", op, x.shape());
-}
-
 /// x with the picked elements replaced by `update`, or by zeros if that is unset.
 struct SliceUpdateOp {
   static constexpr const char* name = "slice_update";
@@ -66,7 +62,7 @@ struct SliceUpdateOp {
 /// Keeps the entries (i, j) for which `keeps(j, i + offset)`.
 Tensor triangle(const char* op, const Tensor& x, std::int64_t offset,
                 Tensor (*keeps)(const Operand&, const Operand&)) {
-  check_matrices(op, x);
+  check_two_axes(op, x);
   const std::int64_t rows = x.size(-2);
   const std::int64_t columns = x.size(-1);
   const std::int64_t shift = std::clamp(offset, -rows, columns);
@@ -106,7 +102,7 @@ Tensor select(const Tensor& x, std::int64_t axis, std::int64_t index) {
 }
 
 Tensor diagonal(const Tensor& x, std::int64_t offset) {
-  check_matrices("diagonal", x);
+  check_two_axes("diagonal", x);
   return apply(ViewOp<PickDiagonal>{"diagonal", {offset}}, x);
 }
 

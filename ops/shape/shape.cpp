@@ -1,6 +1,7 @@
 // The ops of shape.h that keep every element.
 #include <spool/ops/shape/shape.h>
 
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -9,6 +10,7 @@
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
+#include <spool/ops/common/detail/matrices.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/detail/selection.h>
 
@@ -120,32 +122,11 @@ struct PickPermuted {
   Tensor operator()(const Tensor& x) const { return permuted_view(x, order); }
 };
 
-struct PickTransposed {
-  std::int64_t first;
-  std::int64_t second;
-
-  Tensor operator()(const Tensor& x) const {
-    Shape shape = x.shape();
-    Strides strides = x.strides();
-    std::swap(shape[first], shape[second]);
-    std::swap(strides[first], strides[second]);
-    return view(x, shape, strides);
-  }
-};
-
-// A whole gradient goes back through these two as a view, with nothing to sum.
-
 struct PermuteOp : ViewOp<PickPermuted> {
   void vjp(Backward& tape) const {
     if (tape.is_mostly_zero()) return ViewOp::vjp(tape);
-    tape.set(0, permute(tape.grad(), inverse_permutation(pick.order)));
-  }
-};
-
-struct TransposeOp : ViewOp<PickTransposed> {
-  void vjp(Backward& tape) const {
-    if (tape.is_mostly_zero()) return ViewOp::vjp(tape);
-    tape.set(0, apply(*this, tape.grad()));
+    // A dense gradient goes back as a view, with nothing to sum.
+    tape.set(0, apply(PermuteOp{{name, {inverse_permutation(pick.order)}}}, tape.grad()));
   }
 };
 
@@ -223,16 +204,18 @@ Tensor permute(const Tensor& x, const Shape& axes) {
 }
 
 Tensor transpose(const Tensor& x) {
-  check_defined("transpose", "the input", x);
-  if (x.rank() < 2) fail("transpose: the input needs two axes, but has shape {}", x.shape());
+  check_two_axes("transpose", x);
   return transpose(x, -2, -1);
 }
 
 Tensor transpose(const Tensor& x, std::int64_t first, std::int64_t second) {
   check_defined("transpose", "the input", x);
-  const PickTransposed pick{normalize_axis("transpose", first, x.rank()),
-                            normalize_axis("transpose", second, x.rank())};
-  return apply(TransposeOp{{"transpose", pick}}, x);
+  first = normalize_axis("transpose", first, x.rank());
+  second = normalize_axis("transpose", second, x.rank());
+  Shape order = x.shape();
+  std::iota(order.begin(), order.end(), 0);
+  std::swap(order[first], order[second]);
+  return apply(PermuteOp{{"transpose", {std::move(order)}}}, x);
 }
 
 Tensor broadcast_to(const Tensor& x, const Shape& shape) {
