@@ -7,6 +7,7 @@
 #include <spool/cuda/common/collective.h>
 #include <spool/cuda/common/launch.h>
 #include <spool/cuda/common/sort.h>
+#include <spool/ops/common/detail/nullable.h>
 
 namespace spool::detail::cuda {
 namespace {
@@ -150,10 +151,6 @@ __global__ void move_kernel(Pass pass, const std::int64_t* order, std::int64_t* 
   }
 }
 
-std::int64_t* data_or_null(const Tensor& x) {
-  return x.defined() ? x.data<std::int64_t>() : nullptr;
-}
-
 Tensor radix_sort(Tensor keys, int key_bits) {
   const Device device = keys.device();
   const std::int64_t count = keys.numel();
@@ -173,8 +170,8 @@ Tensor radix_sort(Tensor keys, int key_bits) {
     Tensor moved_order = allocate({count}, keys);
     launch(device, count_kernel, tiles, block_size, pass);
     launch(device, offset_kernel, radix, block_size, pass);
-    launch(device, move_kernel, tiles, block_size, pass, data_or_null(order),
-           data_or_null(moved_keys), data_or_null(moved_order));
+    launch(device, move_kernel, tiles, block_size, pass, data_or_null<std::int64_t>(order),
+           data_or_null<std::int64_t>(moved_keys), data_or_null<std::int64_t>(moved_order));
     keys = std::move(moved_keys);
     order = std::move(moved_order);
   }

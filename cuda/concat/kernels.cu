@@ -12,6 +12,7 @@
 #include <spool/cuda/backend.h>
 #include <spool/cuda/common/access.h>
 #include <spool/cuda/common/launch.h>
+#include <spool/cuda/core/transfer.h>
 #include <spool/ops/concat/detail/kernels.h>
 
 namespace spool::detail::cuda {
@@ -100,17 +101,6 @@ __global__ void join_elements(Word* out, int64_t total, Divisor columns, const P
   }
 }
 
-template <class Body>
-void dispatch_word(int64_t bytes, const Body& body) {
-  switch (bytes) {
-    case 1: return body.template operator()<std::uint8_t>();
-    case 2: return body.template operator()<std::uint16_t>();
-    case 4: return body.template operator()<std::uint32_t>();
-    case 8: return body.template operator()<std::uint64_t>();
-    default: return body.template operator()<Pack<std::uint32_t, 4>>();
-  }
-}
-
 using Pieces = SmallVector<Piece, ShortTable::capacity>;
 
 /// The bytes of a host array, on a device.
@@ -142,7 +132,7 @@ void join_by_rows(const Tensor& out, const Pieces& pieces, int64_t rows) {
   const int count = static_cast<int>(pieces.size());
   dispatch_word(widen_words(pieces, out), [&]<class Word>() {
     const int64_t columns = pieces[count - 1].stop;
-    const auto run = [&]<class Table>(const Table& table) {
+    const auto launch_with = [&]<class Table>(const Table& table) {
       launch(out.device(), join_rows<Word, Table>,
              blocks_for(rows * columns, words_per_thread<Word> * block_size), block_size,
              static_cast<Word*>(out.raw_data()), rows * columns, Divisor(columns), table, count);
@@ -150,10 +140,10 @@ void join_by_rows(const Tensor& out, const Pieces& pieces, int64_t rows) {
     if (count <= ShortTable::capacity) {
       ShortTable table{};
       std::copy(pieces.begin(), pieces.end(), table.pieces);
-      run(table);
+      launch_with(table);
     } else {
       const Tensor table = upload(out.device(), pieces);
-      run(static_cast<const Piece*>(table.raw_data()));
+      launch_with(static_cast<const Piece*>(table.raw_data()));
     }
   });
 }

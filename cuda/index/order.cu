@@ -10,6 +10,7 @@
 #include <spool/cuda/common/launch.h>
 #include <spool/cuda/common/sort.h>
 #include <spool/cuda/index/order.h>
+#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/index/detail/sort_key.h>
 
 namespace spool::detail::cuda {
@@ -99,8 +100,6 @@ __global__ void round_kernel(Round round, const T* x, int64_t size, bool descend
   }
 }
 
-int64_t* data_or_null(const Tensor& x) { return x.defined() ? x.data<int64_t>() : nullptr; }
-
 template <class T>
 void hold_tournament(const Tensor& positions, const Tensor& x, bool descending) {
   const int64_t size = x.size(1);
@@ -110,7 +109,7 @@ void hold_tournament(const Tensor& positions, const Tensor& x, bool descending) 
         round.pieces == 1 ? positions : allocate({round.rows, round.winners}, positions);
     launch(x.device(), round_kernel<T>,
            blocks_for(round.rows * round.pieces, round.slots / round.width), block_size, round,
-           x.data<T>(), size, descending, data_or_null(entrants), winners.data<int64_t>());
+           x.data<T>(), size, descending, data_or_null<int64_t>(entrants), winners.data<int64_t>());
     entrants = winners;
   }
 }
@@ -142,7 +141,8 @@ void sort_by_radix(const Tensor& positions, const Tensor& x, bool descending) {
   const auto sort_by_half = [&](int shift, const Tensor& earlier) {
     const Tensor keys = allocate({x.numel()}, positions);
     launch(x.device(), key_kernel<T>, blocks_for(x.numel()), block_size, keys.data<int64_t>(),
-           x.numel(), x.data<T>(), Divisor(x.size(1)), descending, shift, data_or_null(earlier));
+           x.numel(), x.data<T>(), Divisor(x.size(1)), descending, shift,
+           data_or_null<int64_t>(earlier));
     return sorted_order(keys, x.size(0) << 32);
   };
   constexpr bool is_wide = sizeof(T) == 8;
@@ -150,7 +150,7 @@ void sort_by_radix(const Tensor& positions, const Tensor& x, bool descending) {
   const Tensor last = sort_by_half(is_wide ? 32 : 0, earlier);
   launch(x.device(), position_kernel, blocks_for(positions.numel()), block_size,
          positions.data<int64_t>(), positions.numel(), Divisor(positions.size(1)), x.size(1),
-         data_or_null(earlier), last.data<int64_t>());
+         data_or_null<int64_t>(earlier), last.data<int64_t>());
 }
 
 }  // namespace

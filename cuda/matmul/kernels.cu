@@ -4,6 +4,7 @@
 #include <spool/core/raw.h>
 #include <spool/cuda/backend.h>
 #include <spool/cuda/common/cublas_handle.h>
+#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/matmul/detail/kernels.h>
 
 namespace spool::detail::cuda {
@@ -94,16 +95,13 @@ struct CudaMatmul final : MatmulKernels {
       const dim3 grid(ceil_div(product.n, tile), ceil_div(product.m, tile), product.batch);
       return dispatch<NativeFloats>(out.dtype(), [&]<class T>() {
         launch(out.device(), multiply_tiny<T>, grid, dim3(tile, tile), out.data<T>(), product,
-               bias.defined() ? bias.data<T>() : nullptr);
+               data_or_null<T>(bias));
       });
     }
     // Starting from the bias, rather than adding it later, rounds a 16-bit result only once.
     if (bias.defined()) copy(out, broadcast_view(bias, out.shape()));
-    if (real_dtype(out.dtype()) == DType::float64) {
-      gemm<double>(out, product, bias.defined() ? 1 : 0);
-    } else {
-      gemm<float>(out, product, bias.defined() ? 1 : 0);
-    }
+    dispatch<NativeFloats>(compute_dtype(real_dtype(out.dtype())),
+                           [&]<class Real>() { gemm<Real>(out, product, bias.defined() ? 1 : 0); });
   }
 };
 

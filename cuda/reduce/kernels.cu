@@ -4,6 +4,7 @@
 #include <spool/cuda/backend.h>
 #include <spool/cuda/common/scan.h>
 #include <spool/cuda/common/teams.h>
+#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/reduce/detail/reducers.h>
 
 namespace spool::detail::cuda {
@@ -59,7 +60,7 @@ void reduce_slab(const Reducer& reducer, const FoldTask& task, const Tensor& out
   const Device device = x.device();
   Pass<Reducer> pass{.reducer = reducer,
                      .x = static_cast<const typename Reducer::Input*>(x.raw_data()),
-                     .centers = task.centers.defined() ? task.centers.data<double>() : nullptr,
+                     .centers = data_or_null<double>(task.centers),
                      .parts = nullptr,
                      .results = Results(task.fold, out, x)};
   Teams<> teams(slab, size_of(x.dtype()), {pass.x});
@@ -79,8 +80,6 @@ void reduce_slab(const Reducer& reducer, const FoldTask& task, const Tensor& out
 }
 
 struct CudaReduce final : ReduceKernels {
-  bool reads_half_precision() const override { return true; }
-
   void reduce(const FoldTask& task, const Tensor& out, const Tensor& x,
               const Slab& slab) const override {
     dispatch_reducer<Floats>(

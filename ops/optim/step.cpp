@@ -7,6 +7,7 @@
 #include <spool/autograd/op.h>
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>
+#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/optim/detail/kernels.h>
 
 namespace spool::detail {
@@ -45,13 +46,13 @@ void step_alike(std::span<const Prepared> alike) {
   SmallVector<RowUpdate, 4> by_rows;
   for (const auto& [parameter, stepping, values, gradient, rows, firsts] : alike) {
     ParameterState& state = *stepping->state;
-    const auto data = [](const Tensor& x) { return x.defined() ? x.raw_data() : nullptr; };
-    const ParameterUpdate update{.values = values.raw_data(),
-                                 .master = static_cast<float*>(data(state.master)),
-                                 .gradient = gradient.raw_data(),
-                                 .averages = {data(state.averages[0]), data(state.averages[1])},
-                                 .count = gradient.numel() * (is_complex(dtype) ? 2 : 1),
-                                 .step = ++state.step_count};
+    const ParameterUpdate update{
+        .values = values.raw_data(),
+        .master = data_or_null<float>(state.master),
+        .gradient = gradient.raw_data(),
+        .averages = {data_or_null<void>(state.averages[0]), data_or_null<void>(state.averages[1])},
+        .count = gradient.numel() * (is_complex(dtype) ? 2 : 1),
+        .step = ++state.step_count};
     if (update.count == 0) continue;
     if (rows.defined()) {
       by_rows.emplace_back(update, rows.data<std::int64_t>(), firsts.data<std::int64_t>(),

@@ -9,6 +9,7 @@
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
+#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/conv/cpu/methods.h>
 #include <spool/ops/conv/cpu/partial_sums.h>
 #include <spool/ops/conv/cpu/volumes.h>
@@ -110,7 +111,7 @@ void correlate(const Tensor& volumes, const Patches& patches, const Tensor& weig
                                   {b.data<float>(), n},
                                   out.data<float>() + first * n,
                                   n,
-                                  bias.defined() ? bias.data<float>() : nullptr});
+                                  data_or_null<float>(bias)});
         });
       });
   if (!out.is(volumes)) copy(volumes, out);

@@ -9,6 +9,7 @@
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
+#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/conv/cpu/methods.h>
 #include <spool/ops/conv/cpu/partial_sums.h>
 #include <spool/ops/conv/cpu/volumes.h>
@@ -243,7 +244,7 @@ bool convolve_by_winograd(ConvPass pass, const Convolution& conv, const ConvTens
   job.input = packed(job.input);
   job.output = packed(job.output);
   const Winograd method(job);
-  const float* const bias = tensors.bias.defined() ? tensors.bias.data<float>() : nullptr;
+  const float* const bias = data_or_null<float>(tensors.bias);
   if (!(finds_weight ? method.find_weight() : method.find_output(bias))) return false;
   if (finds_weight && !winograd::repair_small_taps(job)) return false;
   if (!result.is(target)) copy(target, result);

@@ -8,6 +8,7 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
+#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/matmul/detail/kernels.h>
 
 namespace spool::detail::cpu {
@@ -57,7 +58,7 @@ struct CpuMatmul final : MatmulKernels {
                 const Tensor& bias) const override {
     if (compute_dtype(out.dtype()) != out.dtype()) return multiply_widened(out, product, bias);
     dispatch<Join<NativeFloats, Complexes>>(out.dtype(), [&]<class T>() {
-      multiply_batch(out.data<T>(), product, bias.defined() ? bias.data<T>() : nullptr);
+      multiply_batch(out.data<T>(), product, data_or_null<T>(bias));
     });
   }
 

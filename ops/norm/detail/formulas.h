@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include <spool/core/portable.h>
+#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/norm/detail/kernels.h>
 
 namespace spool::detail {
@@ -85,11 +86,6 @@ struct Statistics {
             static_cast<T>(grad_scale)};
   }
 };
-
-template <class T>
-T* data_or_null(const Tensor& x) {
-  return x.defined() ? static_cast<T*>(x.raw_data()) : nullptr;
-}
 
 /// Settles one channel of batch_norm: stores its statistics, and returns its map.
 template <class T>

@@ -8,6 +8,7 @@
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>
+#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/pool/cpu/passes.h>
 #include <spool/ops/pool/cpu/spans.h>
 
@@ -319,13 +320,8 @@ class Sweeper {
 void sweep_along(const Spans& spans, const Spans& windows, Sweep kind, const Tensor& out,
                  const Tensor& taps, const Tensor& in, const PoolGeometry& pool) {
   dispatch<NativeFloats>(in.dtype(), [&]<class T>() {
-    const Plan<T> plan{kind,
-                       pool,
-                       spans,
-                       windows,
-                       in.data<T>(),
-                       out.data<T>(),
-                       taps.defined() ? taps.raw_data() : nullptr};
+    const Plan<T> plan{
+        kind, pool, spans, windows, in.data<T>(), out.data<T>(), data_or_null<void>(taps)};
     const int64_t tiles = plan.tile_count();
     parallel_for(tiles, ceil_div(in.numel() + out.numel(), tiles), [&](int64_t begin, int64_t end) {
       Sweeper<T> sweeper(plan);

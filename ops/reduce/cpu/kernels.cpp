@@ -5,6 +5,7 @@
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/raw.h>
+#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/reduce/cpu/simd.h>
 #include <spool/ops/reduce/detail/reducers.h>
 
@@ -115,7 +116,7 @@ void reduce_slab(const Reducer& reducer, const FoldTask& task, const Tensor& out
   const Results results(task.fold, out, x);
   const std::int64_t count = out.numel();
   std::vector<Total> partial(tiling.parts() > 1 ? tiling.parts() * count : 0);
-  const double* centers = task.centers.defined() ? task.centers.data<double>() : nullptr;
+  const double* centers = data_or_null<double>(task.centers);
   tiling.run(x, centers, [&](const Tile& tile, std::int64_t part, std::int64_t first) {
     alignas(64) Total totals[widest_tile];
     if (!fold_with_simd(task.fold, x.dtype(), tile, totals)) {
@@ -172,8 +173,6 @@ void scan(T* out, const T* x, const AxisSplit& split, bool exclusive, bool rever
 }
 
 struct CpuReduce final : ReduceKernels {
-  bool reads_half_precision() const override { return true; }
-
   void reduce(const FoldTask& task, const Tensor& out, const Tensor& x,
               const Slab& slab) const override {
     const auto run = [&](const auto& reducer) { reduce_slab(reducer, task, out, x, slab); };

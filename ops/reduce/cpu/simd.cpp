@@ -36,9 +36,6 @@ struct SumLanes {
   using Total = hn::Vec<Out>;
   static constexpr double identity = 0;
 
-  static HWY_INLINE Total center(const double* /*centers*/, std::int64_t /*count*/) {
-    return hn::Zero(Out());
-  }
   static HWY_INLINE Total lift(Input x, Total /*center*/) { return to_doubles(x); }
   /// The same as a + b, but it leaves AMD's adders to the conversions, which run on them too.
   static HWY_INLINE Total merge(Total a, Total b) { return hn::MulAdd(a, hn::Set(Out(), 1), b); }
@@ -50,9 +47,6 @@ struct SquaresLanes : SumLanes<T> {
   using Input = typename SumLanes<T>::Input;
   using Total = hn::Vec<Doubles>;
 
-  static HWY_INLINE Total center(const double* centers, std::int64_t count) {
-    return load_first(Doubles(), centers, count);
-  }
   static HWY_INLINE Total lift(Input x, Total center) {
     const Total deviation = hn::Sub(to_doubles(x), center);
     return hn::Mul(deviation, deviation);
@@ -66,9 +60,6 @@ struct ExtremeLanes {
   using Total = hn::Vec<In>;
   static constexpr T identity = (Largest ? -1 : 1) * std::numeric_limits<T>::infinity();
 
-  static HWY_INLINE Total center(const double* /*centers*/, std::int64_t /*count*/) {
-    return hn::Zero(Out());
-  }
   static HWY_INLINE Total lift(Total x, Total /*center*/) { return x; }
   static HWY_INLINE Total merge(Total a, Total b) {
     return hn::IfThenElse(hn::Or(Largest ? hn::Gt(b, a) : hn::Lt(b, a), hn::IsNaN(b)), b, a);
@@ -148,8 +139,10 @@ template <class Reducer, int Rows, class T, class Total>
 HWY_INLINE void merge_rows(const Tile& tile, const T* rows, Total* totals, std::int64_t column,
                            std::int64_t count) {
   const typename Reducer::Out out;
-  const auto center =
-      tile.centers != nullptr ? Reducer::center(tile.centers + column, count) : hn::Zero(out);
+  auto center = hn::Zero(out);
+  if constexpr (std::same_as<Reducer, SquaresLanes<T>>) {
+    if (tile.centers != nullptr) center = load_first(out, tile.centers + column, count);
+  }
   const auto lifted = lift_many<Reducer, Rows>(rows + column, tile.size_stride, count, center);
   hn::StoreU(Reducer::merge(hn::LoadU(out, totals + column), lifted), out, totals + column);
 }

@@ -6,6 +6,7 @@
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>
+#include <spool/core/summation.h>
 
 namespace spool::detail {
 namespace {
@@ -73,16 +74,13 @@ Tensor reduced_axes_last(const Tensor& x, const Shape& kept) {
 }
 
 DType widest_of_kind(DType dtype) {
-  if (is_complex(dtype)) return DType::complex128;
-  return is_floating(dtype) ? DType::float64 : DType::int64;
+  return is_differentiable(dtype) ? wide_dtype(dtype) : DType::int64;
 }
 
 /// The dtype in which the kernels read elements of `dtype`. Rare ones are converted, since every
 /// pair of fold and dtype costs build time.
-DType kernel_dtype(Fold fold, DType dtype, const ReduceKernels& kernels) {
-  if (is_floating(dtype)) {
-    return fold != Fold::prod && kernels.reads_half_precision() ? dtype : compute_dtype(dtype);
-  }
+DType kernel_dtype(Fold fold, DType dtype) {
+  if (is_floating(dtype)) return fold == Fold::prod ? compute_dtype(dtype) : dtype;
   if (size_of(dtype) == 1 && fold != Fold::prod) return dtype;
   return dtype == DType::uint64 && compares(fold) ? dtype : widest_of_kind(dtype);
 }
@@ -157,7 +155,7 @@ void fold_into(const FoldTask& task, const Tensor& out, const Tensor& x, const S
     fold_into(task, parts_view(out), parts_view(x), kept_parts);
     return;
   }
-  const DType dtype = kernel_dtype(task.fold, x.dtype(), backend(x.device()).reduce);
+  const DType dtype = kernel_dtype(task.fold, x.dtype());
   const Tensor input = dtype == x.dtype() ? x : copy_of(x, dtype, x.device());
   if (out.dtype() == dtype || out.dtype() == widest_of_kind(dtype) || finds_position(task.fold)) {
     fold_in_stages(task, out, input, kept);

@@ -36,8 +36,6 @@ struct FoldTask {
 struct ReduceKernels {
   virtual ~ReduceKernels() = default;
 
-  /// Whether `reduce` takes 16-bit floats. If not, it is given them as float32.
-  virtual bool reads_half_precision() const = 0;
   /// `x` has a dtype that dispatch_reducer knows. `out` has x's dtype or the widest of its kind,
   /// and is int64 for positions.
   virtual void reduce(const FoldTask& task, const Tensor& out, const Tensor& x,
