@@ -114,7 +114,7 @@ class Channels {
     }
   }
 
-  NormLoops<T> loops_ = norm_loops<T>();
+  NormLoops<T> loops_ = std::get<NormLoops<T>>(norm_loops());
   std::int64_t count_;
   bool by_rows_;
   std::int64_t run_;  ///< How many neighbouring slots belong to one channel.
@@ -179,9 +179,10 @@ struct CpuNorm final : NormKernels {
     run_natively(pass.x, {}, pass.y, [&]<class T>(const T* x, const T* no_grad, T* y) {
       const Rows<T> in{x, no_grad, pass.x.numel() / size, size};
       parallel_for(in.rows, size + row_cost, [&](std::int64_t begin, std::int64_t end) {
-        norm_loops<T>().layer_norm(
-            in.part(begin, end), centers, data_or_null<T>(pass.weight), data_or_null<T>(pass.bias),
-            pass.eps, data_or_null<Statistics>(pass.statistics) + begin, y + begin * size);
+        std::get<NormLoops<T>>(norm_loops())
+            .layer_norm(in.part(begin, end), centers, data_or_null<T>(pass.weight),
+                        data_or_null<T>(pass.bias), pass.eps,
+                        data_or_null<Statistics>(pass.statistics) + begin, y + begin * size);
       });
     });
   }
@@ -193,10 +194,11 @@ struct CpuNorm final : NormKernels {
           const Rows<T> in{x, grad, pass.x.numel() / size, size};
           const bool has_sums = pass.weight_grad.defined() || pass.bias_grad.defined();
           const auto add_rows = [&](std::int64_t begin, std::int64_t end, double* sums) {
-            norm_loops<T>().layer_norm_backward(
-                in.part(begin, end), centers, data_or_null<T>(pass.weight),
-                data_or_null<Statistics>(pass.statistics) + begin, has_sums ? sums : nullptr,
-                x_grad == nullptr ? x_grad : x_grad + begin * size);
+            std::get<NormLoops<T>>(norm_loops())
+                .layer_norm_backward(in.part(begin, end), centers, data_or_null<T>(pass.weight),
+                                     data_or_null<Statistics>(pass.statistics) + begin,
+                                     has_sums ? sums : nullptr,
+                                     x_grad == nullptr ? x_grad : x_grad + begin * size);
           };
           const Tensor totals = sum_in_parts(in, has_sums ? 2 * size : 0, add_rows);
           const auto* const total = totals.data<double>();

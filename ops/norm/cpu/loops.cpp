@@ -204,8 +204,7 @@ void layer_norm_backward(Rows<T> in, bool centers, const T* weight, const Statis
 template <class T>
 constexpr cpu::NormLoops<T> loops{sum_rows<T>,    map_rows<T>,   sum_columns<T>,
                                   map_columns<T>, layer_norm<T>, layer_norm_backward<T>};
-cpu::NormLoops<float> float_loops() { return loops<float>; }
-cpu::NormLoops<double> double_loops() { return loops<double>; }
+cpu::AllNormLoops all_loops() { return {loops<float>, loops<double>}; }
 
 }  // namespace
 }  // namespace spool::detail::HWY_NAMESPACE
@@ -214,18 +213,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace spool::detail {
 
-HWY_EXPORT(float_loops);
-HWY_EXPORT(double_loops);
+HWY_EXPORT(all_loops);
 
-template <>
-cpu::NormLoops<float> cpu::norm_loops() {
-  return HWY_DYNAMIC_DISPATCH(float_loops)();
-}
-
-template <>
-cpu::NormLoops<double> cpu::norm_loops() {
-  return HWY_DYNAMIC_DISPATCH(double_loops)();
-}
+cpu::AllNormLoops cpu::norm_loops() { return HWY_DYNAMIC_DISPATCH(all_loops)(); }
 
 }  // namespace spool::detail
 #endif

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 
 #include <spool/ops/norm/detail/formulas.h>
 
@@ -42,8 +43,9 @@ struct NormLoops {
                               const Statistics* statistics, double* sums, T* x_grad);
 };
 
-/// For float and double, with the best instructions that this processor has.
-template <class T>
-NormLoops<T> norm_loops();
+using AllNormLoops = std::tuple<NormLoops<float>, NormLoops<double>>;
+
+/// The loops for the best instruction set that this processor has.
+AllNormLoops norm_loops();
 
 }  // namespace spool::detail::cpu

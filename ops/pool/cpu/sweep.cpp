@@ -9,7 +9,7 @@
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>
 #include <spool/ops/common/detail/nullable.h>
-#include <spool/ops/pool/cpu/passes.h>
+#include <spool/ops/pool/cpu/loops.h>
 #include <spool/ops/pool/cpu/spans.h>
 
 namespace spool::detail::cpu {
@@ -108,10 +108,10 @@ struct Plan {
   AxisTiling width{spans.width, row_budget / cell};
   AxisTiling height{spans.height, slice_budget / (cell * width.most())};
   AxisTiling depth{spans.depth, tile_budget / (cell * width.most() * height.most())};
-  Lead lead{reading_lead(), (4 << 10) / sizeof(T)};
+  PrefetchDistances ahead{input_prefetch_distance(), (4 << 10) / sizeof(T)};
 
   /// Whole rows where there are several, so that a narrow tile prefetches its own columns.
-  int64_t reading_lead() const {
+  int64_t input_prefetch_distance() const {
     constexpr int64_t elements = (16 << 10) / sizeof(T);
     if (spans.height.sources() == 1) return elements;
     return ceil_div(elements, cell * width.most()) * spans.width.sources() * cell;
@@ -194,11 +194,11 @@ class Sweeper {
   void pass(const AxisSpans& spans, Segment segment, int64_t groups, int64_t length,
             Grid<const T> in, const Tap<T>* in_taps, Grid<T> out, Grid<Tap<T>> out_taps,
             int64_t tap_weight) const {
-    const Lead lead{is_buffer(in.data) ? 0 : plan_.lead.in,
-                    is_buffer(out.data) ? 0 : plan_.lead.out};
+    const PrefetchDistances ahead{is_buffer(in.data) ? 0 : plan_.ahead.in,
+                                  is_buffer(out.data) ? 0 : plan_.ahead.out};
     (plan_.kind == Sweep::max ? simd_.max : simd_.sum)(
         {spans.sub(segment.out.begin, segment.out.end), spans.step(), segment.in.begin, groups,
-         length, in, out, in_taps, out_taps, static_cast<Tap<T>>(tap_weight), lead});
+         length, in, out, in_taps, out_taps, static_cast<Tap<T>>(tap_weight), ahead});
   }
 
   void pool_slice(int64_t z, Slice<T> to) const {
@@ -301,7 +301,7 @@ class Sweeper {
   }
 
   const Plan<T>& plan_;
-  const Passes<T>& simd_ = best_passes<T>();
+  const PoolLoops<T> simd_ = std::get<PoolLoops<T>>(pool_loops());
 
   Tensor memory_;
   T* staged_;  ///< One depth of the input, interleaved or divided.

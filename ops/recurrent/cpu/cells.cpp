@@ -141,8 +141,7 @@ cpu::CellLoops<T> loops_of(Cell cell) {
   if (cell == Cell::lstm) return {lstm_forward<T>, lstm_backward<T>};
   return {gru_forward<T>, gru_backward<T>};
 }
-cpu::CellLoops<float> float_cells(Cell cell) { return loops_of<float>(cell); }
-cpu::CellLoops<double> double_cells(Cell cell) { return loops_of<double>(cell); }
+cpu::AllCellLoops all_loops(Cell cell) { return {loops_of<float>(cell), loops_of<double>(cell)}; }
 
 }  // namespace
 }  // namespace spool::detail::HWY_NAMESPACE
@@ -151,18 +150,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace spool::detail {
 
-HWY_EXPORT(float_cells);
-HWY_EXPORT(double_cells);
+HWY_EXPORT(all_loops);
 
-template <>
-cpu::CellLoops<float> cpu::cell_loops(Cell cell) {
-  return HWY_DYNAMIC_DISPATCH(float_cells)(cell);
-}
-
-template <>
-cpu::CellLoops<double> cpu::cell_loops(Cell cell) {
-  return HWY_DYNAMIC_DISPATCH(double_cells)(cell);
-}
+cpu::AllCellLoops cpu::cell_loops(Cell cell) { return HWY_DYNAMIC_DISPATCH(all_loops)(cell); }
 
 }  // namespace spool::detail
 #endif

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 
 #include <spool/ops/recurrent/detail/arrays.h>
 
@@ -23,12 +24,9 @@ struct CellLoops {
   void (*backward)(BackwardArrays<T> arrays, CellBlock block);
 };
 
-/// For float and double.
-template <class T>
-CellLoops<T> cell_loops(Cell cell);
-template <>
-CellLoops<float> cell_loops(Cell cell);
-template <>
-CellLoops<double> cell_loops(Cell cell);
+using AllCellLoops = std::tuple<CellLoops<float>, CellLoops<double>>;
+
+/// The loops for the best instruction set that this processor has.
+AllCellLoops cell_loops(Cell cell);
 
 }  // namespace spool::detail::cpu

@@ -124,7 +124,7 @@ void run_forward(const Recurrence& layer, const T* weight, const ForwardArrays<T
   for (int64_t column = 0; column < arrays.width; column += h) {
     factors.emplace_back(layer, GemmInput<T>{weight + column * h, h, Transform::transpose}, h);
   }
-  const auto apply_cell = cell_loops<T>(layer.cell).forward;
+  const auto apply_cell = std::get<CellLoops<T>>(cell_loops(layer.cell)).forward;
   const auto take_step = [&](const CellBlock& block) {
     const int64_t first = block.first_sequence;
     for (int64_t column = 0; column < arrays.width; column += h) {
@@ -166,7 +166,7 @@ void run_backward(const Recurrence& layer, const T* weight, const BackwardArrays
                      .addend_pitch = h},
                     block);
   };
-  const auto apply_cell = cell_loops<T>(layer.cell).backward;
+  const auto apply_cell = std::get<CellLoops<T>>(cell_loops(layer.cell)).backward;
   const auto undo_step = [&](const CellBlock& block) {
     pass_back(block, block.step.first + block.step.count, block.step.continuing);
     apply_cell(arrays, block);

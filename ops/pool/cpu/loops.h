@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <tuple>
 #include <type_traits>
 
 #include <spool/ops/pool/cpu/spans.h>
@@ -29,14 +30,14 @@ struct Grid {
 
 /// How many elements ahead a pass prefetches, or 0 if it does not. The processor's own prefetcher
 /// rests while a tile's other passes run, and cannot follow the order in which taps are read.
-struct Lead {
+struct PrefetchDistances {
   std::int64_t in;
   std::int64_t out;
 };
 
 /// Pooling along one axis: in each group, output item i combines the input items of spans[i].
 template <class T>
-struct Pass {
+struct AxisPass {
   std::span<const Span> spans;
   std::int64_t step;
   /// The position of the first input item.
@@ -51,7 +52,7 @@ struct Pass {
   /// Null if they are not wanted. A tap of this axis counts `tap_weight` of the earlier ones.
   Grid<Tap<T>> out_taps;
   Tap<T> tap_weight;
-  Lead lead;
+  PrefetchDistances ahead;
 };
 
 /// Item i of group g is divided by `factor * rows[g].divisor * columns[i].divisor`.
@@ -75,9 +76,9 @@ struct Planes {
 };
 
 template <class T>
-struct Passes {
-  void (*sum)(const Pass<T>&);
-  void (*max)(const Pass<T>&);
+struct PoolLoops {
+  void (*sum)(const AxisPass<T>&);
+  void (*max)(const AxisPass<T>&);
   void (*divide)(const Division<T>&);
   /// From planes to [length, planes_per_line], where the last plane stands in for missing ones.
   void (*interleave)(T* to, const T* from, Planes planes);
@@ -87,12 +88,9 @@ struct Passes {
   void (*store_wide_taps)(std::uint32_t* to, const Tap<T>* from, Planes planes);
 };
 
-/// Those for the best instruction set that this processor has. T is float or double.
-template <class T>
-const Passes<T>& best_passes();
-template <>
-const Passes<float>& best_passes();
-template <>
-const Passes<double>& best_passes();
+using AllPoolLoops = std::tuple<PoolLoops<float>, PoolLoops<double>>;
+
+/// The loops for the best instruction set that this processor has.
+AllPoolLoops pool_loops();
 
 }  // namespace spool::detail::cpu

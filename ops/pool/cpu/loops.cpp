@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include <spool/ops/pool/cpu/passes.h>
+#include <spool/ops/pool/cpu/loops.h>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "spool/ops/pool/cpu/passes.cpp"
+#define HWY_TARGET_INCLUDE "spool/ops/pool/cpu/loops.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -45,7 +45,7 @@ struct Sum {
   }
 
   template <class D, class T>
-  static HWY_INLINE void apply(D d, const Pass<T>& pass, int64_t count, int64_t /*skipped*/,
+  static HWY_INLINE void apply(D d, const AxisPass<T>& pass, int64_t count, int64_t /*skipped*/,
                                int64_t pitch, int64_t in, int64_t out, int64_t /*out_tap*/) {
     T* to = pass.out.data + out;
     if (count > longest_in_order) return pairwise(d, to, pass.in.data + in, pitch, count);
@@ -64,7 +64,7 @@ enum class Taps { none, start, extend };
 template <Taps taps>
 struct Max {
   template <class D, class T>
-  static HWY_INLINE void apply(D d, const Pass<T>& pass, int64_t count, int64_t skipped,
+  static HWY_INLINE void apply(D d, const AxisPass<T>& pass, int64_t count, int64_t skipped,
                                int64_t pitch, int64_t in, int64_t out, int64_t out_tap) {
     const hn::RebindToUnsigned<D> du;
     const auto weight = hn::Set(du, pass.tap_weight);
@@ -89,21 +89,21 @@ struct Max {
 
 /// One output item, of at least one vector. Its last vector may overlap the one before.
 template <class Op, class D, class T>
-HWY_INLINE void combine(D d, const Pass<T>& pass, int64_t count, int64_t skipped, int64_t in,
+HWY_INLINE void combine(D d, const AxisPass<T>& pass, int64_t count, int64_t skipped, int64_t in,
                         int64_t out, int64_t out_tap) {
   const int64_t pitch = pass.step * pass.in.item_pitch;
   const int64_t last = pass.length - lanes<D>;
   for (int64_t i = 0; i < last; i += lanes<D>) {
-    if (pass.lead.out != 0) prefetch(pass.out.data + out + i + pass.lead.out);
+    if (pass.ahead.out != 0) prefetch(pass.out.data + out + i + pass.ahead.out);
     Op::apply(d, pass, count, skipped, pitch, in + i, out + i, out_tap + i);
   }
-  if (pass.lead.out != 0) prefetch(pass.out.data + out + last + pass.lead.out);
+  if (pass.ahead.out != 0) prefetch(pass.out.data + out + last + pass.ahead.out);
   Op::apply(d, pass, count, skipped, pitch, in + last, out + last, out_tap + last);
 }
 
 /// `pass` is a copy, so that the compiler knows that no store changes it.
 template <class Op, class D, class T>
-HWY_NOINLINE void run_with(D d, const Pass<T> pass) {
+HWY_NOINLINE void run_with(D d, const AxisPass<T> pass) {
   for (int64_t group = 0; group < pass.groups; ++group) {
     const int64_t first_in = group * pass.in.group_pitch - pass.origin * pass.in.item_pitch;
     int64_t out = group * pass.out.group_pitch;
@@ -111,10 +111,10 @@ HWY_NOINLINE void run_with(D d, const Pass<T> pass) {
     int64_t fetched = 0;
     for (const Span& span : pass.spans) {
       const int64_t in = first_in + span.first * pass.in.item_pitch;
-      if (pass.lead.in != 0) {
+      if (pass.ahead.in != 0) {
         const int64_t stop = in + span.count * pass.in.item_pitch;
         for (fetched = std::max(fetched, in); fetched < stop; fetched += planes_per_line<T>) {
-          prefetch(pass.in.data + fetched + pass.lead.in);
+          prefetch(pass.in.data + fetched + pass.ahead.in);
         }
       }
       // A constant count unrolls the commonest windows.
@@ -130,7 +130,7 @@ HWY_NOINLINE void run_with(D d, const Pass<T> pass) {
 }
 
 template <class Op, class T>
-void run(const Pass<T>& pass) {
+void run(const AxisPass<T>& pass) {
   using Widest = hn::ScalableTag<T>;
   using Narrow = hn::CappedTag<T, 16 / sizeof(T)>;
   if (pass.length >= lanes<Widest>) return run_with<Op>(Widest(), pass);
@@ -139,7 +139,7 @@ void run(const Pass<T>& pass) {
 }
 
 template <class T>
-void max(const Pass<T>& pass) {
+void max(const AxisPass<T>& pass) {
   if (pass.out_taps.data == nullptr) return run<Max<Taps::none>>(pass);
   if (pass.in_taps == nullptr) return run<Max<Taps::start>>(pass);
   run<Max<Taps::extend>>(pass);
@@ -247,37 +247,26 @@ void store(To* to, const From* from, Planes planes) {
 }
 
 template <class T>
-constexpr Passes<T> passes = {.sum = run<Sum>,
-                              .max = max,
-                              .divide = divide,
-                              .interleave = interleave,
-                              .store_values = store,
-                              .store_narrow_taps = store,
-                              .store_wide_taps = store};
+constexpr PoolLoops<T> loops = {.sum = run<Sum>,
+                                .max = max,
+                                .divide = divide,
+                                .interleave = interleave,
+                                .store_values = store,
+                                .store_narrow_taps = store,
+                                .store_wide_taps = store};
+
+AllPoolLoops all_loops() { return {loops<float>, loops<double>}; }
 
 }  // namespace
-
-const Passes<float>* float_passes() { return &passes<float>; }
-const Passes<double>* double_passes() { return &passes<double>; }
-
 }  // namespace spool::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace spool::detail::cpu {
 
-HWY_EXPORT(float_passes);
-HWY_EXPORT(double_passes);
+HWY_EXPORT(all_loops);
 
-template <>
-const Passes<float>& best_passes() {
-  return *HWY_DYNAMIC_DISPATCH(float_passes)();
-}
-
-template <>
-const Passes<double>& best_passes() {
-  return *HWY_DYNAMIC_DISPATCH(double_passes)();
-}
+AllPoolLoops pool_loops() { return HWY_DYNAMIC_DISPATCH(all_loops)(); }
 
 }  // namespace spool::detail::cpu
 #endif
