@@ -91,37 +91,10 @@ __global__ void cross_entropy_backward_kernel(
   });
 }
 
-/// Unlike fmax, it keeps a NaN.
-template <class T>
-__device__ T at_least(T x, double least) {
-  return x < T(least) ? T(least) : x;
-}
-
-template <class T>
-__device__ T pointwise_loss(PointwiseLoss kind, T x, T target) {
-  if (kind == PointwiseLoss::squared_error) return (x - target) * (x - target);
-  if (kind == PointwiseLoss::surprise) {
-    return target == 0 && x == -std::numeric_limits<T>::infinity() ? 0 : 0 - target * x;
-  }
-  if (kind == PointwiseLoss::binary) {
-    return (target - 1) * at_least(log1p(-x), least_log_probability) -
-           target * at_least(log(x), least_log_probability);
-  }
-  const T wrong = x < 0 ? target : 1 - target;  // The share that the sign of x goes against.
-  return (wrong == 0 ? 0 : wrong * fabs(x)) + log1p(exp(-fabs(x)));
-}
-
-template <class T>
-__device__ T pointwise_slope(PointwiseLoss kind, T x, T target, const CertainVariance& certain) {
-  if (kind == PointwiseLoss::squared_error) return 2 * (x - target);
-  if (kind == PointwiseLoss::surprise) return -target;
-  if (kind == PointwiseLoss::binary_with_logits) {
-    const T tail = fn::Sigmoid::of(-fabs(x));
-    return x < 0 ? tail - target : (1 - target) - tail;
-  }
-  if (x == 0 || x == 1) return (x - target) / T(x == 0 ? certain.at_zero : certain.at_one);
-  return (x - target) / at_least(x * (1 - x), std::numeric_limits<T>::min());
-}
+namespace formulas {
+using fn::choose, std::abs, std::exp, std::log, std::log1p;
+#include <spool/ops/loss/detail/pointwise-inl.h>
+}  // namespace formulas
 
 /// out[i] = formula(i, x[i], targets[i]). The arrays are one slice, cut into many parts.
 template <class T, class Formula>
@@ -139,7 +112,7 @@ __global__ void pointwise_kernel(const __grid_constant__ Teams<> teams, Formula 
 template <class T>
 struct PointwiseForward {
   __device__ T operator()(std::int64_t /*position*/, T x, T target) const {
-    return pointwise_loss(kind, x, target);
+    return formulas::pointwise_loss<T>(kind, x, target);
   }
   PointwiseLoss kind;
 };
@@ -147,11 +120,11 @@ struct PointwiseForward {
 template <class T>
 struct PointwiseBackward {
   __device__ T operator()(std::int64_t position, T x, T target) const {
-    return pointwise_slope(kind, x, target, certain) * incoming[position];
+    return formulas::pointwise_slope<T>(kind, x, target, endpoints) * incoming[position];
   }
   PointwiseLoss kind;
   Incoming<T> incoming;
-  CertainVariance certain;
+  EndpointVariance endpoints;
 };
 
 /// As many blocks as a kernel that combines nothing can use.
@@ -197,9 +170,9 @@ struct CudaLoss final : LossKernels {
 
   void pointwise_backward(PointwiseLoss kind, const Tensor& dx, const LossGradient& gradient,
                           const Tensor& x, const Tensor& targets,
-                          const CertainVariance& certain) const override {
+                          const EndpointVariance& endpoints) const override {
     dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
-      run_pointwise(PointwiseBackward<T>{kind, Incoming<T>(gradient), certain}, dx.data<T>(), x,
+      run_pointwise(PointwiseBackward<T>{kind, Incoming<T>(gradient), endpoints}, dx.data<T>(), x,
                     targets);
     });
   }

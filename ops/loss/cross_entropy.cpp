@@ -178,7 +178,7 @@ Tensor probability_loss(const Tensor& logits, const Tensor& targets,
   }
   if (options.weight.defined()) factors = factors * along_classes(widened(options.weight), logits);
   const Tensor total =
-      fused_pointwise("cross_entropy", PointwiseLoss::surprise, log_softmax(widened(logits), axis),
+      fused_pointwise("cross_entropy", PointwiseLoss::soft_nll, log_softmax(widened(logits), axis),
                       factors, options.reduction, logits.numel() / logits.size(axis));
   return options.reduction == Reduction::none ? sum(total, {.axes = axis}) : total;
 }

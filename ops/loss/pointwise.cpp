@@ -23,7 +23,7 @@ Tensor limited_log(const Tensor& p) {
 /// A computed probability of 1 may be a rounded sigmoid, whose own slope is up to the variance of
 /// the next probability below. A loss that was steeper than that would give the logit a huge
 /// gradient.
-CertainVariance certain_variance(const Tensor& probabilities) {
+EndpointVariance endpoint_variance(const Tensor& probabilities) {
   if (probabilities.is_leaf()) return {};
   switch (probabilities.dtype()) {
     case DType::bfloat16: return {.at_one = 0x1p-8};
@@ -35,20 +35,20 @@ CertainVariance certain_variance(const Tensor& probabilities) {
 
 /// The derivatives of each loss, from recorded ops.
 Tensor slope_for_prediction(PointwiseLoss kind, const Tensor& x, const Tensor& target,
-                            const CertainVariance& certain) {
+                            const EndpointVariance& endpoints) {
   if (kind == PointwiseLoss::squared_error) return 2 * (x - target);
-  if (kind == PointwiseLoss::surprise) return -target;
+  if (kind == PointwiseLoss::soft_nll) return -target;
   if (kind == PointwiseLoss::binary_with_logits) {
     return (1 - target) * sigmoid(x) - target * sigmoid(-x);
   }
   const double least = x.dtype() == DType::float32 ? FLT_MIN : DBL_MIN;
-  const Tensor variance = where(x == 1, certain.at_one, maximum(x * (1 - x), least));
-  return (x - target) / where(x == 0, certain.at_zero, variance);
+  const Tensor variance = where(x == 1, endpoints.at_one, maximum(x * (1 - x), least));
+  return (x - target) / where(x == 0, endpoints.at_zero, variance);
 }
 
 Tensor slope_for_target(PointwiseLoss kind, const Tensor& x, const Tensor& target) {
   if (kind == PointwiseLoss::squared_error) return 2 * (target - x);
-  if (kind == PointwiseLoss::surprise) return where(logical_and(isinf(x), target == 0), 0, -x);
+  if (kind == PointwiseLoss::soft_nll) return where(logical_and(isinf(x), target == 0), 0, -x);
   if (kind == PointwiseLoss::binary_with_logits) return -x;
   return limited_log(1 - x) - limited_log(x);
 }
@@ -59,7 +59,7 @@ struct Pointwise {
   PointwiseLoss kind;
   Reduction reduction;
   std::int64_t count;
-  CertainVariance certain;
+  EndpointVariance endpoints;
 
   double slope() const { return reduction_slope(reduction, count); }
 };
@@ -69,12 +69,12 @@ struct PointwiseBackwardOp : Pointwise {
     Tensor dx = allocate(x.shape(), x);
     if (x.numel() > 0) {
       kernels_for(x).pointwise_backward(kind, dx, {packed(g), slope()}, packed(x), packed(targets),
-                                        certain);
+                                        endpoints);
     }
     return dx;
   }
   Tensor composite(const Tensor& g, const Tensor& x, const Tensor& targets) const {
-    return g * slope() * slope_for_prediction(kind, x, targets, certain);
+    return g * slope() * slope_for_prediction(kind, x, targets, endpoints);
   }
 };
 
@@ -114,7 +114,7 @@ Tensor pointwise_loss(const char* op, PointwiseLoss kind, const Tensor& predicti
     const DType dtype = compute_dtype(predictions.dtype());
     const Tensor y =
         fused_pointwise(op, kind, astype(predictions, dtype), astype(targets, dtype),
-                        options.reduction, predictions.numel(), certain_variance(predictions));
+                        options.reduction, predictions.numel(), endpoint_variance(predictions));
     return astype(y, predictions.dtype());
   });
 }
@@ -135,8 +135,8 @@ void detail::check_pointwise(const char* op, const Tensor& predictions, const Te
 
 Tensor detail::fused_pointwise(const char* op, PointwiseLoss kind, const Tensor& x,
                                const Tensor& targets, Reduction reduction, std::int64_t count,
-                               const CertainVariance& certain) {
-  return apply(PointwiseOp{{op, kind, reduction, count, certain}}, x, targets);
+                               const EndpointVariance& endpoints) {
+  return apply(PointwiseOp{{op, kind, reduction, count, endpoints}}, x, targets);
 }
 
 Tensor mse_loss(const Tensor& predictions, const Tensor& targets, const LossOptions& options) {

@@ -15,6 +15,7 @@
 
 #include <spool/core/cpu/simd_math-inl.h>
 #include <spool/core/cpu/simd_slices-inl.h>
+#include <spool/core/cpu/simd_vector-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
@@ -22,6 +23,8 @@ namespace {
 
 using namespace lanes;
 using std::int64_t;
+
+#include <spool/ops/loss/detail/pointwise-inl.h>
 
 constexpr int64_t logarithm_cost = 8;
 
@@ -31,6 +34,7 @@ struct Loops : Vectors<T> {
   using typename Vectors<T>::V;
   using Vectors<T>::all, Vectors<T>::excess_of, Vectors<T>::load, Vectors<T>::store;
   using Problem = ClassificationArrays<T>;
+  using Number = simd::Vector<D>;
 
   static void cross_entropy(T* losses, const Problem& p, const AxisSplit& split) {
     for_each_group<T>(split, [=](auto group, int64_t start, int64_t slice) HWY_ATTR {
@@ -92,49 +96,8 @@ struct Loops : Vectors<T> {
     });
   }
 
-  /// Selects, unlike Max, keep a NaN on every target.
-  static HWY_INLINE V at_least(V x, double least) {
-    return hn::IfThenElse(hn::Lt(x, all(least)), all(least), x);
-  }
-
-  static HWY_INLINE V pointwise_loss(PointwiseLoss kind, V x, V target) {
-    if (kind == PointwiseLoss::squared_error) {
-      return hn::Mul(hn::Sub(x, target), hn::Sub(x, target));
-    }
-    if (kind == PointwiseLoss::surprise) {
-      const auto is_impossible = hn::Eq(x, all(-std::numeric_limits<double>::infinity()));
-      return hn::IfThenZeroElse(hn::And(is_impossible, hn::Eq(target, all(0))),
-                                hn::NegMulAdd(target, x, all(0)));
-    }
-    if (kind == PointwiseLoss::binary) {
-      const V yes = at_least(simd::log(D(), x), least_log_probability);
-      const V no = at_least(simd::log1p(D(), hn::Neg(x)), least_log_probability);
-      return hn::NegMulAdd(target, yes, hn::Mul(hn::Sub(target, all(1)), no));
-    }
-    // `wrong` is the share of the target that the sign of x goes against.
-    const V wrong = hn::IfThenElse(hn::Lt(x, all(0)), target, hn::Sub(all(1), target));
-    const V size = hn::Abs(x);
-    return hn::Add(hn::IfThenZeroElse(hn::Eq(wrong, all(0)), hn::Mul(wrong, size)),
-                   simd::log1p(D(), simd::exp(D(), hn::Neg(size))));
-  }
-
-  static HWY_INLINE V pointwise_slope(PointwiseLoss kind, V x, V target,
-                                      const CertainVariance& certain) {
-    if (kind == PointwiseLoss::squared_error) return hn::Mul(all(2), hn::Sub(x, target));
-    if (kind == PointwiseLoss::surprise) return hn::Neg(target);
-    if (kind == PointwiseLoss::binary_with_logits) {
-      const V tail = simd::sigmoid(D(), hn::Neg(hn::Abs(x)));
-      return hn::IfThenElse(hn::Lt(x, all(0)), hn::Sub(tail, target),
-                            hn::Sub(hn::Sub(all(1), target), tail));
-    }
-    V variance = at_least(hn::Mul(x, hn::Sub(all(1), x)), std::numeric_limits<T>::min());
-    variance = hn::IfThenElse(hn::Eq(x, all(0)), all(certain.at_zero), variance);
-    variance = hn::IfThenElse(hn::Eq(x, all(1)), all(certain.at_one), variance);
-    return hn::Div(hn::Sub(x, target), variance);
-  }
-
   static int64_t cost_of(PointwiseLoss kind) {
-    const bool is_cheap = kind == PointwiseLoss::squared_error || kind == PointwiseLoss::surprise;
+    const bool is_cheap = kind == PointwiseLoss::squared_error || kind == PointwiseLoss::soft_nll;
     return is_cheap ? 1 : logarithm_cost;
   }
 
@@ -150,21 +113,23 @@ struct Loops : Vectors<T> {
 
   static void pointwise(PointwiseLoss kind, T* losses, const T* x, const T* targets, int64_t size) {
     for_each_vector(size, cost_of(kind), [=](int64_t at, int64_t count) HWY_ATTR {
-      store(pointwise_loss(kind, load(x + at, count), load(targets + at, count)), losses + at,
-            count);
+      const auto loss =
+          pointwise_loss<T, Number>(kind, load(x + at, count), load(targets + at, count));
+      store(loss.raw, losses + at, count);
     });
   }
 
   static void pointwise_backward(PointwiseLoss kind, T* dx, const LossGradient& gradient,
                                  const T* x, const T* targets, int64_t size,
-                                 CertainVariance certain) {
+                                 EndpointVariance endpoints) {
     const T* incoming = gradient.values.data<T>();
     const bool is_shared = gradient.values.numel() == 1;
     const auto scale = static_cast<T>(gradient.scale);
     for_each_vector(size, cost_of(kind), [=](int64_t at, int64_t count) HWY_ATTR {
       const V factor = hn::Mul(is_shared ? all(*incoming) : load(incoming + at, count), all(scale));
-      const V slope =
-          pointwise_slope(kind, load(x + at, count), load(targets + at, count), certain);
+      const V slope = pointwise_slope<T, Number>(kind, load(x + at, count),
+                                                 load(targets + at, count), endpoints)
+                          .raw;
       store(hn::Mul(slope, factor), dx + at, count);
     });
   }
@@ -196,10 +161,10 @@ struct CpuLoss final : LossKernels {
 
   void pointwise_backward(PointwiseLoss kind, const Tensor& dx, const LossGradient& gradient,
                           const Tensor& x, const Tensor& targets,
-                          const CertainVariance& certain) const override {
+                          const EndpointVariance& endpoints) const override {
     dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
       Loops<T>::pointwise_backward(kind, dx.data<T>(), gradient, x.data<T>(), targets.data<T>(),
-                                   x.numel(), certain);
+                                   x.numel(), endpoints);
     });
   }
 };

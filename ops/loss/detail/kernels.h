@@ -57,14 +57,14 @@ enum class PointwiseLoss : std::uint8_t {
   squared_error,
   binary,
   binary_with_logits,
-  surprise,  ///< -target * x for a log probability x, and 0 for a target of 0 where x is -inf.
+  soft_nll,  ///< -target * x for a log probability x, and 0 for a target of 0 where x is -inf.
 };
 
 /// The limit that binary_cross_entropy puts on log(p).
 inline constexpr double least_log_probability = -100;
 
 /// What binary_cross_entropy's gradient divides by in place of p (1 - p), where that is 0.
-struct CertainVariance {
+struct EndpointVariance {
   double at_zero = 1e-12;
   double at_one = 1e-12;
 };
@@ -93,7 +93,8 @@ struct LossKernels {
                          const Tensor& targets) const = 0;
   virtual void pointwise_backward(PointwiseLoss kind, const Tensor& dx,
                                   const LossGradient& gradient, const Tensor& x,
-                                  const Tensor& targets, const CertainVariance& certain) const = 0;
+                                  const Tensor& targets,
+                                  const EndpointVariance& endpoints) const = 0;
 };
 
 }  // namespace spool::detail

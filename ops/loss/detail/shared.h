@@ -33,9 +33,9 @@ inline double reduction_slope(Reduction kind, const Operand& count) {
 void check_pointwise(const char* op, const Tensor& predictions, const Tensor& targets);
 
 /// The reduced losses of `x` against `targets`, which have one shape and are both float32 or both
-/// float64. A mean divides by `count`. Only PointwiseLoss::binary reads `certain`.
+/// float64. A mean divides by `count`. Only PointwiseLoss::binary reads `endpoints`.
 Tensor fused_pointwise(const char* op, PointwiseLoss kind, const Tensor& x, const Tensor& targets,
                        Reduction reduction, std::int64_t count,
-                       const CertainVariance& certain = {});
+                       const EndpointVariance& endpoints = {});
 
 }  // namespace spool::detail
