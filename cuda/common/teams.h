@@ -135,15 +135,15 @@ class Teams {
   /// `arrays` are all that the kernel reads or writes by packs. Each is laid out as `slab` says.
   Teams(const Slab& slab, std::int64_t element_bytes, std::initializer_list<const void*> arrays)
       : slab_(slab), inner_(slab.inner), slices_(slab.outer * slab.inner), length_(slab.size) {
-    const auto is_aligned_alike = [&](const void* array) {
-      return (std::bit_cast<std::uintptr_t>(array) ^
-              std::bit_cast<std::uintptr_t>(*arrays.begin())) %
-                 16 ==
-             0;
+    const auto offset_of = [](const void* array) {
+      return std::bit_cast<std::uintptr_t>(array) % 16;
+    };
+    const auto has_same_alignment = [&](const void* array) {
+      return offset_of(array) == offset_of(*arrays.begin());
     };
     const int widest = team_pack(element_bytes);
     if (slab.size_stride == 1 && slab.size / widest >= 8 &&
-        std::all_of(arrays.begin(), arrays.end(), is_aligned_alike)) {
+        std::all_of(arrays.begin(), arrays.end(), has_same_alignment)) {
       pack_ = widest;
     }
     const std::int64_t loads = ceil_div(slab.size, pack_);

@@ -76,46 +76,32 @@ __global__ void forward_kernel(ForwardArrays<T> a, PackedStep step, Divisor unit
 }
 
 /// `passed` is [B, H]: what the next step's gradients give through the weight.
-template <class T>
-__device__ T hidden_gradient(const BackwardArrays<T>& a, const PackedStep& step, const T* passed,
-                             const Place& at) {
-  const T own = a.hidden_grad[at.in_batch] + a.output_grad[at.in_state];
-  return at.sequence < step.continuing ? own + passed[at.in_batch] : own;
-}
-
-template <class T>
-__global__ void lstm_backward_kernel(BackwardArrays<T> a, PackedStep step, Divisor units,
-                                     const T* passed) {
+template <class T, Cell Kind>
+__global__ void backward_kernel(BackwardArrays<T> a, PackedStep step, Divisor units,
+                                const T* passed) {
   for_each_place(step, units, [&](const Place& at) {
     const int64_t h = a.units;
     const T* const gates = a.gates + at.row * a.width + at.unit;
-    const auto found = cells::lstm_gradients(
-        gates[0], gates[h], gates[2 * h], gates[3 * h], a.memory[at.in_state],
-        a.memory[at.next_state], hidden_gradient(a, step, passed, at), a.cell_grad[at.in_batch]);
-
+    const T own = a.hidden_grad[at.in_batch] + a.output_grad[at.in_state];
+    const T dh = at.sequence < step.continuing ? own + passed[at.in_batch] : own;
+    if constexpr (Kind == Cell::lstm) {
+      const auto found = cells::lstm_gradients(gates[0], gates[h], gates[2 * h], gates[3 * h],
+                                               a.memory[at.in_state], a.memory[at.next_state], dh,
+                                               a.cell_grad[at.in_batch]);
 #pragma unroll
-    for (int g = 0; g < 4; ++g) a.from_input[at.row * a.pitch + g * h + at.unit] = found.gates[g];
-    a.cell_grad[at.in_batch] = found.cell;
-    a.hidden_grad[at.in_batch] = 0;
-  });
-}
-
-template <class T>
-__global__ void gru_backward_kernel(BackwardArrays<T> a, PackedStep step, Divisor units,
-                                    const T* passed) {
-  for_each_place(step, units, [&](const Place& at) {
-    const int64_t h = a.units;
-    const T* const gates = a.gates + at.row * a.width + at.unit;
-    const auto found =
-        cells::gru_gradients(gates[0], gates[h], gates[2 * h], a.memory[at.in_state],
-                             a.hidden[at.in_state], hidden_gradient(a, step, passed, at));
-
+      for (int g = 0; g < 4; ++g) a.from_input[at.row * a.pitch + g * h + at.unit] = found.gates[g];
+      a.cell_grad[at.in_batch] = found.cell;
+      a.hidden_grad[at.in_batch] = 0;
+    } else {
+      const auto found = cells::gru_gradients(gates[0], gates[h], gates[2 * h],
+                                              a.memory[at.in_state], a.hidden[at.in_state], dh);
 #pragma unroll
-    for (int g = 0; g < 3; ++g) {
-      a.from_input[at.row * a.pitch + g * h + at.unit] = found.given[g];
-      a.from_hidden[at.row * a.pitch + g * h + at.unit] = found.recalled[g];
+      for (int g = 0; g < 3; ++g) {
+        a.from_input[at.row * a.pitch + g * h + at.unit] = found.given[g];
+        a.from_hidden[at.row * a.pitch + g * h + at.unit] = found.recalled[g];
+      }
+      a.hidden_grad[at.in_batch] = found.hidden;
     }
-    a.hidden_grad[at.in_batch] = found.hidden;
   });
 }
 
@@ -162,7 +148,7 @@ struct CudaRecurrent final : RecurrentKernels {
     dispatch<NativeFloats>(weight.dtype(), [&]<class T>() {
       const BackwardArrays<T> arrays(layer, trace, gradients);
       const auto kernel =
-          layer.cell == Cell::lstm ? lstm_backward_kernel<T> : gru_backward_kernel<T>;
+          layer.cell == Cell::lstm ? backward_kernel<T, Cell::lstm> : backward_kernel<T, Cell::gru>;
       for (int64_t t = layer.steps() - 1; t >= 0; --t) {
         const PackedStep step = layer.step(t);
         launch(weight.device(), kernel, blocks_for(step.count * layer.units, step_block),

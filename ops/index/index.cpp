@@ -57,18 +57,6 @@ FlatLookup flattened(const Tensor& table, const Tensor& indices, const Lookup& l
   return {view(table, {span}), offsets, {1, span, offsets.numel(), 1, false}};
 }
 
-/// values = table[indices]
-void look_up(const Tensor& values, const Tensor& table, const Tensor& indices,
-             const Lookup& lookup) {
-  if (values.numel() == 0) return;
-  const IndexKernels& kernels = backend(values.device()).index;
-  if (!is_few_from_strided(table, lookup)) {
-    return kernels.take(values, packed(table), indices, lookup);
-  }
-  const FlatLookup flat = flattened(table, indices, lookup);
-  kernels.take(values, flat.memory, flat.offsets, flat.lookup);
-}
-
 /// sums[indices] += values, where `sums` is int64 or of a differentiable compute dtype.
 void add_looked_up(const Tensor& sums, const Tensor& values, const Tensor& indices,
                    const Lookup& lookup) {
@@ -110,7 +98,14 @@ struct TakeOp {
 
   Tensor forward(const Tensor& table, const Tensor& indices) const {
     Tensor y = allocate(shape, table);
-    look_up(y, table, indices, lookup);
+    if (y.numel() == 0) return y;
+    const IndexKernels& kernels = backend(y.device()).index;
+    if (is_few_from_strided(table, lookup)) {
+      const FlatLookup flat = flattened(table, indices, lookup);
+      kernels.take(y, flat.memory, flat.offsets, flat.lookup);
+    } else {
+      kernels.take(y, packed(table), indices, lookup);
+    }
     return y;
   }
   static void save(Node& node, const Tensor& /*y*/, const Tensor& /*table*/,
