@@ -37,7 +37,7 @@ __global__ void compare_all_kernel(const std::int64_t* keys, int count, std::int
   if (lane == 0) order[before] = position;
 }
 
-struct Pass {
+struct DigitPass {
   /// The position of a thread's i-th key. A warp's keys are consecutive.
   __device__ std::int64_t position(int i) const {
     const std::int64_t warp = threadIdx.x / warp_size;
@@ -72,7 +72,7 @@ __device__ std::int64_t sum_before(std::int64_t value) {
   return sum - value;
 }
 
-__global__ void count_kernel(Pass pass) {
+__global__ void count_kernel(DigitPass pass) {
   __shared__ int counts[radix];
   counts[threadIdx.x] = 0;
   __syncthreads();
@@ -86,7 +86,7 @@ __global__ void count_kernel(Pass pass) {
 }
 
 /// A block takes one digit, and a thread a stretch of its tiles.
-__global__ void offset_kernel(Pass pass) {
+__global__ void offset_kernel(DigitPass pass) {
   std::int64_t* offsets = pass.offsets + blockIdx.x * pass.tiles;
   const std::int64_t stretch = ceil_div(pass.tiles, block_size);
   const std::int64_t begin = threadIdx.x * stretch;
@@ -103,7 +103,7 @@ __global__ void offset_kernel(Pass pass) {
 }
 
 /// `order` is null in the first pass, and `moved_keys` in the last.
-__global__ void move_kernel(Pass pass, const std::int64_t* order, std::int64_t* moved_keys,
+__global__ void move_kernel(DigitPass pass, const std::int64_t* order, std::int64_t* moved_keys,
                             std::int64_t* moved_order) {
   // For each warp and digit: first how many keys it has met, and then where those keys start.
   __shared__ std::int64_t places[warps][radix];
@@ -160,12 +160,12 @@ Tensor radix_sort(Tensor keys, int key_bits) {
 
   Tensor order;
   for (int shift = 0; shift < key_bits; shift += digit_bits) {
-    const Pass pass{.keys = keys.data<std::int64_t>(),
-                    .count = count,
-                    .shift = shift,
-                    .tiles = tiles,
-                    .offsets = offsets.data<std::int64_t>(),
-                    .totals = totals.data<std::int64_t>()};
+    const DigitPass pass{.keys = keys.data<std::int64_t>(),
+                         .count = count,
+                         .shift = shift,
+                         .tiles = tiles,
+                         .offsets = offsets.data<std::int64_t>(),
+                         .totals = totals.data<std::int64_t>()};
     Tensor moved_keys = shift + digit_bits < key_bits ? allocate({count}, keys) : Tensor();
     Tensor moved_order = allocate({count}, keys);
     launch(device, count_kernel, tiles, block_size, pass);

@@ -227,19 +227,19 @@ bool try_cudnn(ConvPass pass, const Convolution& conv, const ConvTensors& tensor
 /// Gives a pass a contiguous, aligned stand-in for a view that is not both.
 class Staged {
  public:
-  Staged(const Tensor& view, bool is_result) : view_(view), stand_in_(view), is_result_(is_result) {
+  Staged(const Tensor& view, bool is_result) : view_(view), tensor_(view), is_result_(is_result) {
     if (view.is_contiguous() && is_aligned(view.raw_data())) return;
-    stand_in_ = is_result ? allocate(view.shape(), view) : copy_of(view);
+    tensor_ = is_result ? allocate(view.shape(), view) : copy_of(view);
   }
 
-  const Tensor& tensor() const { return stand_in_; }
+  const Tensor& tensor() const { return tensor_; }
   void write_back() const {
-    if (is_result_ && !stand_in_.is(view_)) copy(view_, stand_in_);
+    if (is_result_ && !tensor_.is(view_)) copy(view_, tensor_);
   }
 
  private:
   Tensor view_;
-  Tensor stand_in_;
+  Tensor tensor_;
   bool is_result_;
 };
 
@@ -247,13 +247,13 @@ bool try_views(ConvPass pass, const Convolution& conv, const ConvTensors& views)
   const Staged x(views.x, pass == ConvPass::input_gradient);
   const Staged weight(views.weight, pass == ConvPass::weight_gradient);
   const Staged y(views.y, pass == ConvPass::forward);
-  ConvTensors stand_ins{x.tensor(), weight.tensor(), y.tensor(), views.bias};
+  ConvTensors contiguous{x.tensor(), weight.tensor(), y.tensor(), views.bias};
   // Starting from the bias, rather than adding it later, rounds a 16-bit result only once.
   if (views.bias.defined()) {
-    const Tensor& result = stand_ins.result(pass);
+    const Tensor& result = contiguous.result(pass);
     copy(result, broadcast_view(view(views.bias, conv.bias_shape(pass)), result.shape()));
   }
-  if (!try_cudnn(pass, conv, stand_ins)) return false;
+  if (!try_cudnn(pass, conv, contiguous)) return false;
   for (const Staged* staged : {&x, &weight, &y}) staged->write_back();
   return true;
 }
@@ -270,7 +270,7 @@ Tensor move_channels(const Tensor& x, Layout layout) {
   return view(x, shape, strides);
 }
 
-void settle_layout(ConvPass pass, Convolution conv, ConvTensors tensors) {
+void choose_layout(ConvPass pass, Convolution conv, ConvTensors tensors) {
   if (conv.window.layout == Layout::channels_last) {
     // cuDNN's support for channels_last has gaps, of which float64 is the widest.
     const Tensor weight = move_channels(tensors.weight, Layout::channels_last);
@@ -299,14 +299,14 @@ void split_batch(ConvPass pass, const Convolution& conv, const ConvTensors& tens
         " and the output " + to_string(conv.y_shape()));
   }
   const std::int64_t most = INT_MAX / image;
-  if (batch <= most) return settle_layout(pass, conv, tensors);
+  if (batch <= most) return choose_layout(pass, conv, tensors);
   for (std::int64_t first = 0; first < batch; first += most) {
     Convolution part = conv;
     part.window.batch = std::min(most, batch - first);
     const bool adds = pass == ConvPass::weight_gradient && first > 0;
     ConvTensors own = tensors.images(first, part.window.batch);
     if (adds) own.weight = allocate(tensors.weight.shape(), tensors.weight);
-    settle_layout(pass, part, own);
+    choose_layout(pass, part, own);
     if (adds) core_kernels().add(tensors.weight, own.weight);
   }
 }

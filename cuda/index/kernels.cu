@@ -14,9 +14,9 @@ namespace spool::detail::cuda {
 namespace {
 
 /// Each block reports on its own, so that nothing has to be cleared first.
-__global__ void survey_kernel(const std::int64_t* indices, std::int64_t count, IndexRule rule,
-                              IndexSurvey* of_block) {
-  IndexSurvey found{IndexSurvey::none, 0};
+__global__ void validate_kernel(const std::int64_t* indices, std::int64_t count, IndexRule rule,
+                                IndexReport* of_block) {
+  IndexReport found{IndexReport::none, 0};
 #pragma unroll 4
   for (auto i = grid_index(); i < count; i += grid_size()) {
     const std::int64_t index = indices[i];
@@ -26,14 +26,14 @@ __global__ void survey_kernel(const std::int64_t* indices, std::int64_t count, I
       found.first_invalid = std::min(found.first_invalid, i);
     }
   }
-  found = block_reduce(found, [](IndexSurvey a, IndexSurvey b) { return merged(a, b); });
+  found = block_reduce(found, [](IndexReport a, IndexReport b) { return merged(a, b); });
   if (threadIdx.x == 0) of_block[blockIdx.x] = found;
 }
 
 /// For each element of the values, the element of the table that it is connected with.
-class Connections {
+class TableOffsets {
  public:
-  Connections(const Tensor& indices, const Lookup& lookup)
+  TableOffsets(const Tensor& indices, const Lookup& lookup)
       : indices_(indices.data<std::int64_t>()),
         total_(lookup.outer * lookup.count * lookup.inner),
         size_(lookup.size),
@@ -62,7 +62,7 @@ class Connections {
 constexpr int words_per_block = block_size * loads_per_thread;
 
 template <class Word>
-__global__ void take_kernel(Word* values, const Word* table, Connections sources) {
+__global__ void take_kernel(Word* values, const Word* table, TableOffsets sources) {
   for (auto first = std::int64_t{blockIdx.x} * words_per_block + threadIdx.x;
        first < sources.total(); first += std::int64_t{gridDim.x} * words_per_block) {
     Word words[loads_per_thread] = {};
@@ -80,7 +80,7 @@ __global__ void take_kernel(Word* values, const Word* table, Connections sources
 
 /// Integer sums are the same in any order.
 __global__ void add_integers_kernel(unsigned long long* table, const unsigned long long* values,
-                                    Connections destinations) {
+                                    TableOffsets destinations) {
   for (auto i = grid_index(); i < destinations.total(); i += grid_size()) {
     atomicAdd(table + destinations[i], values[i]);
   }
@@ -101,7 +101,7 @@ __global__ void add_columns_kernel(T* table, const T* values, const std::int64_t
   }
 }
 
-__global__ void list_kernel(std::int64_t* list, Connections destinations) {
+__global__ void list_kernel(std::int64_t* list, TableOffsets destinations) {
   for (auto i = grid_index(); i < destinations.total(); i += grid_size()) list[i] = destinations[i];
 }
 
@@ -110,7 +110,7 @@ void add_by_sorting(const Tensor& table, const Tensor& values, const Tensor& ind
                     Lookup lookup) {
   const std::int64_t width = lookup.per_element ? 1 : lookup.inner;
   lookup.inner /= width;
-  const Connections destinations(indices, lookup);
+  const TableOffsets destinations(indices, lookup);
   const Tensor rows = allocate({destinations.total()}, indices);
   launch(table.device(), list_kernel, blocks_for(rows.numel()), block_size,
          rows.data<std::int64_t>(), destinations);
@@ -119,9 +119,9 @@ void add_by_sorting(const Tensor& table, const Tensor& values, const Tensor& ind
 }
 
 template <class T>
-__global__ void blend_kernel(T* values, const T* table, const std::int64_t* starts,
-                             const std::int64_t* sources, const T* weights, Lookup lookup,
-                             Divisor count, Divisor inner) {
+__global__ void spmm_kernel(T* values, const T* table, const std::int64_t* starts,
+                            const std::int64_t* sources, const T* weights, Lookup lookup,
+                            Divisor count, Divisor inner) {
   const std::int64_t total = lookup.outer * lookup.count * lookup.inner;
   for (auto element = grid_index(); element < total; element += grid_size()) {
     std::int64_t outer = element;
@@ -154,15 +154,15 @@ __global__ void list_true_kernel(const bool* flags, std::int64_t count, std::int
 }
 
 struct CudaIndex final : IndexKernels {
-  IndexSurvey survey(const Tensor& indices, const IndexRule& rule) const override {
+  IndexReport validate(const Tensor& indices, const IndexRule& rule) const override {
     constexpr unsigned most_blocks = 512;
     constexpr int least_per_block = 8 * block_size;
     const Device device = indices.device();
     const unsigned blocks = std::min(blocks_for(indices.numel(), least_per_block), most_blocks);
     const Tensor reports = allocate({blocks, 2}, indices);
-    launch(device, survey_kernel, blocks, block_size, indices.data<std::int64_t>(), indices.numel(),
-           rule, static_cast<IndexSurvey*>(reports.raw_data()));
-    IndexSurvey found[most_blocks];
+    launch(device, validate_kernel, blocks, block_size, indices.data<std::int64_t>(),
+           indices.numel(), rule, static_cast<IndexReport*>(reports.raw_data()));
+    IndexReport found[most_blocks];
     runtime().download(Stream::current(device), found, reports.raw_data(),
                        blocks * sizeof found[0]);
     for (unsigned block = 1; block < blocks; ++block) found[0] = merged(found[0], found[block]);
@@ -179,7 +179,7 @@ struct CudaIndex final : IndexKernels {
       word *= 2;
       in_words.inner /= 2;
     }
-    const Connections sources(indices, in_words);
+    const TableOffsets sources(indices, in_words);
     dispatch_word(word, [&]<class Word>() {
       launch(table.device(), take_kernel<Word>, blocks_for(sources.total(), words_per_block),
              block_size, static_cast<Word*>(values.raw_data()),
@@ -194,7 +194,7 @@ struct CudaIndex final : IndexKernels {
       launch(device, add_integers_kernel, blocks_for(values.numel()), block_size,
              static_cast<unsigned long long*>(table.raw_data()),
              static_cast<const unsigned long long*>(values.raw_data()),
-             Connections(indices, lookup));
+             TableOffsets(indices, lookup));
       return;
     }
     // Each step down a column waits for memory, so they must be short, or many.
@@ -210,10 +210,10 @@ struct CudaIndex final : IndexKernels {
     });
   }
 
-  void blend(const Tensor& values, const Tensor& table, const Blend& map,
-             const Lookup& lookup) const override {
+  void spmm(const Tensor& values, const Tensor& table, const CsrMap& map,
+            const Lookup& lookup) const override {
     dispatch<NativeFloats>(table.dtype(), [&]<class T>() {
-      launch(table.device(), blend_kernel<T>, blocks_for(values.numel()), block_size,
+      launch(table.device(), spmm_kernel<T>, blocks_for(values.numel()), block_size,
              values.data<T>(), table.data<T>(), map.starts.data<std::int64_t>(),
              map.sources.data<std::int64_t>(), map.weights.data<T>(), lookup, Divisor(lookup.count),
              Divisor(lookup.inner));

@@ -161,9 +161,9 @@ Tensor sum_channels(const AxisSplit& split, const Tensor& x, const Tensor& grad,
 }
 
 /// Each channel goes to `lanes` lanes of a warp.
-template <class Settle>
+template <class Finalize>
 __global__ void total_channels(std::int64_t channels, const Sums* partial, std::int64_t parts,
-                               int lanes, Settle settle) {
+                               int lanes, Finalize finalize) {
   const unsigned lane = threadIdx.x % lanes;
   const std::int64_t in_block = blockDim.x / lanes;
   for (std::int64_t first = blockIdx.x * in_block; first < channels;
@@ -174,20 +174,21 @@ __global__ void total_channels(std::int64_t channels, const Sums* partial, std::
 #pragma unroll 4
     for (std::int64_t i = lane; i < count; i += lanes) sums = sums + partial[channel * parts + i];
     sums = warp_reduce(sums, Plus{}, lanes);
-    if (lane == 0 && channel < channels) settle(channel, sums);
+    if (lane == 0 && channel < channels) finalize(channel, sums);
   }
 }
 
-/// Calls `settle(channel, sums)` on the device with the totals of `partial`; zeros if it is unset.
-template <class Settle>
-void settle_channels(Device device, std::int64_t channels, const Tensor& partial,
-                     const Settle& settle) {
+/// Calls `finalize(channel, sums)` on the device with the totals of `partial`; zeros if it is
+/// unset.
+template <class Finalize>
+void finalize_channels(Device device, std::int64_t channels, const Tensor& partial,
+                       const Finalize& finalize) {
   constexpr int threads = 4 * warp_size;
   const std::int64_t parts = partial.defined() ? partial.shape()[1] : 0;
   int lanes = 1;
   while (lanes < warp_size && lanes < parts / 4) lanes *= 2;
-  launch(device, total_channels<Settle>, blocks_for(channels, threads / lanes), threads, channels,
-         data_or_null<const Sums>(partial), parts, lanes, settle);
+  launch(device, total_channels<Finalize>, blocks_for(channels, threads / lanes), threads, channels,
+         data_or_null<const Sums>(partial), parts, lanes, finalize);
 }
 
 }  // namespace spool::detail::cuda

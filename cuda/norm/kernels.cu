@@ -59,7 +59,7 @@ void map_channels(const AxisSplit& split, const Tensor& x, const Tensor& grad, c
 }
 
 template <class T>
-struct SettleForward {
+struct FinalizeForward {
   ChannelForward<Compute<T>> forward;
   bool from_batch;
   const T* x;
@@ -74,7 +74,7 @@ struct SettleForward {
 };
 
 template <class Real>
-struct SettleBackward {
+struct FinalizeBackward {
   ChannelBackward<Real> backward;
   Affine<Real>* maps;
 
@@ -95,72 +95,72 @@ struct StoreLayerGradients {
 };
 
 struct CudaNorm final : NormKernels {
-  void batch_norm(const AxisSplit& split, bool from_batch, const NormForward& pass,
+  void batch_norm(const AxisSplit& split, bool from_batch, const NormForward& args,
                   const RunningStatistics& running) const override {
-    const Tensor& x = pass.x;
+    const Tensor& x = args.x;
     const Tensor maps = allocate_maps(split, x);
-    dispatch_pack(packed_length(split), {x, pass.y}, [&]<class T, int N>() {
+    dispatch_pack(packed_length(split), {x, args.y}, [&]<class T, int N>() {
       const Tensor sums =
           from_batch ? sum_channels<T, N>(split, x, {}, Pivot::first_element, {}) : Tensor();
-      settle_channels(x.device(), split.size, sums,
-                      SettleForward<T>{{split, pass, running},
-                                       from_batch,
-                                       data_or_null<T>(x),
-                                       split.inner,
-                                       data_or_null<Affine<Compute<T>>>(maps)});
-      map_channels<T, N>(split, x, {}, maps, pass.y);
+      finalize_channels(x.device(), split.size, sums,
+                        FinalizeForward<T>{{split, args, running},
+                                           from_batch,
+                                           data_or_null<T>(x),
+                                           split.inner,
+                                           data_or_null<Affine<Compute<T>>>(maps)});
+      map_channels<T, N>(split, x, {}, maps, args.y);
     });
   }
 
   void batch_norm_backward(const AxisSplit& split, bool from_batch,
-                           const NormBackward& pass) const override {
-    const Tensor& x = pass.x;
-    const Tensor& grad = pass.y_grad;
+                           const NormBackward& args) const override {
+    const Tensor& x = args.x;
+    const Tensor& grad = args.y_grad;
     const Tensor maps = allocate_maps(split, x);
-    dispatch_pack(packed_length(split), {x, grad, pass.x_grad}, [&]<class T, int N>() {
+    dispatch_pack(packed_length(split), {x, grad, args.x_grad}, [&]<class T, int N>() {
       using Real = Compute<T>;
-      const ChannelBackward<Real> backward(split, from_batch, pass);
+      const ChannelBackward<Real> backward(split, from_batch, args);
       const Tensor sums =
           backward.needs_sums()
-              ? sum_channels<T, N>(split, x, grad, Pivot::channel_mean, pass.statistics)
+              ? sum_channels<T, N>(split, x, grad, Pivot::channel_mean, args.statistics)
               : Tensor();
-      settle_channels(x.device(), split.size, sums,
-                      SettleBackward<Real>{backward, data_or_null<Affine<Real>>(maps)});
-      if (!pass.x_grad.defined()) return;
+      finalize_channels(x.device(), split.size, sums,
+                        FinalizeBackward<Real>{backward, data_or_null<Affine<Real>>(maps)});
+      if (!args.x_grad.defined()) return;
       map_channels<T, N>(split, from_batch ? x : grad, from_batch ? grad : Tensor(), maps,
-                         pass.x_grad);
+                         args.x_grad);
     });
   }
 
-  void layer_norm(int64_t size, bool centers, const NormForward& pass) const override {
-    dispatch_pack(size, {pass.x, pass.weight, pass.bias, pass.y}, [&]<class T, int N>() {
+  void layer_norm(int64_t size, bool centers, const NormForward& args) const override {
+    dispatch_pack(size, {args.x, args.weight, args.bias, args.y}, [&]<class T, int N>() {
       using Real = Compute<T>;
-      const RowTeams<N> teams(pass.x.numel() / size, size);
-      launch(pass.x.device(), normalize_layers<T, N>, teams.grid(), teams.block(), teams, centers,
-             data_or_null<const T>(pass.x), data_or_null<const Real>(pass.weight),
-             data_or_null<const Real>(pass.bias), pass.eps,
-             data_or_null<Statistics>(pass.statistics), data_or_null<T>(pass.y));
+      const RowTeams<N> teams(args.x.numel() / size, size);
+      launch(args.x.device(), normalize_layers<T, N>, teams.grid(), teams.block(), teams, centers,
+             data_or_null<const T>(args.x), data_or_null<const Real>(args.weight),
+             data_or_null<const Real>(args.bias), args.eps,
+             data_or_null<Statistics>(args.statistics), data_or_null<T>(args.y));
     });
   }
 
-  void layer_norm_backward(int64_t size, bool centers, const NormBackward& pass) const override {
-    const Tensor& x = pass.x;
+  void layer_norm_backward(int64_t size, bool centers, const NormBackward& args) const override {
+    const Tensor& x = args.x;
     const int64_t rows = x.numel() / size;
-    dispatch_pack(size, {x, pass.y_grad, pass.weight, pass.x_grad}, [&]<class T, int N>() {
+    dispatch_pack(size, {x, args.y_grad, args.weight, args.x_grad}, [&]<class T, int N>() {
       using Real = Compute<T>;
-      if (pass.x_grad.defined()) {
+      if (args.x_grad.defined()) {
         const RowTeams<N> teams(rows, size);
         launch(x.device(), differentiate_layers<T, N>, teams.grid(), teams.block(), teams, centers,
-               data_or_null<const T>(x), data_or_null<const T>(pass.y_grad),
-               data_or_null<const Real>(pass.weight),
-               data_or_null<const Statistics>(pass.statistics), data_or_null<T>(pass.x_grad));
+               data_or_null<const T>(x), data_or_null<const T>(args.y_grad),
+               data_or_null<const Real>(args.weight),
+               data_or_null<const Statistics>(args.statistics), data_or_null<T>(args.x_grad));
       }
-      if (!pass.weight_grad.defined() && !pass.bias_grad.defined()) return;
+      if (!args.weight_grad.defined() && !args.bias_grad.defined()) return;
       const Tensor sums =
-          sum_channels<T, N>({rows, size, 1}, x, pass.y_grad, Pivot::row_mean, pass.statistics);
-      settle_channels(x.device(), size, sums,
-                      StoreLayerGradients<Real>{data_or_null<Real>(pass.weight_grad),
-                                                data_or_null<Real>(pass.bias_grad)});
+          sum_channels<T, N>({rows, size, 1}, x, args.y_grad, Pivot::row_mean, args.statistics);
+      finalize_channels(x.device(), size, sums,
+                        StoreLayerGradients<Real>{data_or_null<Real>(args.weight_grad),
+                                                  data_or_null<Real>(args.bias_grad)});
     });
   }
 };

@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(block_size, Slice::least_blocks)
 }
 
 /// How the threads of a block share windows.
-struct Teams {
+struct Groups {
   /// Threads for each item: a power of two.
   int size;
   /// The distance between their numbers. Neighbouring threads must read neighbouring memory, so
@@ -201,18 +201,18 @@ struct Teams {
 
 template <class Reducer, class T, class W>
 __global__ void __launch_bounds__(block_size)
-    reduce_in_teams(Operands<T> operands, const __grid_constant__ W work, Teams teams) {
+    reduce_in_groups(Operands<T> operands, const __grid_constant__ W work, Groups groups) {
   using Index = typename W::Index;
   __shared__ Reducer shares[block_size];
   const int thread = threadIdx.x;
-  const int per_block = block_size / teams.size;
-  const int member = thread / teams.pitch & (teams.size - 1);
-  const int team = teams.pitch == 1 ? thread / teams.size : thread & (per_block - 1);
+  const int per_block = block_size / groups.size;
+  const int member = thread / groups.pitch & (groups.size - 1);
+  const int group = groups.pitch == 1 ? thread / groups.size : thread & (per_block - 1);
   const Index tap_count = work.tap_number(work.depth.kernel, 0, 0);
   for (int64_t first = int64_t{blockIdx.x} * per_block; first < work.items;
        first += int64_t{gridDim.x} * per_block) {
-    const bool has_item = first + team < work.items;
-    const auto place = work.place_of(has_item ? first + team : first);
+    const bool has_item = first + group < work.items;
+    const auto place = work.place_of(has_item ? first + group : first);
     const Box<W> box(work, place);
     const auto cells = work.cells(operands.cells, place);
     Reducer reducer;
@@ -224,18 +224,18 @@ __global__ void __launch_bounds__(block_size)
       Reducer run;
       run.reset(box.first_tap());
 #pragma unroll 2
-      for (int i = 0; i < run_length && tap < tap_count; ++i, tap += teams.size) {
+      for (int i = 0; i < run_length && tap < tap_count; ++i, tap += groups.size) {
         Index tz = tap;
-        const Index tx = teams.kernel_width.take(tz);
-        const Index ty = teams.kernel_height.take(tz);
+        const Index tx = groups.kernel_width.take(tz);
+        const Index ty = groups.kernel_height.take(tz);
         if (box.is_real(tz, ty, tx)) run.add(cells.load(box.offset(tz, ty, tx)), tap);
       }
       reducer.merge(run);
     }
-    for (int half = teams.size / 2; half > 0; half /= 2) {
+    for (int half = groups.size / 2; half > 0; half /= 2) {
       if (member >= half && member < 2 * half) shares[thread] = reducer;
       __syncthreads();
-      if (member < half) reducer.merge(shares[thread + half * teams.pitch]);
+      if (member < half) reducer.merge(shares[thread + half * groups.pitch]);
     }
     if (member == 0 && has_item) reducer.write(operands, work, place, box.divisor());
     __syncthreads();
@@ -244,7 +244,7 @@ __global__ void __launch_bounds__(block_size)
 
 /// Windows are shared where single threads would leave the GPU idle, would read far apart, or would
 /// add up so many terms that rounding shows.
-int team_size(const PoolGeometry& pool, int64_t items, Device device) {
+int group_size(const PoolGeometry& pool, int64_t items, Device device) {
   const auto& [depth, height, width] = pool.axes;
   const double taps = static_cast<double>(depth.kernel) * height.kernel * width.kernel;
   const bool mostly_padding = taps > 8.0 * pool.input_cells();
@@ -274,12 +274,13 @@ void launch_reduction(const Tensor& windows, const Tensor& taps, const Tensor& c
     dispatch_work<T>(pool, cells, [&]<class W>() {
       using Lanewise = Reducer<T, W::Lanes::count>;
       const W work(pool);
-      const int size = team_size(pool, work.items, device);
+      const int size = group_size(pool, work.items, device);
       if (size > 1) {
-        const Teams teams{size, pool.inner() == 1 ? 1 : block_size / size,
-                          Divisor(pool.axes[1].kernel), Divisor(pool.axes[2].kernel)};
-        return launch(device, reduce_in_teams<Lanewise, T, W>,
-                      blocks_for(work.items, block_size / size), block_size, operands, work, teams);
+        const Groups groups{size, pool.inner() == 1 ? 1 : block_size / size,
+                            Divisor(pool.axes[1].kernel), Divisor(pool.axes[2].kernel)};
+        return launch(device, reduce_in_groups<Lanewise, T, W>,
+                      blocks_for(work.items, block_size / size), block_size, operands, work,
+                      groups);
       }
       auto* kernel = reduce_alone<Lanewise, AnySlice, T, W>;
       if constexpr (has_unrolled_kernels<T, W>) {

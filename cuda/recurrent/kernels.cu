@@ -46,27 +46,27 @@ __global__ void forward_kernel(ForwardArrays<T> a, PackedStep step, Divisor unit
   for_each_place(step, units, [&](const Place& at) {
     T* const gates = a.gates + at.row * a.width + at.unit;
     T gate[count];
-    T recalled[count];
+    T hidden_term[count];
 #pragma unroll
     for (int g = 0; g < count; ++g) {
       const int64_t column = g * a.units + at.unit;
       gate[g] = gates[g * a.units];
-      recalled[g] = a.products[at.sequence * a.width + column] + a.bias[column];
+      hidden_term[g] = a.products[at.sequence * a.width + column] + a.bias[column];
     }
     const T before = (Kind == Cell::lstm ? a.memory : a.hidden)[at.in_state];
-    gate[0] = fn::Sigmoid::of(gate[0] + recalled[0]);
-    gate[1] = fn::Sigmoid::of(gate[1] + recalled[1]);
+    gate[0] = fn::Sigmoid::of(gate[0] + hidden_term[0]);
+    gate[1] = fn::Sigmoid::of(gate[1] + hidden_term[1]);
     T hidden;
     if constexpr (Kind == Cell::lstm) {
-      gate[2] = std::tanh(gate[2] + recalled[2]);
-      gate[3] = fn::Sigmoid::of(gate[3] + recalled[3]);
+      gate[2] = std::tanh(gate[2] + hidden_term[2]);
+      gate[3] = fn::Sigmoid::of(gate[3] + hidden_term[3]);
       const T cell = cells::lstm_cell(gate[0], gate[1], gate[2], before);
       hidden = cells::lstm_hidden(gate[3], cell);
       a.memory[at.next_state] = cell;
     } else {
-      gate[2] = cells::gru_candidate(gate[2], gate[0], recalled[2]);
+      gate[2] = cells::gru_candidate(gate[2], gate[0], hidden_term[2]);
       hidden = cells::gru_hidden(gate[1], gate[2], before);
-      a.memory[at.in_state] = recalled[2];
+      a.memory[at.in_state] = hidden_term[2];
     }
 #pragma unroll
     for (int g = 0; g < count; ++g) gates[g * a.units] = gate[g];
@@ -97,8 +97,8 @@ __global__ void backward_kernel(BackwardArrays<T> a, PackedStep step, Divisor un
                                               a.memory[at.in_state], a.hidden[at.in_state], dh);
 #pragma unroll
       for (int g = 0; g < 3; ++g) {
-        a.from_input[at.row * a.pitch + g * h + at.unit] = found.given[g];
-        a.from_hidden[at.row * a.pitch + g * h + at.unit] = found.recalled[g];
+        a.from_input[at.row * a.pitch + g * h + at.unit] = found.input_term[g];
+        a.from_hidden[at.row * a.pitch + g * h + at.unit] = found.hidden_term[g];
       }
       a.hidden_grad[at.in_batch] = found.hidden;
     }

@@ -11,27 +11,27 @@ namespace spool::detail::cuda {
 namespace {
 
 template <class Reducer>
-struct Pass {
+struct FoldArguments {
   using Total = typename Reducer::Total;
 
   Reducer reducer;
-  const typename Reducer::Input* x;  ///< Null in a second pass, which reads `parts` instead.
+  const typename Reducer::Input* x;  ///< Null in a second launch, which reads `parts` instead.
   const double* centers;
-  Total* parts;  ///< [slices, gridDim.y of the first pass]
+  Total* parts;  ///< [slices, gridDim.y of the first launch]
   Results results;
 };
 
 template <class Reducer>
 __global__ void fold_kernel(const __grid_constant__ Teams<> teams,
-                            const __grid_constant__ Pass<Reducer> pass) {
+                            const __grid_constant__ FoldArguments<Reducer> args) {
   using T = typename Reducer::Input;
   using Total = typename Reducer::Total;
-  const Reducer& reducer = pass.reducer;
+  const Reducer& reducer = args.reducer;
   teams.for_each_slice([&](const Member<block_size>& member) {
     Total total = reducer.identity;
-    if (pass.x != nullptr) {
-      const double center = pass.centers != nullptr ? pass.centers[member.slice] : 0;
-      member.for_each(pass.x, [&]<int N>(std::int64_t position, const Pack<T, N>& pack) {
+    if (args.x != nullptr) {
+      const double center = args.centers != nullptr ? args.centers[member.slice] : 0;
+      member.for_each(args.x, [&]<int N>(std::int64_t position, const Pack<T, N>& pack) {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           total = reducer.merge(total, reducer.lift(pack.lane[i], position + i, center));
@@ -39,15 +39,15 @@ __global__ void fold_kernel(const __grid_constant__ Teams<> teams,
       });
     } else {
       for (auto part = member.begin + member.rank; part < member.end; part += member.team_size) {
-        total = reducer.merge(total, pass.parts[member.offset_of(part)]);
+        total = reducer.merge(total, args.parts[member.offset_of(part)]);
       }
     }
     total = member.reduce(total, [&](Total a, Total b) { return reducer.merge(a, b); });
     if (!member.is_leader) return;
     if (gridDim.y > 1) {
-      pass.parts[member.slice * gridDim.y + blockIdx.y] = total;
+      args.parts[member.slice * gridDim.y + blockIdx.y] = total;
     } else {
-      pass.results.set(member.slice, reducer, total);
+      args.results.set(member.slice, reducer, total);
     }
   });
 }
@@ -58,25 +58,25 @@ void reduce_slab(const Reducer& reducer, const FoldTask& task, const Tensor& out
   using Total = typename Reducer::Total;
   constexpr std::int64_t total_bytes = sizeof(Total);
   const Device device = x.device();
-  Pass<Reducer> pass{.reducer = reducer,
-                     .x = static_cast<const typename Reducer::Input*>(x.raw_data()),
-                     .centers = data_or_null<double>(task.centers),
-                     .parts = nullptr,
-                     .results = Results(task.fold, out, x)};
-  Teams<> teams(slab, size_of(x.dtype()), {pass.x});
+  FoldArguments<Reducer> args{.reducer = reducer,
+                              .x = static_cast<const typename Reducer::Input*>(x.raw_data()),
+                              .centers = data_or_null<double>(task.centers),
+                              .parts = nullptr,
+                              .results = Results(task.fold, out, x)};
+  Teams<> teams(slab, size_of(x.dtype()), {args.x});
   const std::int64_t parts =
       teams.cut(std::int64_t{16} * multiprocessor_count(device), /*least_loads=*/16);
   if (parts == 1) {
-    launch(device, fold_kernel<Reducer>, teams.grid(), teams.block(), teams, pass);
+    launch(device, fold_kernel<Reducer>, teams.grid(), teams.block(), teams, args);
     return;
   }
   const Tensor totals = allocate({out.numel(), parts, total_bytes}, DType::uint8, device);
-  pass.parts = static_cast<Total*>(totals.raw_data());
-  launch(device, fold_kernel<Reducer>, teams.grid(), teams.block(), teams, pass);
-  pass.x = nullptr;
+  args.parts = static_cast<Total*>(totals.raw_data());
+  launch(device, fold_kernel<Reducer>, teams.grid(), teams.block(), teams, args);
+  args.x = nullptr;
   // Totals are read singly, as elements of the widest kind would be.
-  const Teams<> mergers(slab_of({out.numel(), parts, 1}), 16, {pass.parts});
-  launch(device, fold_kernel<Reducer>, mergers.grid(), mergers.block(), mergers, pass);
+  const Teams<> mergers(slab_of({out.numel(), parts, 1}), 16, {args.parts});
+  launch(device, fold_kernel<Reducer>, mergers.grid(), mergers.block(), mergers, args);
 }
 
 struct CudaReduce final : ReduceKernels {

@@ -95,7 +95,7 @@ std::vector<int64_t> boundaries(std::span<const int64_t> sizes) {
 }
 
 /// Every part has all of the rows, and its own slice of their blocks.
-void share_blocks(std::span<RowSparse> parts, const RowSparse& whole,
+void split_blocks(std::span<RowSparse> parts, const RowSparse& whole,
                   std::span<const int64_t> starts, int64_t axis) {
   for (std::size_t i = 0; i < parts.size(); ++i) {
     parts[i].rows = whole.rows;
@@ -104,7 +104,7 @@ void share_blocks(std::span<RowSparse> parts, const RowSparse& whole,
 }
 
 /// Every part has the rows in its own range, in their order. One counting sort serves all parts.
-void share_rows(std::span<RowSparse> parts, const RowSparse& whole,
+void split_rows(std::span<RowSparse> parts, const RowSparse& whole,
                 std::span<const int64_t> starts) {
   const std::vector<int64_t> rows = whole.rows.to_vector<int64_t>();
   const auto owner_of = [&](int64_t row) {
@@ -123,9 +123,9 @@ void share_rows(std::span<RowSparse> parts, const RowSparse& whole,
     own_rows[place] = rows[i] - starts[owner];
   }
 
-  const TensorOptions beside_values{.device = whole.values.device()};
-  const Tensor sorted_rows = tensor(own_rows, {rows.size()}, beside_values);
-  const Tensor sorted_values = gather(whole.values, tensor(order, {rows.size()}, beside_values));
+  const TensorOptions on_device{.device = whole.values.device()};
+  const Tensor sorted_rows = tensor(own_rows, {rows.size()}, on_device);
+  const Tensor sorted_values = gather(whole.values, tensor(order, {rows.size()}, on_device));
   for (std::size_t i = 0; i < parts.size(); ++i) {
     parts[i].rows = narrow_view(sorted_rows, 0, next[i] - counts[i], counts[i]);
     parts[i].values = narrow_view(sorted_values, 0, next[i] - counts[i], counts[i]);
@@ -139,9 +139,9 @@ std::vector<RowSparse> split_row_sparse(const RowSparse& whole, std::span<const 
   std::vector<RowSparse> parts(sizes.size(), {.rows = {}, .values = {}, .shape = whole.shape});
   for (std::size_t i = 0; i < parts.size(); ++i) parts[i].shape[axis] = sizes[i];
   if (axis == 0) {
-    share_rows(parts, whole, boundaries(sizes));
+    split_rows(parts, whole, boundaries(sizes));
   } else {
-    share_blocks(parts, whole, boundaries(sizes), axis);
+    split_blocks(parts, whole, boundaries(sizes), axis);
   }
   return parts;
 }

@@ -29,17 +29,17 @@ struct FlatLookup {
 };
 
 /// Whether a FlatLookup costs less than a contiguous copy of the table.
-bool is_few_from_strided(const Tensor& table, const Lookup& lookup) {
+bool prefers_flat_lookup(const Tensor& table, const Lookup& lookup) {
   constexpr std::int64_t least_size = 4096;
   return !table.is_contiguous() && lookup.count < lookup.size / 16 && table.numel() > least_size;
 }
 
 /// The offset of each element in the axes [first, last) of x, in row-major order.
 Tensor offsets_in(const Tensor& x, std::int64_t first, std::int64_t last) {
-  const TensorOptions beside_x{.dtype = DType::int64, .device = x.device()};
-  Tensor offsets = zeros({1}, beside_x);
+  const TensorOptions on_device{.dtype = DType::int64, .device = x.device()};
+  Tensor offsets = zeros({1}, on_device);
   for (std::int64_t axis = first; axis < last; ++axis) {
-    offsets = flatten(unsqueeze(offsets, 1) + arange(x.size(axis), beside_x) * x.strides()[axis]);
+    offsets = flatten(unsqueeze(offsets, 1) + arange(x.size(axis), on_device) * x.strides()[axis]);
   }
   return offsets;
 }
@@ -61,7 +61,7 @@ FlatLookup flattened(const Tensor& table, const Tensor& indices, const Lookup& l
 void add_looked_up(const Tensor& sums, const Tensor& values, const Tensor& indices,
                    const Lookup& lookup) {
   if (values.numel() == 0) return;
-  if (is_few_from_strided(sums, lookup)) {
+  if (prefers_flat_lookup(sums, lookup)) {
     const FlatLookup flat = flattened(sums, indices, lookup);
     return add_looked_up(flat.memory, values, flat.offsets, flat.lookup);
   }
@@ -100,7 +100,7 @@ struct TakeOp {
     Tensor y = allocate(shape, table);
     if (y.numel() == 0) return y;
     const IndexKernels& kernels = backend(y.device()).index;
-    if (is_few_from_strided(table, lookup)) {
+    if (prefers_flat_lookup(table, lookup)) {
       const FlatLookup flat = flattened(table, indices, lookup);
       kernels.take(y, flat.memory, flat.offsets, flat.lookup);
     } else {
@@ -182,8 +182,8 @@ struct CheckIndicesOp {
   CheckedIndices forward(const Tensor& indices) const {
     Tensor wide = packed(indices, DType::int64);
     if (wide.numel() == 0) return {std::move(wide), 0};
-    const IndexSurvey found = backend(wide.device()).index.survey(wide, rule);
-    if (found.first_invalid == IndexSurvey::none) return {std::move(wide), found.ignored};
+    const IndexReport found = backend(wide.device()).index.validate(wide, rule);
+    if (found.first_invalid == IndexReport::none) return {std::move(wide), found.ignored};
 
     const auto index = view(wide, {}, {}, found.first_invalid).item<std::int64_t>();
     const std::string text = indices.dtype() == DType::uint64

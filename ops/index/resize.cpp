@@ -91,7 +91,7 @@ Taps adjoint(Taps taps) {
 }
 
 /// `taps` is in the order of the result's `size` cells.
-Blend upload(const Taps& taps, int64_t size, const Tensor& model) {
+CsrMap upload(const Taps& taps, int64_t size, const Tensor& model) {
   std::vector<int64_t> table(size + 1);
   std::vector<double> weights;
   for (const Tap& tap : taps) {
@@ -106,7 +106,7 @@ Blend upload(const Taps& taps, int64_t size, const Tensor& model) {
 }
 
 /// The map along one axis, to `size` cells.
-struct BlendOp {
+struct ResampleOp {
   static constexpr const char* name = "resize";
   int64_t axis;
   int64_t size;
@@ -121,19 +121,19 @@ struct BlendOp {
     if (y.numel() > 0) {
       const AxisSplit split = split_at(x.shape(), axis);
       backend(x.device())
-          .index.blend(y, packed(x, y.dtype()), upload(taps, size, y),
-                       {split.outer, split.size, size, split.inner, false});
+          .index.spmm(y, packed(x, y.dtype()), upload(taps, size, y),
+                      {split.outer, split.size, size, split.inner, false});
     }
     return packed(y, x.dtype());
   }
   void vjp(Backward& tape) const {
-    tape.set(0, apply(BlendOp{axis, tape.input(0).shape[axis], adjoint(taps)}, tape.grad()));
+    tape.set(0, apply(ResampleOp{axis, tape.input(0).shape[axis], adjoint(taps)}, tape.grad()));
   }
 };
 
 Tensor resize_axis(const Tensor& x, int64_t axis, int64_t size, const ResizeOptions& options) {
   Taps taps = taps_for(x.size(axis), size, options);
-  if (is_floating(x.dtype())) return apply(BlendOp{axis, size, std::move(taps)}, x);
+  if (is_floating(x.dtype())) return apply(ResampleOp{axis, size, std::move(taps)}, x);
   std::vector<int64_t> cells(size);
   std::ranges::transform(taps, cells.begin(), &Tap::from);
   return gather_checked("resize", x, tensor(cells, {size}, {.device = x.device()}), axis);

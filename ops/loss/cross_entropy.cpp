@@ -98,7 +98,8 @@ struct CrossEntropyBackwardOp : CrossEntropy {
     // An ignored slice may hold anything, and must not send NaN back.
     const Tensor predicted = softmax(where(counts, widened(logits), 0), axis);
     const auto sums = [&](const Tensor& x) { return sum(x, {.axes = axis, .keepdims = true}); };
-    const Tensor error = balanced(Softmax::plain, predicted - wanted, predicted, sums);
+    const Tensor error =
+        with_dominant_recomputed(Softmax::plain, predicted - wanted, predicted, sums);
     const Tensor factor =
         (g.rank() == 0 ? g : unsqueeze(g, axis)) * reduction_slope(reduction, count);
     return astype(where(counts, error * factor, 0), logits.dtype());

@@ -27,7 +27,7 @@ using namespace detail;
 struct Normalization {
   enum class Over : std::uint8_t {
     batch,    ///< The outer and inner axes of `split`.
-    nothing,  ///< The statistics of each channel are given.
+    running,  ///< The statistics of each channel are given.
     layer,    ///< The middle axis.
   };
 
@@ -96,9 +96,9 @@ struct NormBackwardOp : Normalization {
     };
 
     // The saved statistics are constants. Normalising by them first and then again by what they
-    // leave is as accurate as the forward pass, squares nothing large or small, and has the whole
+    // leave is as accurate as the forward pass, squares running large or small, and has the whole
     // derivative.
-    const bool depends_on_x = over != Over::nothing;
+    const bool depends_on_x = over != Over::running;
     const Tensor scale = astype(statistic(1), wide);
     Tensor normalized = (x - astype(statistic(0), wide)) * scale;
     Tensor rescale;
@@ -111,11 +111,11 @@ struct NormBackwardOp : Normalization {
 
     Gradients gradients;
     if (needs[0]) {
-      Tensor pull = weight.defined() ? grad * reshape(widened(weight), parameter_shape) : grad;
+      Tensor dx = weight.defined() ? grad * reshape(widened(weight), parameter_shape) : grad;
       if (depends_on_x) {
-        pull = (without_mean(pull) - normalized * average(pull * normalized)) * rescale;
+        dx = (without_mean(dx) - normalized * average(dx * normalized)) * rescale;
       }
-      gradients[0] = pull * scale;
+      gradients[0] = dx * scale;
     }
     if (needs[1]) gradients[1] = sum_to(grad * normalized, parameter_shape);
     if (needs[2]) gradients[2] = sum_to(grad, parameter_shape);
@@ -264,7 +264,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
   check_parameter(op, "running_mean", running_mean, x, channels);
   check_parameter(op, "running_var", running_var, x, channels);
 
-  const NormOp normalize{{op, split, from_batch ? Over::batch : Over::nothing, options.eps}};
+  const NormOp normalize{{op, split, from_batch ? Over::batch : Over::running, options.eps}};
   const RunningStatistics running{running_mean, running_var, options.momentum};
   return compose(op, {x, weight, bias, running_mean, running_var},
                  [&] { return apply(normalize, x, weight, bias, running)[0]; });

@@ -40,11 +40,11 @@ struct Prepared {
   }
 };
 
-void step_alike(std::span<const Prepared> alike) {
-  const DType dtype = alike[0].values.dtype();
+void step_group(std::span<const Prepared> group) {
+  const DType dtype = group[0].values.dtype();
   SmallVector<ParameterUpdate, 32> whole;
   SmallVector<RowUpdate, 4> by_rows;
-  for (const auto& [parameter, stepping, values, gradient, rows, firsts] : alike) {
+  for (const auto& [parameter, stepping, values, gradient, rows, firsts] : group) {
     ParameterState& state = *stepping->state;
     const ParameterUpdate update{
         .values = values.raw_data(),
@@ -61,8 +61,8 @@ void step_alike(std::span<const Prepared> alike) {
       whole.emplace_back(update);
     }
   }
-  const Stepping& stepping = *alike[0].stepping;
-  stepping.rule->kernel({alike[0].values.device(), real_dtype(dtype), whole, by_rows},
+  const Stepping& stepping = *group[0].stepping;
+  stepping.rule->kernel({group[0].values.device(), real_dtype(dtype), whole, by_rows},
                         stepping.rate);
 }
 
@@ -89,7 +89,7 @@ struct StepOp {
     for (Prepared* first = all.begin(); first != all.end();) {
       Prepared* const last =
           std::ranges::upper_bound(first, all.end(), first->kind(), {}, &Prepared::kind);
-      step_alike({std::exchange(first, last), last});
+      step_group({std::exchange(first, last), last});
     }
     for (const Prepared& done : all) {
       if (!done.values.is(*done.parameter)) copy(*done.parameter, done.values);

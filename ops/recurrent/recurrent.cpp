@@ -72,11 +72,11 @@ Tensors unfused_step(const Recurrence& layer, const Tensor& from_input, const Te
         cells::lstm_cell(sigmoid(gates[0]), sigmoid(gates[1]), tanh(gates[2]), state[1]);
     return {cells::lstm_hidden(sigmoid(gates[3]), cell), cell};
   }
-  const Tensors given = split(from_input, sizes, 1);
-  const Tensors recalled = split(from_hidden, sizes, 1);
-  const Tensor candidate =
-      cells::gru_candidate(given[2], sigmoid(given[0] + recalled[0]), recalled[2]);
-  return {cells::gru_hidden(sigmoid(given[1] + recalled[1]), candidate, state[0])};
+  const Tensors input_terms = split(from_input, sizes, 1);
+  const Tensors hidden_terms = split(from_hidden, sizes, 1);
+  const Tensor candidate = cells::gru_candidate(
+      input_terms[2], sigmoid(input_terms[0] + hidden_terms[0]), hidden_terms[2]);
+  return {cells::gru_hidden(sigmoid(input_terms[1] + hidden_terms[1]), candidate, state[0])};
 }
 
 /// The results of RecurrentOp, from simpler ops.

@@ -24,7 +24,7 @@ using namespace detail;
 DType sum_dtype(DType dtype) { return is_differentiable(dtype) ? dtype : DType::int64; }
 
 /// A gradient with its reduced axes put back, over `divisor`, which 16 bits may not hold.
-Tensor shared_out(const Tensor& gradient, const Shape& kept, const Operand& divisor) {
+Tensor divided(const Tensor& gradient, const Shape& kept, const Operand& divisor) {
   const Tensor wide = astype(reshape(gradient, kept), compute_dtype(gradient.dtype()));
   return astype(wide / divisor, gradient.dtype());
 }
@@ -84,7 +84,7 @@ struct SumOp : FoldOp {
 
 struct MeanOp : FoldOp {
   void vjp(Backward& tape) const {
-    tape.set(0, broadcast_to(shared_out(tape.grad(), axes.kept, divisor), tape.input(0).shape));
+    tape.set(0, broadcast_to(divided(tape.grad(), axes.kept, divisor), tape.input(0).shape));
   }
 };
 
@@ -118,7 +118,7 @@ struct ExtremeOp : FoldOp {
     const Tensor& x = tape.saved(0);
     const Tensor is_extreme = logical_or(x == reshape(tape.saved(1), axes.kept), isnan(x));
     const Tensor ties = sum_to(is_extreme, axes.kept);
-    tape.set(0, where(is_extreme, shared_out(tape.grad(), axes.kept, ties), 0));
+    tape.set(0, where(is_extreme, divided(tape.grad(), axes.kept, ties), 0));
   }
 };
 

@@ -64,10 +64,11 @@ Tensor normalized(const char* name, Softmax kind, const Tensor& x, std::int64_t 
 Tensor detail::softmax_input_gradient(Softmax kind, const Tensor& dy, const Tensor& y,
                                       SliceSums sums) {
   const Tensor dx = kind == Softmax::log ? dy - exp(y) * sums(dy) : y * (dy - sums(dy * y));
-  return balanced(kind, dx, y, sums);
+  return with_dominant_recomputed(kind, dx, y, sums);
 }
 
-Tensor detail::balanced(Softmax kind, const Tensor& dx, const Tensor& y, SliceSums sums) {
+Tensor detail::with_dominant_recomputed(Softmax kind, const Tensor& dx, const Tensor& y,
+                                        SliceSums sums) {
   const Tensor is_dominant = y > dominance(kind);
   return where(is_dominant, 0 - sums(where(is_dominant, 0, dx)), dx);
 }

@@ -39,7 +39,7 @@ Tensor joint_bias(const Tensor& query, const Tensor& key, const AttentionOptions
 
 /// Whether x is known to be finite, and so small that no product with it overflows. Asking a GPU
 /// would make the host wait.
-bool is_moderate(const Tensor& x) {
+bool is_safely_finite(const Tensor& x) {
   return !x.defined() || (x.device().is_cpu() && norm(detach(x)).item<double>() < 1e15);
 }
 
@@ -51,9 +51,9 @@ Tensor sees_any(const Tensor& is_visible, const Tensor& flags) {
   return matmul(astype(is_visible, DType::float32), astype(flags, DType::float32)) > 0;
 }
 
-/// x with NaN where `is_spoiled` holds. A sum, unlike `where`, lets a NaN gradient come back.
-Tensor spoiled(const Tensor& x, const Tensor& is_spoiled) {
-  return x + where(is_spoiled, std::numeric_limits<double>::quiet_NaN(), 0.0);
+/// x with NaN where `is_nan` holds. A sum, unlike `where`, lets a NaN gradient come back.
+Tensor with_nans(const Tensor& x, const Tensor& is_nan) {
+  return x + where(is_nan, std::numeric_limits<double>::quiet_NaN(), 0.0);
 }
 
 }  // namespace
@@ -65,7 +65,8 @@ Attend::Attend(const Tensor& query, const Tensor& key, const Tensor& value,
       options.scale.value_or(1 / std::sqrt(std::max<std::int64_t>(query.size(-1), 1)));
   const Tensor scaled = widened(query) * scale;
   Tensor bias = joint_bias(scaled, key, options);
-  if (bias.defined() && !(is_moderate(scaled) && is_moderate(key) && is_moderate(value))) {
+  if (bias.defined() &&
+      !(is_safely_finite(scaled) && is_safely_finite(key) && is_safely_finite(value))) {
     Shape shape = bias.shape();
     shape[shape.rank() - 1] = key.size(-2);
     is_visible_ = broadcast_to(bias != hidden, shape);
@@ -84,21 +85,22 @@ Tensor Attend::probabilities(const Tensor& query, const Tensor& key, const Tenso
     const Tensor scores = matmul(query, key, by_rows);
     return softmax(bias.defined() ? scores + bias : scores);
   }
-  is_spoiled_ = logical_or(any(is_not_finite(query), each_row()),
-                           sees_any(is_visible_, any(is_not_finite(key), each_row())));
+  sees_non_finite_ = logical_or(any(is_not_finite(query), each_row()),
+                                sees_any(is_visible_, any(is_not_finite(key), each_row())));
   // A finite key or value may still be so large that its score or its weight's gradient is not.
   const Tensor scores = matmul(finite_part(query), finite_part(key), by_rows);
   return where(is_visible_, softmax(where(is_visible_, scores, 0) + bias), 0);
 }
 
 Tensor Attend::weights() const {
-  return finished(is_visible_.defined() ? spoiled(weights_, is_spoiled_) : weights_);
+  return finished(is_visible_.defined() ? with_nans(weights_, sees_non_finite_) : weights_);
 }
 
 Tensor Attend::output() const {
   if (!is_visible_.defined()) return finished(matmul(weights_, value_));
-  return finished(spoiled(matmul(weights_, finite_part(value_)),
-                          logical_or(is_spoiled_, sees_any(is_visible_, is_not_finite(value_)))));
+  return finished(
+      with_nans(matmul(weights_, finite_part(value_)),
+                logical_or(sees_non_finite_, sees_any(is_visible_, is_not_finite(value_)))));
 }
 
 Tensor Attend::finished(const Tensor& rows) const {

@@ -30,8 +30,8 @@ class Attend {
   // 0 times NaN is NaN, so a hidden key or value could reach the results through its weight of 0.
   // Where that may happen, what is not finite is replaced by 0, and the results that may see it are
   // made NaN afterwards. These are unset otherwise.
-  Tensor is_visible_;  ///< [..., L or 1, S]
-  Tensor is_spoiled_;  ///< [..., L, 1]: whether a query, or a key that it sees, is not finite.
+  Tensor is_visible_;       ///< [..., L or 1, S]
+  Tensor sees_non_finite_;  ///< [..., L, 1]: whether a query, or a key that it sees, is not finite.
 };
 
 }  // namespace spool::detail

@@ -49,9 +49,9 @@ struct Block {
 };
 
 template <class T>
-class Patches {
+class Im2col {
  public:
-  Patches(const Convolution& conv, const ConvTensors& tensors)
+  Im2col(const Convolution& conv, const ConvTensors& tensors)
       : window_(conv.window),
         tensors_(tensors),
         groups_(conv.groups),
@@ -85,7 +85,7 @@ class Patches {
                      const Matrix<T> patches = patches_of(block, buffer);
                      multiply(patches, weight_of(block, tensors_.weight.data<T>()).transposed(),
                               y_of(block));
-                     if (!is_pointwise_) fold(block, patches.data);
+                     if (!is_pointwise_) col2im(block, patches.data);
                    }
                  });
   }
@@ -99,7 +99,7 @@ class Patches {
       for (std::int64_t i = blocks * part / parts; i < blocks * (part + 1) / parts; ++i) {
         const Block block = block_at(i);
         const Matrix<T> out = weight_of(block, sums.data<T>());
-        multiply(out, y_of(block), unfold(block, buffer).transposed(), out.data, out.pitch);
+        multiply(out, y_of(block), im2col(block, buffer).transposed(), out.data, out.pitch);
       }
     });
   }
@@ -145,7 +145,7 @@ class Patches {
   void forward(const Block& block, const Tensor& buffer) const {
     const Matrix<T> y = y_of(block);
     const Matrix<T> weight = weight_of(block, tensors_.weight.data<T>());
-    const Matrix<T> patches = unfold(block, buffer);
+    const Matrix<T> patches = im2col(block, buffer);
     if (!tensors_.bias.defined()) return multiply(y, weight, patches);
     const T* const bias = tensors_.bias.data<T>() + block.group * filters_;
     if (is_last_) return multiply(y, weight, patches, bias, 0);
@@ -198,7 +198,7 @@ class Patches {
     }
   }
 
-  Matrix<T> unfold(const Block& block, const Tensor& buffer) const {
+  Matrix<T> im2col(const Block& block, const Tensor& buffer) const {
     const Matrix<T> patches = patches_of(block, buffer);
     if (is_pointwise_) return patches;
     std::fill_n(patches.data, patches.rows * patches.columns, 0);
@@ -213,8 +213,8 @@ class Patches {
     return patches;
   }
 
-  /// The adjoint of unfold: adds each entry to the cell of x that it stands for.
-  void fold(const Block& block, T* patches) const {
+  /// The adjoint of im2col: adds each entry to the cell of x that it stands for.
+  void col2im(const Block& block, T* patches) const {
     for_each_run(block, patches,
                  [](const T* entry, T* cell, std::int64_t step, std::int64_t count) {
                    if (step == 1) {
@@ -245,11 +245,11 @@ class Patches {
 
 void convolve_by_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   dispatch<NativeFloats>(tensors.x.dtype(), [&]<class T>() {
-    const Patches<T> patches(conv, tensors);
+    const Im2col<T> method(conv, tensors);
     switch (pass) {
-      case ConvPass::forward: return patches.forward();
-      case ConvPass::input_gradient: return patches.input_gradient();
-      case ConvPass::weight_gradient: return patches.weight_gradient();
+      case ConvPass::forward: return method.forward();
+      case ConvPass::input_gradient: return method.input_gradient();
+      case ConvPass::weight_gradient: return method.weight_gradient();
     }
   });
 }

@@ -47,7 +47,7 @@ bool suits_winograd(const Convolution& conv, const ConvTensors& tensors) {
 
 /// oneDNN adds the terms of a weight's gradient to one running sum, so its error grows with the
 /// number of cells. It is given a few images at a time, and the results are totalled in float64.
-void find_weight_with_onednn(const Convolution& conv, const ConvTensors& tensors) {
+void weight_gradient_with_onednn(const Convolution& conv, const ConvTensors& tensors) {
   constexpr ConvPass pass = ConvPass::weight_gradient;
   const std::int64_t batch = conv.window.batch;
   const std::int64_t cells = tensors.y.numel() / conv.filters / batch;
@@ -73,7 +73,7 @@ void convolve_natively(ConvPass pass, const Convolution& conv, const ConvTensors
     // oneDNN's AVX2 kernels leave much of the processor idle.
     convolve_directly(pass, conv, tensors);
   } else if (pass == ConvPass::weight_gradient) {
-    find_weight_with_onednn(conv, tensors);
+    weight_gradient_with_onednn(conv, tensors);
   } else {
     convolve_with_onednn(pass, conv, tensors);
   }

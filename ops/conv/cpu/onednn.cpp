@@ -26,7 +26,7 @@ const dnnl::engine& engine() {
 }
 
 /// A primitive that owns no scratch memory can be run by several threads at once.
-dnnl::primitive_attr with_borrowed_scratch() {
+dnnl::primitive_attr with_user_scratchpad() {
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   return attributes;
@@ -96,20 +96,21 @@ Shape grouped_weight_shape(const Convolution& conv) {
   return shape;
 }
 
-Description leave_open(const Shape& shape) {
+Description any_format(const Shape& shape) {
   return {Dims(shape.begin(), shape.end()), f32, dnnl::memory::format_tag::any};
 }
 
 /// Chooses an implementation. `hint` is the forward pass's choice, which the others follow.
-template <class Pass, class... Hint>
+template <class Primitive, class... Hint>
 auto choose(const auto& problem, const Hint&... hint) {
   return std::apply(
       [&](const auto&... parts) {
 #if DNNL_VERSION_MAJOR >= 3
-        return typename Pass::primitive_desc(engine(), parts..., hint..., with_borrowed_scratch());
+        return
+            typename Primitive::primitive_desc(engine(), parts..., hint..., with_user_scratchpad());
 #else
-        return typename Pass::primitive_desc(typename Pass::desc(parts...), with_borrowed_scratch(),
-                                             engine(), hint...);
+        return typename Primitive::primitive_desc(typename Primitive::desc(parts...),
+                                                  with_user_scratchpad(), engine(), hint...);
 #endif
       },
       problem);
@@ -120,7 +121,7 @@ Argument connect(int id, bool is_result, const Description& held, const Descript
   if (held != wanted) {
     argument.reorder =
         Step(dnnl::reorder::primitive_desc(engine(), is_result ? wanted : held, engine(),
-                                           is_result ? held : wanted, with_borrowed_scratch()));
+                                           is_result ? held : wanted, with_user_scratchpad()));
   }
   return argument;
 }
@@ -133,9 +134,9 @@ Plan make_plan(ConvPass pass, const Convolution& conv, bool has_bias) {
       describe_images(grouped_weight_shape(conv), Layout::channels_first);
   // The fast kernels read channels_last in place, and need channels_first reordered.
   const bool in_place = layout == Layout::channels_last;
-  const Description x = in_place ? held_x : leave_open(conv.x_shape());
-  const Description y = in_place ? held_y : leave_open(conv.y_shape());
-  const Description weight = leave_open(grouped_weight_shape(conv));
+  const Description x = in_place ? held_x : any_format(conv.x_shape());
+  const Description y = in_place ? held_y : any_format(conv.y_shape());
+  const Description weight = any_format(grouped_weight_shape(conv));
   const Description bias =
       has_bias ? describe_images({conv.filters}, Layout::channels_first) : Description();
 
@@ -207,7 +208,7 @@ void execute(const Plan& plan, const ConvTensors& tensors) {
   }
 }
 
-void convolve_serially(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+void convolve_on_one_thread(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   const bool has_bias = tensors.bias.defined();
   const OneDnnCall call;
   try {
@@ -234,7 +235,7 @@ bool onednn_uses_avx2() {
 }
 
 void convolve_with_onednn(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
-  convolve_in_pieces(pass, conv, tensors, convolve_serially);
+  convolve_in_pieces(pass, conv, tensors, convolve_on_one_thread);
 }
 
 }  // namespace spool::detail::cpu

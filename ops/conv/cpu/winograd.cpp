@@ -1,4 +1,4 @@
-// Convolution by Winograd's method. The output is cut into squares of 2 x 2. Once a block of them
+// Convolution by Winograd's method. The output is cut into tiles of 2 x 2. Once a block of them
 // is transformed, each of the 16 planes is one matrix product that sums over the channels.
 #include <algorithm>
 #include <atomic>
@@ -50,12 +50,12 @@ class Stack {
   float* data_;
 };
 
-/// Finds the squares in contiguous images, [batch, 1, height, width, channels]. All cells beyond
+/// Finds the tiles in contiguous images, [batch, 1, height, width, channels]. All cells beyond
 /// their edges are one spare cell, which starts as zeros.
-class Squares {
+class Tiles {
  public:
-  /// The first square starts `top` rows and `left` columns outside the image.
-  Squares(const Tensor& images, const WindowGeometry& window, int64_t top = 0, int64_t left = 0)
+  /// The first tile starts `top` rows and `left` columns outside the image.
+  Tiles(const Tensor& images, const WindowGeometry& window, int64_t top = 0, int64_t left = 0)
       : data_(images.data<float>()),
         height_(images.shape()[2]),
         width_(images.shape()[3]),
@@ -65,7 +65,7 @@ class Squares {
         left_(left),
         spare_(images.shape()[4]) {}
 
-  /// Calls `body(i, cells)` for `count` squares, with i counting from 0 at the square `first`.
+  /// Calls `body(i, cells)` for `count` tiles, with i counting from 0 at the tile `first`.
   template <int Side, class Body>
   void for_each(int64_t first, int64_t count, const Body& body) {
     int64_t column = first % across_;
@@ -115,19 +115,19 @@ class Winograd {
       : job_(std::move(job)),
         channels_(job_.weight.shape()[1]),
         filters_(job_.weight.shape()[2]),
-        squares_(job_.window.batch * ceil_div(job_.window.axes[1].output, 2) *
-                 ceil_div(job_.window.axes[2].output, 2)) {}
+        tiles_(job_.window.batch * ceil_div(job_.window.axes[1].output, 2) *
+               ceil_div(job_.window.axes[2].output, 2)) {}
 
-  bool find_output(const float* bias) const {
+  bool correlate(const float* bias) const {
     const Stack weights(channels_, filters_);
     parallel_for(channels_, planes * filters_, [&](int64_t begin, int64_t end) {
       for (int64_t c = begin; c < end; ++c)
         transforms_.from_taps(weights.row(c), taps(c), filters_);
     });
     std::atomic<bool> is_finite = true;
-    parallel_for(squares_, cost_of_square(), [&](int64_t begin, int64_t end) {
+    parallel_for(tiles_, tile_cost(), [&](int64_t begin, int64_t end) {
       const Stack products(block, filters_);
-      Squares output(job_.output, job_.window);
+      Tiles output(job_.output, job_.window);
       for_each_block(begin, end, [&](int64_t first, int64_t count, const Stack& inputs) {
         for (int i = 0; i < planes; ++i) {
           tiled_gemm(Gemm<float>{count,
@@ -146,14 +146,13 @@ class Winograd {
     return is_finite;
   }
 
-  bool find_weight() const {
-    const int64_t parts =
-        std::min(ceil_div(squares_, block), threads_for(squares_ * cost_of_square()));
+  bool weight_gradient() const {
+    const int64_t parts = std::min(ceil_div(tiles_, block), threads_for(tiles_ * tile_cost()));
     const Stack total(channels_, filters_);
     sum_in_parts(total.storage(), parts, [&](int64_t part, const Tensor& sums) {
       // The gaps between the planes are summed too.
       fill(narrow_view(sums, 1, channels_ * filters_, sums.size(1) - channels_ * filters_), 0);
-      sum_squares({sums, filters_}, squares_ * part / parts, squares_ * (part + 1) / parts);
+      sum_tiles({sums, filters_}, tiles_ * part / parts, tiles_ * (part + 1) / parts);
     });
 
     std::atomic<bool> is_finite = true;
@@ -166,10 +165,10 @@ class Winograd {
   }
 
  private:
-  /// This many squares at a time stay in the second-level cache, and repay reading the weights.
+  /// This many tiles at a time stay in the second-level cache, and repay reading the weights.
   static constexpr int64_t block = 96;
 
-  int64_t cost_of_square() const { return planes * channels_ * filters_ / products_per_operation; }
+  int64_t tile_cost() const { return planes * channels_ * filters_ / products_per_operation; }
 
   Cells<3> taps(int64_t channel) const {
     Cells<3> cells;
@@ -179,11 +178,11 @@ class Winograd {
     return cells;
   }
 
-  /// Calls `body(first, count, transformed inputs)` on blocks that cover the squares [begin, end).
+  /// Calls `body(first, count, transformed inputs)` on blocks that cover the tiles [begin, end).
   void for_each_block(int64_t begin, int64_t end,
                       FunctionRef<void(int64_t, int64_t, const Stack&)> body) const {
     const Stack inputs(block, channels_);
-    Squares input(job_.input, job_.window, job_.window.axes[1].before, job_.window.axes[2].before);
+    Tiles input(job_.input, job_.window, job_.window.axes[1].before, job_.window.axes[2].before);
     for (int64_t first = begin; first < end; first += block) {
       const int64_t count = std::min(block, end - first);
       input.for_each<4>(first, count, [&](int64_t i, const Cells<4>& cells) {
@@ -193,10 +192,10 @@ class Winograd {
     }
   }
 
-  /// The transformed weight's gradient from the squares [begin, end).
-  void sum_squares(const Stack& sums, int64_t begin, int64_t end) const {
+  /// The transformed weight's gradient from the tiles [begin, end).
+  void sum_tiles(const Stack& sums, int64_t begin, int64_t end) const {
     const Stack results(block, filters_);
-    Squares output(job_.output, job_.window);
+    Tiles output(job_.output, job_.window);
     for_each_block(begin, end, [&](int64_t first, int64_t count, const Stack& inputs) {
       output.for_each<2>(first, count, [&](int64_t i, const Cells<2>& cells) {
         transforms_.from_results(results.row(i), cells, filters_);
@@ -219,7 +218,7 @@ class Winograd {
   winograd::Transforms transforms_ = winograd::transforms();
   int64_t channels_;
   int64_t filters_;
-  int64_t squares_;
+  int64_t tiles_;
 };
 
 }  // namespace
@@ -240,12 +239,12 @@ bool convolve_by_winograd(ConvPass pass, const Convolution& conv, const ConvTens
   const Tensor target = result;
   if (!result.is_contiguous()) result = allocate(result.shape(), result);
   job.weight = packed(job.weight);
-  if (!finds_weight && !winograd::is_harmless(job.weight)) return false;
+  if (!finds_weight && !winograd::is_safe_to_transform(job.weight)) return false;
   job.input = packed(job.input);
   job.output = packed(job.output);
   const Winograd method(job);
   const float* const bias = data_or_null<float>(tensors.bias);
-  if (!(finds_weight ? method.find_weight() : method.find_output(bias))) return false;
+  if (!(finds_weight ? method.weight_gradient() : method.correlate(bias))) return false;
   if (finds_weight && !winograd::repair_small_taps(job)) return false;
   if (!result.is(target)) copy(target, result);
   return true;

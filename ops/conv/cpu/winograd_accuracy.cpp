@@ -120,7 +120,7 @@ double sum_directly(const Correlation& job, int64_t position) {
 
 }  // namespace
 
-bool is_harmless(const Tensor& weight) {
+bool is_safe_to_transform(const Tensor& weight) {
   const Profile profile(weight);
   return profile.is_dense_and_signed() && profile.is_balanced();
 }

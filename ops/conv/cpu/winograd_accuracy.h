@@ -11,7 +11,7 @@ namespace spool::detail::cpu::winograd {
 
 /// Whether a contiguous Correlation::weight may be transformed: each channel that it writes is all
 /// zeros, or has both signs, no negligible tap, and like magnitudes at the nine positions.
-bool is_harmless(const Tensor& weight);
+bool is_safe_to_transform(const Tensor& weight);
 
 /// In a weight's gradient the taps are results. This sums directly those that came out far smaller
 /// than others of their kernel, as a few do by chance. It returns false if there are more than a

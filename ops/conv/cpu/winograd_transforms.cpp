@@ -43,7 +43,7 @@ HWY_INLINE Line<2> times_a_transposed(const V (&m)[4]) {
   return {m[0] + m[1] + m[2], m[1] - m[2] - m[3]};
 }
 
-/// Multiplies the rows and then the columns of a square, whose cells come from `read(cell)` and go
+/// Multiplies the rows and then the columns of a tile, whose cells come from `read(cell)` and go
 /// to `write(cell, values)`.
 template <int From, int To, Line<To> (*Times)(const V (&)[From]), class Read, class Write>
 HWY_INLINE void transform(const Read& read, const Write& write) {

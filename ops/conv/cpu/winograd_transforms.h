@@ -1,4 +1,4 @@
-// The linear maps of Winograd's F(2 x 2, 3 x 3), named as by Lavin and Gray (2016). A square of 2 x
+// The linear maps of Winograd's F(2 x 2, 3 x 3), named as by Lavin and Gray (2016). A tile of 2 x
 // 2 results is Aᵀ [(G w Gᵀ) ⊙ (Bᵀ x B)] A, for the 4 x 4 cells x under it and the 3 x 3 taps w.
 #pragma once
 
@@ -11,11 +11,11 @@ namespace spool::detail::cpu::winograd {
 /// A transform maps this many channels at once, and takes any multiple of it.
 inline constexpr std::int64_t channel_unit = 8;
 
-/// The first channel of each cell of a square, row after row.
+/// The first channel of each cell of a tile, row after row.
 template <int Side>
 using Cells = std::array<float*, std::size_t{Side} * Side>;
 
-/// A transformed square of 4 x 4, whose cells are `pitch` apart.
+/// A transformed tile of 4 x 4, whose cells are `pitch` apart.
 struct Planes {
   float* data;
   std::int64_t pitch;

@@ -14,8 +14,8 @@
 namespace spool::detail::cpu {
 namespace {
 
-IndexSurvey survey_range(const std::int64_t* indices, std::int64_t begin, std::int64_t end,
-                         const IndexRule rule) {
+IndexReport validate_range(const std::int64_t* indices, std::int64_t begin, std::int64_t end,
+                           const IndexRule rule) {
   if (!rule.can_ignore) {
     // This has no branch and vectorises. The top bit is set by any index outside [0, limit).
     std::uint64_t signs = 0;
@@ -23,7 +23,7 @@ IndexSurvey survey_range(const std::int64_t* indices, std::int64_t begin, std::i
       const auto index = static_cast<std::uint64_t>(indices[i]);
       signs |= index | (static_cast<std::uint64_t>(rule.limit) - 1 - index);
     }
-    if (signs >> 63 == 0) return {IndexSurvey::none, 0};
+    if (signs >> 63 == 0) return {IndexReport::none, 0};
   }
   std::int64_t ignored = 0;
   for (std::int64_t i = begin; i < end; ++i) {
@@ -33,7 +33,7 @@ IndexSurvey survey_range(const std::int64_t* indices, std::int64_t begin, std::i
       return {i, ignored};
     }
   }
-  return {IndexSurvey::none, ignored};
+  return {IndexReport::none, ignored};
 }
 
 /// Calls `body(row, table's first row, position among count)` for each row of the values.
@@ -116,7 +116,7 @@ void add_as(T* table, const T* values, const std::int64_t* indices, const Lookup
 }
 
 template <class T>
-void blend_as(T* values, const T* table, const Blend& map, const Lookup& lookup) {
+void spmm_as(T* values, const T* table, const CsrMap& map, const Lookup& lookup) {
   const auto* const starts = map.starts.data<std::int64_t>();
   const auto* const sources = map.sources.data<std::int64_t>();
   const T* const weights = map.weights.data<T>();
@@ -144,11 +144,11 @@ void blend_as(T* values, const T* table, const Blend& map, const Lookup& lookup)
 }
 
 struct CpuIndex final : IndexKernels {
-  IndexSurvey survey(const Tensor& indices, const IndexRule& rule) const override {
-    IndexSurvey found{IndexSurvey::none, 0};
+  IndexReport validate(const Tensor& indices, const IndexRule& rule) const override {
+    IndexReport found{IndexReport::none, 0};
     std::mutex mutex;
     parallel_for(indices.numel(), 1, [&](std::int64_t begin, std::int64_t end) {
-      const IndexSurvey part = survey_range(indices.data<std::int64_t>(), begin, end, rule);
+      const IndexReport part = validate_range(indices.data<std::int64_t>(), begin, end, rule);
       const std::lock_guard lock(mutex);
       found = merged(found, part);
     });
@@ -173,11 +173,10 @@ struct CpuIndex final : IndexKernels {
     });
   }
 
-  void blend(const Tensor& values, const Tensor& table, const Blend& map,
-             const Lookup& lookup) const override {
-    dispatch<NativeFloats>(table.dtype(), [&]<class T>() {
-      blend_as(values.data<T>(), table.data<T>(), map, lookup);
-    });
+  void spmm(const Tensor& values, const Tensor& table, const CsrMap& map,
+            const Lookup& lookup) const override {
+    dispatch<NativeFloats>(
+        table.dtype(), [&]<class T>() { spmm_as(values.data<T>(), table.data<T>(), map, lookup); });
   }
 
   Tensor find_true(const Tensor& mask) const override {

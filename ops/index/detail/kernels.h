@@ -19,15 +19,15 @@ struct Lookup {
 };
 
 /// What one pass over some indices finds.
-struct IndexSurvey {
+struct IndexReport {
   static constexpr std::int64_t none = INT64_MAX;
 
   std::int64_t first_invalid;  ///< Its position, or `none`.
   std::int64_t ignored;        ///< How many there are.
 };
 
-/// The survey of two ranges together.
-SPOOL_HOST_DEVICE inline IndexSurvey merged(IndexSurvey a, IndexSurvey b) {
+/// The validate of two ranges together.
+SPOOL_HOST_DEVICE inline IndexReport merged(IndexReport a, IndexReport b) {
   return {a.first_invalid < b.first_invalid ? a.first_invalid : b.first_invalid,
           a.ignored + b.ignored};
 }
@@ -49,7 +49,7 @@ struct IndexRule {
 
 /// A sparse linear map along the middle axis of a Lookup. Row i of the values is the sum of
 /// weights[j] times row sources[j] of the table, for j from starts[i] to starts[i + 1].
-struct Blend {
+struct CsrMap {
   Tensor starts;
   Tensor sources;
   Tensor weights;
@@ -60,7 +60,7 @@ struct IndexKernels {
   virtual ~IndexKernels() = default;
 
   /// Waits for the device.
-  virtual IndexSurvey survey(const Tensor& indices, const IndexRule& rule) const = 0;
+  virtual IndexReport validate(const Tensor& indices, const IndexRule& rule) const = 0;
   /// The positions at which a boolean `mask` is true, of which there may be none. Waits.
   virtual Tensor find_true(const Tensor& mask) const = 0;
   /// values = table[indices], for any dtype.
@@ -71,8 +71,8 @@ struct IndexKernels {
   virtual void add(const Tensor& table, const Tensor& values, const Tensor& indices,
                    const Lookup& lookup) const = 0;
   /// All three of `values`, `table` and the weights are float32, or all are float64.
-  virtual void blend(const Tensor& values, const Tensor& table, const Blend& map,
-                     const Lookup& lookup) const = 0;
+  virtual void spmm(const Tensor& values, const Tensor& table, const CsrMap& map,
+                    const Lookup& lookup) const = 0;
   /// `x` is [rows, size], of a SortedTypes dtype, and `positions` is [rows, count]. Writes where
   /// each row's first `count` elements lie, in the order of sort_key and then of position.
   virtual void order(const Tensor& positions, const Tensor& x, bool descending) const = 0;

@@ -56,9 +56,9 @@ class Channels {
     maps_ = scratch<T>(4 * slots_);
   }
 
-  /// Sums each channel about `pivot(channel)`, and maps it by `settle(channel, sums)`.
-  template <class Pivot, class Settle>
-  void measure(const T* x, const T* grad, const Pivot& pivot, const Settle& settle) {
+  /// Sums each channel about `pivot(channel)`, and maps it by `finalize(channel, sums)`.
+  template <class Pivot, class Finalize>
+  void measure(const T* x, const T* grad, const Pivot& pivot, const Finalize& finalize) {
     const Tensor pivot_storage = scratch<double>(slots_);
     auto* const pivots = pivot_storage.data<double>();
     for (std::int64_t channel = 0; channel < count_; ++channel) {
@@ -76,7 +76,7 @@ class Channels {
       for_each_slot(channel, [&](std::int64_t slot) {
         sums = sums + Sums{total[slot], total[slots_ + slot]};
       });
-      return settle(channel, sums);
+      return finalize(channel, sums);
     });
   }
 
@@ -141,10 +141,10 @@ void run_natively(const Tensor& x, const Tensor& grad, const Tensor& out, const 
 }
 
 struct CpuNorm final : NormKernels {
-  void batch_norm(const AxisSplit& split, bool from_batch, const NormForward& pass,
+  void batch_norm(const AxisSplit& split, bool from_batch, const NormForward& args,
                   const RunningStatistics& running) const override {
-    run_natively(pass.x, {}, pass.y, [&]<class T>(const T* x, const T* no_grad, T* y) {
-      const ChannelForward<T> forward(split, pass, running);
+    run_natively(args.x, {}, args.y, [&]<class T>(const T* x, const T* no_grad, T* y) {
+      const ChannelForward<T> forward(split, args, running);
       Channels<T> channels(split);
       if (from_batch) {
         const auto pivot = [&](std::int64_t channel) { return x[channel * split.inner]; };
@@ -159,10 +159,10 @@ struct CpuNorm final : NormKernels {
   }
 
   void batch_norm_backward(const AxisSplit& split, bool from_batch,
-                           const NormBackward& pass) const override {
+                           const NormBackward& args) const override {
     run_natively(
-        pass.x, pass.y_grad, pass.x_grad, [&]<class T>(const T* x, const T* grad, T* x_grad) {
-          const ChannelBackward<T> backward(split, from_batch, pass);
+        args.x, args.y_grad, args.x_grad, [&]<class T>(const T* x, const T* grad, T* x_grad) {
+          const ChannelBackward<T> backward(split, from_batch, args);
           Channels<T> channels(split);
           if (backward.needs_sums()) {
             channels.measure(
@@ -175,36 +175,36 @@ struct CpuNorm final : NormKernels {
         });
   }
 
-  void layer_norm(std::int64_t size, bool centers, const NormForward& pass) const override {
-    run_natively(pass.x, {}, pass.y, [&]<class T>(const T* x, const T* no_grad, T* y) {
-      const Rows<T> in{x, no_grad, pass.x.numel() / size, size};
+  void layer_norm(std::int64_t size, bool centers, const NormForward& args) const override {
+    run_natively(args.x, {}, args.y, [&]<class T>(const T* x, const T* no_grad, T* y) {
+      const Rows<T> in{x, no_grad, args.x.numel() / size, size};
       parallel_for(in.rows, size + row_cost, [&](std::int64_t begin, std::int64_t end) {
         std::get<NormLoops<T>>(norm_loops())
-            .layer_norm(in.part(begin, end), centers, data_or_null<T>(pass.weight),
-                        data_or_null<T>(pass.bias), pass.eps,
-                        data_or_null<Statistics>(pass.statistics) + begin, y + begin * size);
+            .layer_norm(in.part(begin, end), centers, data_or_null<T>(args.weight),
+                        data_or_null<T>(args.bias), args.eps,
+                        data_or_null<Statistics>(args.statistics) + begin, y + begin * size);
       });
     });
   }
 
   void layer_norm_backward(std::int64_t size, bool centers,
-                           const NormBackward& pass) const override {
+                           const NormBackward& args) const override {
     run_natively(
-        pass.x, pass.y_grad, pass.x_grad, [&]<class T>(const T* x, const T* grad, T* x_grad) {
-          const Rows<T> in{x, grad, pass.x.numel() / size, size};
-          const bool has_sums = pass.weight_grad.defined() || pass.bias_grad.defined();
+        args.x, args.y_grad, args.x_grad, [&]<class T>(const T* x, const T* grad, T* x_grad) {
+          const Rows<T> in{x, grad, args.x.numel() / size, size};
+          const bool has_sums = args.weight_grad.defined() || args.bias_grad.defined();
           const auto add_rows = [&](std::int64_t begin, std::int64_t end, double* sums) {
             std::get<NormLoops<T>>(norm_loops())
-                .layer_norm_backward(in.part(begin, end), centers, data_or_null<T>(pass.weight),
-                                     data_or_null<Statistics>(pass.statistics) + begin,
+                .layer_norm_backward(in.part(begin, end), centers, data_or_null<T>(args.weight),
+                                     data_or_null<Statistics>(args.statistics) + begin,
                                      has_sums ? sums : nullptr,
                                      x_grad == nullptr ? x_grad : x_grad + begin * size);
           };
           const Tensor totals = sum_in_parts(in, has_sums ? 2 * size : 0, add_rows);
           const auto* const total = totals.data<double>();
-          if (pass.bias_grad.defined()) std::copy_n(total, size, pass.bias_grad.data<T>());
-          if (pass.weight_grad.defined())
-            std::copy_n(total + size, size, pass.weight_grad.data<T>());
+          if (args.bias_grad.defined()) std::copy_n(total, size, args.bias_grad.data<T>());
+          if (args.weight_grad.defined())
+            std::copy_n(total + size, size, args.weight_grad.data<T>());
         });
   }
 

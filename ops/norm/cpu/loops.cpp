@@ -194,9 +194,9 @@ void layer_norm_backward(Rows<T> in, bool centers, const T* weight, const Statis
     for_each_portion(d, in.width, [&](auto at) HWY_ATTR {
       const auto grad = at.load(row.grad);
       const auto rest = apply(d, map, at.load(row.x));
-      const auto pull =
+      const auto unscaled =
           weight != nullptr ? hn::MulAdd(grad, at.load(weight), rest) : hn::Add(grad, rest);
-      at.store(hn::Mul(pull, hn::Set(d, map.grad_scale)), out);
+      at.store(hn::Mul(unscaled, hn::Set(d, map.grad_scale)), out);
     });
   }
 }

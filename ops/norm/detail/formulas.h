@@ -91,14 +91,14 @@ struct Statistics {
 template <class T>
 class ChannelForward {
  public:
-  ChannelForward(const AxisSplit& split, const NormForward& pass, const RunningStatistics& running)
-      : weight_(data_or_null<T>(pass.weight)),
-        bias_(data_or_null<T>(pass.bias)),
+  ChannelForward(const AxisSplit& split, const NormForward& args, const RunningStatistics& running)
+      : weight_(data_or_null<T>(args.weight)),
+        bias_(data_or_null<T>(args.bias)),
         running_mean_(data_or_null<T>(running.mean)),
         running_variance_(data_or_null<T>(running.variance)),
-        statistics_(data_or_null<Statistics>(pass.statistics)),
+        statistics_(data_or_null<Statistics>(args.statistics)),
         count_(split.outer * split.inner),
-        eps_(pass.eps),
+        eps_(args.eps),
         momentum_(running.momentum) {}
 
   SPOOL_HOST_DEVICE Affine<T> from_batch(std::int64_t channel, Sums sums, double pivot) const {
@@ -108,11 +108,11 @@ class ChannelForward {
       blend(running_mean_[channel], moments.mean);
       blend(running_variance_[channel], unbiased);
     }
-    return settle(channel, moments);
+    return finalize(channel, moments);
   }
 
   SPOOL_HOST_DEVICE Affine<T> from_running(std::int64_t channel) const {
-    return settle(channel, {running_mean_[channel], running_variance_[channel]});
+    return finalize(channel, {running_mean_[channel], running_variance_[channel]});
   }
 
  private:
@@ -120,7 +120,7 @@ class ChannelForward {
     running = static_cast<T>((1 - momentum_) * running + momentum_ * present);
   }
 
-  SPOOL_HOST_DEVICE Affine<T> settle(std::int64_t channel, Moments moments) const {
+  SPOOL_HOST_DEVICE Affine<T> finalize(std::int64_t channel, Moments moments) const {
     const Statistics statistics = Statistics::from(moments, eps_);
     statistics_[channel] = statistics;
     return statistics.forward_map<T>(weight_ != nullptr ? weight_[channel] : 1,
@@ -142,11 +142,11 @@ class ChannelForward {
 template <class T>
 class ChannelBackward {
  public:
-  ChannelBackward(const AxisSplit& split, bool from_batch, const NormBackward& pass)
-      : weight_(data_or_null<T>(pass.weight)),
-        statistics_(data_or_null<Statistics>(pass.statistics)),
-        weight_grad_(data_or_null<T>(pass.weight_grad)),
-        bias_grad_(data_or_null<T>(pass.bias_grad)),
+  ChannelBackward(const AxisSplit& split, bool from_batch, const NormBackward& args)
+      : weight_(data_or_null<T>(args.weight)),
+        statistics_(data_or_null<Statistics>(args.statistics)),
+        weight_grad_(data_or_null<T>(args.weight_grad)),
+        bias_grad_(data_or_null<T>(args.bias_grad)),
         count_(split.outer * split.inner),
         from_batch_(from_batch) {}
 

@@ -41,14 +41,14 @@ struct NormKernels {
 
   /// The channels are the middle axis of `split`. With `from_batch`, normalises by the batch's
   /// statistics and updates the running ones if they are set; otherwise normalises by those.
-  virtual void batch_norm(const AxisSplit& split, bool from_batch, const NormForward& pass,
+  virtual void batch_norm(const AxisSplit& split, bool from_batch, const NormForward& args,
                           const RunningStatistics& running) const = 0;
   virtual void batch_norm_backward(const AxisSplit& split, bool from_batch,
-                                   const NormBackward& pass) const = 0;
+                                   const NormBackward& args) const = 0;
   /// Normalises each run of `size` elements. Unless `centers`, their mean is taken as zero.
-  virtual void layer_norm(std::int64_t size, bool centers, const NormForward& pass) const = 0;
+  virtual void layer_norm(std::int64_t size, bool centers, const NormForward& args) const = 0;
   virtual void layer_norm_backward(std::int64_t size, bool centers,
-                                   const NormBackward& pass) const = 0;
+                                   const NormBackward& args) const = 0;
 };
 
 }  // namespace spool::detail

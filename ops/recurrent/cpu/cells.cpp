@@ -29,7 +29,7 @@ using Vector = simd::Vector<hn::ScalableTag<T>>;
 
 /// gates = sigmoid(gates + products)
 template <class T>
-HWY_NOINLINE void open_gates(T* gates, const T* products, int64_t begin, int64_t end) {
+HWY_NOINLINE void activate_gates(T* gates, const T* products, int64_t begin, int64_t end) {
   const hn::ScalableTag<T> d;
   for_each_portion(d, begin, end, [&](auto at) HWY_ATTR {
     at.store(simd::sigmoid(d, at.load(gates) + at.load(products)), gates);
@@ -46,7 +46,7 @@ HWY_FLATTEN void lstm_forward(ForwardArrays<T> a, CellBlock block) {
     T* const gates = a.gates + row * a.width;
     const T* const products = a.products + sequence * a.width;
     for (const int64_t gate : {0, 1, 3}) {
-      open_gates(gates + gate * h, products + gate * h, block.first_unit, block.end_unit);
+      activate_gates(gates + gate * h, products + gate * h, block.first_unit, block.end_unit);
     }
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
       const auto candidate = simd::tanh(d, at.load(gates + 2 * h) + at.load(products + 2 * h));
@@ -74,15 +74,15 @@ HWY_FLATTEN void gru_forward(ForwardArrays<T> a, CellBlock block) {
     T* const gates = a.gates + row * a.width;
     const T* const products = a.products + sequence * a.width;
     for (const int64_t gate : {0, 1}) {
-      open_gates(gates + gate * h, products + gate * h, block.first_unit, block.end_unit);
+      activate_gates(gates + gate * h, products + gate * h, block.first_unit, block.end_unit);
     }
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
-      const auto recalled = at.load(products + 2 * h);
+      const auto hidden_term = at.load(products + 2 * h);
       const auto candidate =
-          gru_candidate<Vector<T>>(at.load(gates + 2 * h), at.load(gates), recalled).raw;
+          gru_candidate<Vector<T>>(at.load(gates + 2 * h), at.load(gates), hidden_term).raw;
       const auto hidden =
           gru_hidden<Vector<T>>(at.load(gates + h), candidate, at.load(a.hidden + row * h)).raw;
-      at.store(recalled, a.memory + row * h);
+      at.store(hidden_term, a.memory + row * h);
       at.store(candidate, gates + 2 * h);
       at.store(hidden, a.hidden + next);
       at.store(hidden, a.output + row * h);
@@ -128,8 +128,8 @@ HWY_FLATTEN void gru_backward(BackwardArrays<T> a, CellBlock block) {
           at.load(gates), at.load(gates + h), at.load(gates + 2 * h), at.load(a.memory + row * h),
           at.load(a.hidden + row * h), at.load(hidden_grad) + at.load(a.output_grad + row * h));
       for (int gate = 0; gate < 3; ++gate) {
-        at.store(found.given[gate].raw, from_input + gate * h);
-        at.store(found.recalled[gate].raw, from_hidden + gate * h);
+        at.store(found.input_term[gate].raw, from_input + gate * h);
+        at.store(found.hidden_term[gate].raw, from_hidden + gate * h);
       }
       at.store(found.hidden.raw, hidden_grad);
     });

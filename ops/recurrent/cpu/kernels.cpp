@@ -21,11 +21,11 @@ using std::int64_t;
 
 /// The right factor, [depth, units], of a product in every step.
 template <class T>
-class StepFactor {
+class PackedWeight {
  public:
   static int64_t panel_width() { return tile_row_bytes() / static_cast<int64_t>(sizeof(T)); }
 
-  StepFactor(const Recurrence& layer, GemmInput<T> matrix, int64_t depth)
+  PackedWeight(const Recurrence& layer, GemmInput<T> matrix, int64_t depth)
       : matrix_(matrix), depth_(depth) {
     if (layer.steps() < least_steps) return;
     const int64_t count = ceil_div(layer.units, width_);
@@ -90,11 +90,11 @@ int64_t sequences_holding(const Recurrence& layer, int64_t rows) {
 /// Calls `body(first, end)` on ranges of sequences: one with as many rows for each thread, or else
 /// one of all, whose steps `share_units` then spreads.
 void share_sequences(const Recurrence& layer, FunctionRef<void(int64_t, int64_t)> body) {
-  constexpr int64_t rows_that_repay_reading_the_weight = 16;
+  constexpr int64_t least_rows_per_thread = 16;
   const int64_t row_cost = layer.units * unit_cost(layer);
   const int64_t usual_rows = layer.rows() / layer.steps();
   const bool has_small_steps = usual_rows * row_cost < 2 * work_per_thread;
-  if (!has_small_steps && usual_rows < rows_that_repay_reading_the_weight * thread_count()) {
+  if (!has_small_steps && usual_rows < least_rows_per_thread * thread_count()) {
     return body(0, layer.count(0));
   }
   parallel_for(layer.rows(), row_cost, [&](int64_t begin, int64_t end) {
@@ -108,7 +108,7 @@ void share_units(const Recurrence& layer, int64_t t, int64_t first, int64_t end,
                  FunctionRef<void(const CellBlock&)> body) {
   end = std::min(end, layer.count(t));
   if (first >= end) return;
-  const int64_t width = StepFactor<T>::panel_width();
+  const int64_t width = PackedWeight<T>::panel_width();
   // With very few rows, reading the weight is what takes the time.
   const int64_t cost = std::max<int64_t>(end - first, 4) * width * unit_cost(layer);
   parallel_for(ceil_div(layer.units, width), cost, [&](int64_t begin, int64_t stop) {
@@ -119,16 +119,16 @@ void share_units(const Recurrence& layer, int64_t t, int64_t first, int64_t end,
 template <class T>
 void run_forward(const Recurrence& layer, const T* weight, const ForwardArrays<T>& arrays) {
   const int64_t h = layer.units;
-  std::vector<StepFactor<T>> factors;
+  std::vector<PackedWeight<T>> factors;
   factors.reserve(gate_count(layer.cell));
   for (int64_t column = 0; column < arrays.width; column += h) {
     factors.emplace_back(layer, GemmInput<T>{weight + column * h, h, Transform::transpose}, h);
   }
   const auto apply_cell = std::get<CellLoops<T>>(cell_loops(layer.cell)).forward;
-  const auto take_step = [&](const CellBlock& block) {
+  const auto step_forward = [&](const CellBlock& block) {
     const int64_t first = block.first_sequence;
     for (int64_t column = 0; column < arrays.width; column += h) {
-      const StepFactor<T>& factor = factors[column / h];
+      const PackedWeight<T>& factor = factors[column / h];
       factor.multiply({.m = block.end_sequence - first,
                        .n = h,
                        .k = h,
@@ -142,14 +142,14 @@ void run_forward(const Recurrence& layer, const T* weight, const ForwardArrays<T
     apply_cell(arrays, block);
   };
   share_sequences(layer, [&](int64_t first, int64_t end) {
-    for (int64_t t = 0; t < layer.steps(); ++t) share_units<T>(layer, t, first, end, take_step);
+    for (int64_t t = 0; t < layer.steps(); ++t) share_units<T>(layer, t, first, end, step_forward);
   });
 }
 
 template <class T>
 void run_backward(const Recurrence& layer, const T* weight, const BackwardArrays<T>& arrays) {
   const int64_t h = layer.units;
-  const StepFactor<T> factor(layer, {weight, h}, arrays.width);
+  const PackedWeight<T> factor(layer, {weight, h}, arrays.width);
   // Adds what passes through the weight from the step that starts at `row` and has `count` rows.
   const auto pass_back = [&](const CellBlock& block, int64_t row, int64_t count) {
     const int64_t first = block.first_sequence;
@@ -167,14 +167,14 @@ void run_backward(const Recurrence& layer, const T* weight, const BackwardArrays
                     block);
   };
   const auto apply_cell = std::get<CellLoops<T>>(cell_loops(layer.cell)).backward;
-  const auto undo_step = [&](const CellBlock& block) {
+  const auto step_backward = [&](const CellBlock& block) {
     pass_back(block, block.step.first + block.step.count, block.step.continuing);
     apply_cell(arrays, block);
   };
   const auto finish = [&](const CellBlock& block) { pass_back(block, 0, block.step.count); };
   share_sequences(layer, [&](int64_t first, int64_t end) {
     for (int64_t t = layer.steps() - 1; t >= 0; --t)
-      share_units<T>(layer, t, first, end, undo_step);
+      share_units<T>(layer, t, first, end, step_backward);
     share_units<T>(layer, 0, first, end, finish);
   });
 }

@@ -15,10 +15,10 @@ SPOOL_HOST_DEVICE V lstm_hidden(const V& output, const V& cell) {
   return output * tanh(cell);
 }
 
-/// `given` and `recalled` are the input's and the state's share of it.
+/// `input_term` and `hidden_term` are the input's and the state's share of it.
 template <class V>
-SPOOL_HOST_DEVICE V gru_candidate(const V& given, const V& reset, const V& recalled) {
-  return tanh(given + reset * recalled);
+SPOOL_HOST_DEVICE V gru_candidate(const V& input_term, const V& reset, const V& hidden_term) {
+  return tanh(input_term + reset * hidden_term);
 }
 
 template <class V>
@@ -37,10 +37,10 @@ struct LstmGradients {
 template <class V>
 SPOOL_HOST_DEVICE LstmGradients<V> lstm_gradients(V input, V forget, V candidate, V output,
                                                   V before, V after, V dh, V dcell) {
-  const V shown = tanh(after);
-  const V dc = dcell + dh * output * (1 - shown * shown);
+  const V tanh_cell = tanh(after);
+  const V dc = dcell + dh * output * (1 - tanh_cell * tanh_cell);
   return {{dc * candidate * input * (1 - input), dc * before * forget * (1 - forget),
-           dc * input * (1 - candidate * candidate), dh * shown * output * (1 - output)},
+           dc * input * (1 - candidate * candidate), dh * tanh_cell * output * (1 - output)},
           dc * forget};
 }
 
@@ -48,16 +48,16 @@ SPOOL_HOST_DEVICE LstmGradients<V> lstm_gradients(V input, V forget, V candidate
 /// step, apart from what reaches that through the weight.
 template <class V>
 struct GruGradients {
-  V given[3];
-  V recalled[3];
+  V input_term[3];
+  V hidden_term[3];
   V hidden;
 };
 
 template <class V>
-SPOOL_HOST_DEVICE GruGradients<V> gru_gradients(V reset, V update, V candidate, V recalled,
+SPOOL_HOST_DEVICE GruGradients<V> gru_gradients(V reset, V update, V candidate, V hidden_term,
                                                 V before, V dh) {
   const V dn = dh * (1 - update) * (1 - candidate * candidate);
-  const V dr = dn * recalled * reset * (1 - reset);
+  const V dr = dn * hidden_term * reset * (1 - reset);
   const V dz = dh * (before - candidate) * update * (1 - update);
   return {{dr, dz, dn}, {dr, dz, dn * reset}, dh * update};
 }

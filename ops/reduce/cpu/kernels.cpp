@@ -20,7 +20,7 @@ class Tiling {
     // Enough to keep many threads evenly busy.
     constexpr std::int64_t wanted_tiles = 64;
     const std::int64_t rows = std::max<std::int64_t>(work_per_thread / slab.size, 1);
-    const bool has_rows = lies_in_rows(slab.size_stride, slab.inner_stride);
+    const bool has_rows = reduces_along_rows(slab.size_stride, slab.inner_stride);
     width_ = std::min({slab.inner, widest_tile, has_rows ? rows : widest_tile});
     across_ = ceil_div(slab.inner, width_);
     const std::int64_t shortest = std::max<std::int64_t>(work_per_thread / width_, 128);
@@ -71,7 +71,7 @@ class Tiling {
 
 /// Any reducer and strides, with the shorter stride in the inner loop.
 template <class Reducer>
-void fold_plainly(const Reducer reducer, const Tile tile, typename Reducer::Total* totals) {
+void fold_scalars(const Reducer reducer, const Tile tile, typename Reducer::Total* totals) {
   const auto* x = static_cast<const typename Reducer::Input*>(tile.data);
   const auto lift = [&](std::int64_t row, std::int64_t column) {
     return reducer.lift(x[row * tile.size_stride + column * tile.width_stride],
@@ -120,7 +120,7 @@ void reduce_slab(const Reducer& reducer, const FoldTask& task, const Tensor& out
   tiling.run(x, centers, [&](const Tile& tile, std::int64_t part, std::int64_t first) {
     alignas(64) Total totals[widest_tile];
     if (!fold_with_simd(task.fold, x.dtype(), tile, totals)) {
-      fold_plainly(reducer, tile, totals);
+      fold_scalars(reducer, tile, totals);
     }
     if (partial.empty()) {
       store(reducer, totals, tile.width, results, first);

@@ -183,7 +183,7 @@ bool fold_tile(const Tile tile, void* untyped_totals) {
   auto* totals = static_cast<hn::TFromD<Out>*>(untyped_totals);
   const bool has_long_rows =
       tile.size >= 64 &&
-      (tile.width == 1 || cpu::lies_in_rows(tile.size_stride, tile.width_stride));
+      (tile.width == 1 || cpu::reduces_along_rows(tile.size_stride, tile.width_stride));
   if (tile.size_stride == 1 || has_long_rows) {
     for (std::int64_t i = 0; i < tile.width; ++i, x += tile.width_stride) {
       const double center = tile.centers != nullptr ? tile.centers[i] : 0;

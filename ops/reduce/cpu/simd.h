@@ -23,7 +23,7 @@ struct Tile {
 };
 
 /// Whether the elements of one result lie closer together than those of neighbouring results.
-constexpr bool lies_in_rows(std::int64_t size_stride, std::int64_t width_stride) {
+constexpr bool reduces_along_rows(std::int64_t size_stride, std::int64_t width_stride) {
   return size_stride == 1 || size_stride < width_stride;
 }
 

@@ -14,6 +14,6 @@ Tensor softmax_input_gradient(Softmax kind, const Tensor& dy, const Tensor& y, S
 
 /// Each slice of the gradient `dx` sums to 0. The entry that dominates `y` has lost its digits to
 /// cancellation, so this replaces it by minus the sum of the others.
-Tensor balanced(Softmax kind, const Tensor& dx, const Tensor& y, SliceSums sums);
+Tensor with_dominant_recomputed(Softmax kind, const Tensor& dx, const Tensor& y, SliceSums sums);
 
 }  // namespace spool::detail
