@@ -1,4 +1,4 @@
-// cuDNN's handle and descriptors, and checking its answers.
+// cuDNN's handle, descriptors and status checks.
 #pragma once
 
 #include <cudnn.h>

@@ -1,4 +1,4 @@
-// Starting kernels, and checking the CUDA runtime's answers.
+// Kernel launches, and status checks for the CUDA runtime.
 #pragma once
 
 #include <cuda_runtime.h>

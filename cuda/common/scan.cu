@@ -1,5 +1,6 @@
-// Running sums. Some lanes of a warp walk each slice together. Where that would leave the GPU idle,
-// slices are cut into parts, and each starts from the running sum of the earlier parts' totals.
+// Prefix sums (scans). Some lanes of a warp scan each slice together. Where that would leave the
+// GPU idle, slices are cut into parts, and each part starts from the sum of the earlier parts'
+// totals.
 #include <spool/core/raw.h>
 #include <spool/cuda/common/scan.h>
 #include <spool/cuda/common/teams.h>

@@ -1,4 +1,4 @@
-// A radix sort from the lowest digit up. A pass counts each digit in each tile of keys, turns the
+// An LSD radix sort. The pass for one digit counts its values in each tile of keys, turns the
 // counts into offsets, and moves every key to its offset plus its rank in the tile.
 #include <bit>
 #include <utility>

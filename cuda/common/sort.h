@@ -1,4 +1,4 @@
-// Sorting on the device, by which scattered sums get a fixed order.
+// A stable sort on the device, which gives scatter-adds a fixed order.
 #pragma once
 
 #include <cstdint>

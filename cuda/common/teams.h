@@ -29,7 +29,7 @@ inline int power_of_two_for(std::int64_t count, int limit) {
       std::bit_ceil(static_cast<unsigned>(std::min<std::int64_t>(count, limit))));
 }
 
-/// One thread's view of its team's slice, or of the part of it that falls to the block.
+/// One thread's view of its team's slice, or of the block's part of that slice.
 template <int LargestBlock>
 struct Member {
   /// Calls `visit(position, pack of x)` on this member's share of the slice. The packs are of

@@ -28,7 +28,7 @@ struct Piece {
   int64_t stop;
 };
 
-/// A table that travels with the launch, so that nothing is uploaded.
+/// A table that is passed as a kernel argument, so that nothing is uploaded.
 struct ShortTable {
   static constexpr int capacity = 32;
   Piece pieces[capacity];

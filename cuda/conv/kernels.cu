@@ -106,9 +106,9 @@ void describe(const Plan& plan, const Convolution& conv, DType dtype, cudnnMathT
   check(cudnnSetConvolutionMathType(plan.window, math), "cudnnSetConvolutionMathType");
 }
 
-// Whether an algorithm sums products of cells and taps. The others, by Winograd's method or an FFT,
-// leak through taps of 0 and can give negative sums of terms that are not negative. Telling whether
-// a weight is safe from that would need a wait for the device.
+// Whether an algorithm is direct convolution or a GEMM. With Winograd or an FFT, rounding errors
+// leak through taps of 0, and a sum of non-negative terms can come out negative. Checking that a
+// weight is safe from this would need a wait for the device.
 
 bool is_direct(cudnnConvolutionFwdAlgo_t id) {
   return id == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM ||
@@ -125,9 +125,10 @@ bool is_direct(cudnnConvolutionBwdFilterAlgo_t id) {
          id == CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3;
 }
 
-/// The first direct, deterministic algorithm in cuDNN's ranking that works with a fair workspace,
-/// or else the one that needs least. The ranking is a heuristic and not a timing, so every run
-/// agrees. `general` is both, and is tried even if the ranking leaves it out.
+/// The first direct, deterministic algorithm in cuDNN's ranking whose workspace is within the
+/// limit, or else the one with the smallest workspace. The ranking is a heuristic and not a timing,
+/// so every run agrees. `general` is a direct, deterministic fallback, tried even if it is not
+/// ranked.
 template <class Listing, class Id, class Rank, class Measure, class... Descriptors>
 std::optional<Algorithm> choose_among(Rank rank, Measure measure, Id general, cudnnHandle_t handle,
                                       const Descriptors&... descriptors) {
@@ -198,9 +199,9 @@ void execute(ConvPass pass, cudnnHandle_t handle, const Plan& plan, const ConvTe
   }
 }
 
-/// Queues the pass with a direct, deterministic algorithm, or returns false if cuDNN has none for
-/// it. The padding is even, the tensors are aligned to 16 bytes and have under 2^31 elements. If
-/// there is a bias, the result holds it already and is added to. With channels_last, the weight's
+/// Queues the pass with a direct, deterministic algorithm, or returns false if cuDNN has none. The
+/// padding must be symmetric, and the tensors aligned to 16 bytes and under 2^31 elements. If there
+/// is a bias, the result must hold it already, and is added to. With channels_last, the weight's
 /// channels are last in memory too.
 bool try_cudnn(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   const Device device = tensors.x.device();
@@ -224,7 +225,7 @@ bool try_cudnn(ConvPass pass, const Convolution& conv, const ConvTensors& tensor
 // The rest reduces any convolution to those that try_cudnn accepts. From the last function up, each
 // meets one of its requirements and calls the next.
 
-/// Gives a pass a contiguous, aligned stand-in for a view that is not both.
+/// A view that is contiguous and aligned, or else a temporary copy that is.
 class Staged {
  public:
   Staged(const Tensor& view, bool is_result) : view_(view), tensor_(view), is_result_(is_result) {
@@ -258,7 +259,7 @@ bool try_views(ConvPass pass, const Convolution& conv, const ConvTensors& views)
   return true;
 }
 
-/// A view of x with its channels moved to where `layout` has them, from where the other has.
+/// A view of x, which is in the other layout, with the channel axis moved to its place in `layout`.
 Tensor move_channels(const Tensor& x, Layout layout) {
   Shape shape = x.shape();
   Strides strides = x.strides();
@@ -311,7 +312,7 @@ void split_batch(ConvPass pass, const Convolution& conv, const ConvTensors& tens
   }
 }
 
-/// cuDNN pads both ends alike, so what one end has beyond the other is added to a copy of x.
+/// cuDNN's padding is symmetric, so any excess at one end is added to a copy of x.
 void even_out_padding(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   Convolution even = conv;
   for (WindowAxis& axis : even.window.axes) {

@@ -1,4 +1,4 @@
-// Checking indices, and reading and adding at them.
+// Index validation, gather and scatter-add.
 #include <spool/core/dispatch.h>
 #include <spool/core/kernels.h>
 #include <spool/core/raw.h>
@@ -30,7 +30,7 @@ __global__ void validate_kernel(const std::int64_t* indices, std::int64_t count,
   if (threadIdx.x == 0) of_block[blockIdx.x] = found;
 }
 
-/// For each element of the values, the element of the table that it is connected with.
+/// For each element of the values, the offset of the table's element that its index names.
 class TableOffsets {
  public:
   TableOffsets(const Tensor& indices, const Lookup& lookup)
@@ -197,7 +197,7 @@ struct CudaIndex final : IndexKernels {
              TableOffsets(indices, lookup));
       return;
     }
-    // Each step down a column waits for memory, so they must be short, or many.
+    // Each step down a column waits for memory, so that kernel needs short columns or many of them.
     const std::int64_t columns = lookup.outer * lookup.inner;
     const bool loses_digits =
         is_single_precision(table.dtype()) && lookup.count > 4 * longest_serial_sum;

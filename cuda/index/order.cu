@@ -1,6 +1,6 @@
-// Sorting rows. A short row is sorted in shared memory. The first few of a long one come from a
-// tournament, in which each piece of the row sends its best to the next round. Whole long rows go
-// to the radix sort.
+// Sorting rows. A short row gets a bitonic sort in shared memory. The top k of a long row come from
+// a tournament, in which each piece of the row sends its best k to the next round. A full sort of
+// long rows uses the radix sort.
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -65,7 +65,8 @@ __device__ void sort_runs(Key* keys, int* origins, int slots, int width) {
   __syncthreads();
 }
 
-/// `entrants` holds positions in the rows of x, and is null in the first round, which all enter.
+/// `entrants` holds positions in the rows of x. It is null in the first round, which takes them
+/// all.
 template <class T>
 __global__ void round_kernel(Round round, const T* x, int64_t size, bool descending,
                              const int64_t* entrants, int64_t* winners) {
@@ -114,8 +115,8 @@ void hold_tournament(const Tensor& positions, const Tensor& x, bool descending) 
   }
 }
 
-/// For the elements of x as `order` lists them, or as they lie if that is null: the row, followed
-/// by the 32 bits of the key from `shift` up.
+/// Writes a key for each element of x, taken in `order` unless that is null: the row in the high 32
+/// bits, and in the low 32 the bits of sort_key from `shift` up.
 template <class T>
 __global__ void key_kernel(int64_t* keys, int64_t total, const T* x, Divisor size, bool descending,
                            int shift, const int64_t* order) {
@@ -125,7 +126,7 @@ __global__ void key_kernel(int64_t* keys, int64_t total, const T* x, Divisor siz
   }
 }
 
-/// `last` orders the elements as `earlier` lists them, or as they lie if that is null.
+/// Composes the permutations `earlier`, which may be null, and `last` into positions within rows.
 __global__ void position_kernel(int64_t* positions, int64_t total, Divisor count, int64_t size,
                                 const int64_t* earlier, const int64_t* last) {
   for (auto i = grid_index(); i < total; i += grid_size()) {

@@ -1,5 +1,5 @@
-// batch_norm takes three launches each way: partial sums, a map for each channel from their totals,
-// and that map applied. All sums are in double, as on the CPU.
+// batch_norm takes three launches in each direction: partial sums, an affine map for each channel
+// from their totals, and applying those maps. All sums are in double, as on the CPU.
 #include <algorithm>
 #include <cstdint>
 

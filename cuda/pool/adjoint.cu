@@ -1,5 +1,5 @@
-// From windows to cells. A thread gathers from the windows over a 2 x 2 patch of cells, so it needs
-// no atomics, and reads each window once where four threads would have read it four times.
+// Pooling's backward kernels. A thread gathers from the windows over a 2 x 2 patch of cells, so it
+// needs no atomics, and reads each window once where four threads would have read it four times.
 #include <algorithm>
 #include <cstdint>
 #include <type_traits>
@@ -15,11 +15,10 @@ using std::int64_t;
 
 constexpr int side = 2;
 
-/// In place of a type of taps: a window goes to all of its cells, in equal parts.
+/// The Tap type of average pooling, which has no taps: each window is spread evenly over its cells.
 struct EveryTap {};
 
-/// For floats, to two ulps. An exact division branches, and the loads after it would wait their
-/// turn.
+/// Accurate to two ulps for float. An exact division branches, which would delay the later loads.
 __device__ float reciprocal(float x) { return __fdividef(1, x); }
 __device__ double reciprocal(double x) { return 1 / x; }
 
@@ -39,7 +38,7 @@ struct Patch {
   __device__ Index top() const { return place.y * side; }
   __device__ Index left() const { return place.x * side; }
 
-  /// What one window has to give.
+  /// One window's gradient, and the tap that it chose.
   struct Term {
     Pack<T, lanes> values;
     Pack<Tap, lanes> chosen;
@@ -121,11 +120,12 @@ struct AnySlice {
   }
 };
 
-/// The same for windows that are 3 x 3, where the leading padding leaves `phase` when divided by
-/// `stride`. Every patch then lies alike under its windows, so the compiler knows each tap.
+/// The same for 3 x 3 windows, where `phase` is the leading padding modulo `stride`. Every patch
+/// then has the same position relative to its windows, so each tap is a compile-time constant.
 template <int stride, int phase>
 struct ThreeByThree {
-  /// For each multiprocessor. Left to itself, nvcc saves registers by waiting for each load.
+  /// Blocks for each multiprocessor. Without this bound, nvcc serialises the loads to save
+  /// registers.
   [[maybe_unused]] static constexpr int least_blocks = 3;
   /// Windows over a patch, along each axis.
   static constexpr int count = 4 / stride;

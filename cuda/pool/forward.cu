@@ -1,4 +1,4 @@
-// From cells to windows. A small window is one thread's work, and a large one is shared.
+// Pooling's forward kernels. One thread reduces a small window, and a group of threads a large one.
 #include <cmath>
 #include <cstdint>
 
@@ -151,10 +151,11 @@ struct AnySlice {
   }
 };
 
-/// Adds one depth of a window that is 3 x 3, with all nine loads in flight at once. A tap in the
-/// padding stands for an extra look at the nearest real cell.
+/// Adds one depth of a 3 x 3 window, with all nine loads in flight at once. A tap in the padding
+/// reads the nearest real cell instead, and is marked as extra.
 struct ThreeByThree {
-  /// For each multiprocessor. Left to itself, nvcc saves registers by waiting for each load.
+  /// Blocks for each multiprocessor. Without this bound, nvcc serialises the loads to save
+  /// registers.
   [[maybe_unused]] static constexpr int least_blocks = 3;
 
   template <class Reducer, class Cells, class W>
@@ -192,8 +193,8 @@ __global__ void __launch_bounds__(block_size, Slice::least_blocks)
 struct Groups {
   /// Threads for each item: a power of two.
   int size;
-  /// The distance between their numbers. Neighbouring threads must read neighbouring memory, so
-  /// they share a window if channels come first, and otherwise take neighbouring items.
+  /// The distance in threadIdx between a group's threads. For coalesced reads, neighbouring threads
+  /// share a window if channels come first, and otherwise take neighbouring items.
   int pitch;
   Divisor kernel_height;
   Divisor kernel_width;
@@ -242,8 +243,8 @@ __global__ void __launch_bounds__(block_size)
   }
 }
 
-/// Windows are shared where single threads would leave the GPU idle, would read far apart, or would
-/// add up so many terms that rounding shows.
+/// A group shares each window if single threads would leave the GPU idle, would not coalesce their
+/// reads, or would add so many terms that rounding errors grow.
 int group_size(const PoolGeometry& pool, int64_t items, Device device) {
   const auto& [depth, height, width] = pool.axes;
   const double taps = static_cast<double>(depth.kernel) * height.kernel * width.kernel;

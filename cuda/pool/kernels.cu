@@ -10,7 +10,7 @@ namespace {
 
 using std::int64_t;
 
-/// Leads from each window's tap to its cell.
+/// Maps each window's saved tap to the position of its cell.
 class TapMap {
  public:
   TapMap(const Tensor& taps, const PoolGeometry& pool)

@@ -4,7 +4,7 @@
 
 namespace spool::detail::cuda {
 
-/// The two directions of pooling, which have files of their own.
+/// The kernels that forward.cu and adjoint.cu define.
 struct WindowKernels : PoolKernels {
   void max(const Tensor& windows, const Tensor& taps, const Tensor& cells,
            const PoolGeometry& pool) const override;

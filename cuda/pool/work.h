@@ -19,8 +19,8 @@ __device__ Pack<To, N> convert_lanes(const From (&lanes)[N]) {
   return pack;
 }
 
-// A pointer's offsets are unsigned, and are added before they meet the address. Otherwise nvcc
-// widens each of them first, and an address costs five instructions in place of two.
+// A Pointer's offsets are unsigned, and are summed before they are added to the address. Otherwise
+// nvcc widens each of them first, and an address costs five instructions in place of two.
 
 /// Lanes that are neighbouring channels, moved in one access.
 template <int N>

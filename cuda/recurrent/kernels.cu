@@ -75,7 +75,8 @@ __global__ void forward_kernel(ForwardArrays<T> a, PackedStep step, Divisor unit
   });
 }
 
-/// `passed` is [B, H]: what the next step's gradients give through the weight.
+/// `passed` is [B, H]: the gradient that reaches the hidden state from the next step, through the
+/// weight.
 template <class T, Cell Kind>
 __global__ void backward_kernel(BackwardArrays<T> a, PackedStep step, Divisor units,
                                 const T* passed) {

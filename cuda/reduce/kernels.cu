@@ -74,7 +74,7 @@ void reduce_slab(const Reducer& reducer, const FoldTask& task, const Tensor& out
   args.parts = static_cast<Total*>(totals.raw_data());
   launch(device, fold_kernel<Reducer>, teams.grid(), teams.block(), teams, args);
   args.x = nullptr;
-  // Totals are read singly, as elements of the widest kind would be.
+  // An element size of 16 bytes makes the members read one total at a time.
   const Teams<> mergers(slab_of({out.numel(), parts, 1}), 16, {args.parts});
   launch(device, fold_kernel<Reducer>, mergers.grid(), mergers.block(), mergers, args);
 }

@@ -29,8 +29,9 @@ struct Normalizer {
   Real excess;  ///< sum(exp(x - peak)) - 1
 };
 
-/// One pass, which rescales the total whenever the peak rises (Milakov and Gimelshein, 2018). The
-/// peak starts finite, so that -inf adds 0 and not NaN. The terms that are 1 are counted apart.
+/// Online softmax (Milakov and Gimelshein, 2018): one pass, which rescales the total whenever the
+/// maximum rises. The maximum starts finite, so that -inf adds 0 and not NaN. The terms that are 1
+/// are counted separately.
 template <class T>
 __device__ Normalizer<Compute<T>> normalizer_of(const SliceMember& member, const T* x) {
   using Real = Compute<T>;

@@ -22,7 +22,7 @@ Shape result_shape(ConvPass pass, const Convolution& conv) {
   return pass == ConvPass::input_gradient ? conv.x_shape() : conv.weight_shape();
 }
 
-/// One pass. The input that is its result is unset.
+/// One ConvPass. Of x, the weight and y, the one that the pass computes is given unset.
 struct ConvOp {
   static constexpr const char* name = "conv";
   ConvPass pass;
@@ -99,7 +99,7 @@ Convolution describe(const Tensor& x, const Tensor& weight, const ConvOptions& o
   return {resolve_window("conv", x.shape(), request), filters, groups};
 }
 
-/// The convolution that takes conv_transpose's result to something of the shape of x.
+/// The convolution of which conv_transpose is the adjoint: it maps the result to the shape of x.
 Convolution describe_adjoint(const Tensor& x, const Tensor& weight,
                              const ConvTransposeOptions& options) {
   constexpr const char* op = "conv_transpose";

@@ -141,11 +141,11 @@ void TakeOp::vjp(Backward& tape) const {
     return tape.set(0,
                     RowSparse{view(indices, {lookup.count}), reshape(tape.grad(), blocks), table});
   }
-  // A recorded pass outlives this check of the caller's indices, so it gets its own.
+  // The recorded graph outlives this version check of the caller's indices, so it gets a copy.
   tape.pass_back(std::make_unique<Taken>(*this, grad_enabled() ? clone(indices) : indices));
 }
 
-/// An unset base stands for zeros.
+/// Scatter-add into a copy of the base, or into zeros if the base is unset.
 struct AddAtOp {
   const char* name;
   Shape shape;

@@ -1,5 +1,5 @@
-// Resizing is one sparse linear map along each axis in turn. Its adjoint is another such map, so
-// one kernel that only reads serves every derivative.
+// Resizing is separable: one sparse matrix product (SpMM) along each axis in turn. The adjoint uses
+// the transposed matrix, so one kernel, with no atomics, serves every derivative.
 #include <spool/ops/index/resize.h>
 
 #include <algorithm>

@@ -128,7 +128,7 @@ struct CrossEntropyOp : CrossEntropy {
   }
 };
 
-/// factors * log_probs, where a factor of 0 silences a log probability of -inf.
+/// factors * log_probs, with 0 * -inf taken as 0.
 Tensor weighted(const Tensor& factors, const Tensor& log_probs) {
   const Tensor impossible = log_probs == -std::numeric_limits<double>::infinity();
   return factors * where(logical_and(impossible, factors == 0), 0, log_probs);

@@ -20,8 +20,8 @@ Tensor limited_log(const Tensor& p) {
   return where(is_limited, least_log_probability, log(where(is_limited, 1, p)));
 }
 
-/// A computed probability of 1 may be a rounded sigmoid, whose own slope is up to the variance of
-/// the next probability below. A loss that was steeper than that would give the logit a huge
+/// A computed probability of 1 may be a rounded sigmoid, whose slope can be as large as p (1 - p)
+/// at the next representable p below 1. Dividing by less than that would give the logit a huge
 /// gradient.
 EndpointVariance endpoint_variance(const Tensor& probabilities) {
   if (probabilities.is_leaf()) return {};

@@ -90,7 +90,7 @@ Tensor repack(const Tensor& x, const Shape& shape) {
   const Tensor source = is_one_matrix ? view(x, full, x.strides()) : broadcast_view(x, full);
   if (is_complex(x.dtype()) || x.strides()[last - 1] != 1) return copy_of(source);
 
-  // Keeping the columns together spares the copy a transposition.
+  // A column-major copy of a column-major matrix needs no transposition.
   return transpose(copy_of(transpose(source)));
 }
 
@@ -113,7 +113,7 @@ void merge_batch_into_rows(BatchedProduct& product) {
 /// terms in all.
 constexpr std::int64_t longest_inner_size = 128 * longest_serial_sum;
 
-/// Cuts the inner axis into parts, multiplies those as a batch, and totals them in double
+/// Split-K: cuts the inner axis into parts, multiplies those as a batch, and totals them in double
 /// precision.
 void multiply_in_parts(const Tensor& out, const BatchedProduct& p, const Tensor& bias) {
   // cuBLAS may add all of a part's terms to one running sum.
@@ -197,7 +197,7 @@ Tensor as_rows(const Tensor& x) {
   return reshape(x, {x.shape().sub(0, x.rank() - 1).numel(), x.shape().back()});
 }
 
-/// a b + bias, to which the public functions come down. Its derivatives are again such products.
+/// a b + bias, the op behind matmul and linear. Its derivatives are again such products.
 struct MatmulOp {
   const char* name;
   bool a_adjoint;

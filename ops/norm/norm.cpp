@@ -32,7 +32,7 @@ struct Normalization {
   };
 
   const char* name;
-  /// x around the axis along which the weight lies.
+  /// x's shape, split at the axis that the weight indexes.
   AxisSplit split;
   Over over;
   double eps;
@@ -42,7 +42,7 @@ struct Normalization {
 
 using Over = Normalization::Over;
 
-/// A tensor that goes with x, as the kernels take it.
+/// An optional parameter, contiguous and in x's compute dtype.
 Tensor for_kernel(const Tensor& parameter, const Tensor& x) {
   return parameter.defined() ? packed(parameter, compute_dtype(x.dtype())) : parameter;
 }
@@ -95,9 +95,9 @@ struct NormBackwardOp : Normalization {
       return centers ? values - average(values) : values;
     };
 
-    // The saved statistics are constants. Normalising by them first and then again by what they
-    // leave is as accurate as the forward pass, squares running large or small, and has the whole
-    // derivative.
+    // The saved statistics are constants on the tape. So x is normalised by them, and then again by
+    // the statistics of the result. That gives the full derivative, is as accurate as the forward
+    // pass, and squares no value that could overflow or underflow.
     const bool depends_on_x = over != Over::running;
     const Tensor scale = astype(statistic(1), wide);
     Tensor normalized = (x - astype(statistic(0), wide)) * scale;

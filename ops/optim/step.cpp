@@ -33,7 +33,7 @@ struct Prepared {
   Tensor rows = {};  ///< This and the next are set if only some rows are stepped.
   Tensor firsts = {};
 
-  /// Those of one kind go to one kernel call.
+  /// Parameters of one kind are stepped by one kernel call.
   auto kind() const {
     return std::tuple(stepping->rule, values.device().is_cpu(), values.device().index(),
                       values.dtype());

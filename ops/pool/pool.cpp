@@ -62,7 +62,8 @@ PoolGeometry adaptive_windows(std::string_view op, const Tensor& x, const Shape&
       fail("{}: the input has shape {}, but no spatial axis may be empty", op, x.shape());
     }
     axis.output = outputs[i];
-    // Windows start at every multiple of gcd / output past a whole cell; the last is the longest.
+    // A window starts a multiple of gcd / output into a cell. The latest such start gives the
+    // longest.
     const int64_t latest_start = axis.output - std::gcd(axis.input, axis.output);
     axis.kernel = axis.stride = ceil_div(latest_start + axis.input, axis.output);
     if (axis.input % axis.output != 0) pool.adaptive = true;
@@ -112,7 +113,7 @@ struct AtTapsOp : Pooling {
   }
 };
 
-/// Gives the values, the indices if they are wanted, and the taps if either they or a rule is.
+/// Gives the values, the indices if asked, and the taps if the indices or the gradient need them.
 struct MaxPoolOp : Pooling {
   using Results = std::array<Tensor, 3>;
   bool gives_indices;

@@ -2,11 +2,11 @@
 // or [N, spatial..., C], and the result is contiguous in the same layout. Gradients are of any
 // order.
 //
-// Along an axis of size n with padding a before and b after, window i covers the coordinates
-// i * stride - a + j * dilation, for j in [0, kernel). Those in [0, n) are its real cells, and
-// every window must have one. With extent = (kernel - 1) * dilation + 1 there are floor((n + a + b
-// - extent) / stride) + 1 windows. `ceil_mode` rounds up instead, unless the added window would
-// start past the last real cell.
+// Along an axis of size n with padding a before and b after, window i covers the coordinates i *
+// stride - a + j * dilation, for j in [0, kernel). Those in [0, n) are its real cells, and every
+// window must have one. With extent = (kernel - 1) * dilation + 1, the number of windows is
+// floor((n + a + b - extent) / stride) + 1. `ceil_mode` rounds up instead, unless the added window
+// would start past the last real cell.
 //
 // Each list holds one value for all spatial axes, or one for each.
 #pragma once

@@ -55,7 +55,7 @@ Tensor final_rows(const Recurrence& layer, const Tensor& state) {
   return copy_of(narrow_view(state, 0, layer.rows(), state.size(0) - layer.rows()));
 }
 
-/// Room for a matrix that is read down its columns.
+/// A matrix like this one, whose row pitch avoids cache conflicts when it is read by columns.
 Tensor staggered_like(const Tensor& matrix) {
   const int64_t width = matrix.size(1);
   const int64_t pitch = matrix.device().is_cpu() ? staggered_pitch(width, matrix.dtype()) : width;
@@ -145,7 +145,7 @@ struct RecurrentBackwardOp {
   Inputs composite(TensorList grads, Inputs in, TensorList /*trace*/) const {
     Tensors wanted;
     for (std::size_t i = 0; i < in.size(); ++i) {
-      // A node of its own keeps out the paths by which one input depends on another.
+      // A fresh node for each input excludes the paths by which one input depends on another.
       if (needs[i]) wanted.push_back(in[i] = reshape(in[i], in[i].shape()));
     }
     const Tensors results = unfused_layer(layer, in);

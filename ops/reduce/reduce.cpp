@@ -23,7 +23,8 @@ using namespace detail;
 
 DType sum_dtype(DType dtype) { return is_differentiable(dtype) ? dtype : DType::int64; }
 
-/// A gradient with its reduced axes put back, over `divisor`, which 16 bits may not hold.
+/// gradient / divisor in the shape `kept`. Divides in float32 at least, as the divisor may be
+/// large.
 Tensor divided(const Tensor& gradient, const Shape& kept, const Operand& divisor) {
   const Tensor wide = astype(reshape(gradient, kept), compute_dtype(gradient.dtype()));
   return astype(wide / divisor, gradient.dtype());
@@ -55,8 +56,8 @@ bool is_inspectable(const Tensor& products) {
   return products.device().is_cpu() && NativeFloats::contains(products.dtype());
 }
 
-/// Whether dividing these products by a factor gives the product of the others, as it does unless
-/// one has left the normal range.
+/// Whether all the products are normal numbers, so that dividing by one factor gives the others'
+/// product.
 bool can_divide(const Tensor& products) {
   bool are_normal = false;
   dispatch<NativeFloats>(products.dtype(), [&]<class T>() {

@@ -49,13 +49,13 @@ FoldOp wide_fold(const char* op, Fold fold, ReducedAxes axes, double divisor) {
   return {op, fold, std::move(axes), DType::float64, divisor};
 }
 
-/// They have no graph.
+/// The means in float64. Not recorded.
 Tensor means(const Tensor& x, const ReducedAxes& axes) {
   return apply(wide_fold("mean", Fold::sum, axes, static_cast<double>(axes.count)), x);
 }
 
-/// scale * (x - its mean), given that mean in float64. Rounded to x's dtype, the mean may be off by
-/// as much as x deviates from it, so what the rounding left is subtracted too.
+/// scale * (x - mean), given the mean in float64. Rounding the mean to x's dtype may change it by
+/// as much as x deviates from it, so the rounding error is subtracted too.
 struct ScaledDeviationsOp {
   static constexpr const char* name = "var";
   double count;
@@ -171,7 +171,7 @@ struct LogSumExpOp {
   Results forward(const Tensor& x) const {
     const Tensor peak = max(x, along);
     const Tensor shift = where(isfinite(peak), peak, 0);
-    // The peak's own term is 1, and would round away the digits of a sum that it dominates.
+    // The maximum's term is 1. It is left out and log1p is used, to keep the small terms' digits.
     const Tensor is_below = x != shift;
     const Tensor excess =
         sum(scaled_exp(is_below, x, shift), along) + (count - 1 - sum(is_below, along));

@@ -53,7 +53,7 @@ struct SliceUpdateOp {
     return y;
   }
   void vjp(Backward& tape) const {
-    // A copy, since a view that waits in a long chain would keep all of the gradient alive.
+    // A copy, since in a long chain of updates a view would keep each whole gradient alive.
     if (tape.needs(1)) tape.set(1, clone(apply(ViewOp<PickSlice>{name, pick}, tape.grad())));
     if (tape.needs(0)) tape.set(0, apply(*this, tape.take_grad(), Tensor()));
   }

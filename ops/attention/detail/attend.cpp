@@ -21,8 +21,8 @@ constexpr double hidden = -std::numeric_limits<double>::infinity();
 
 ReduceOptions each_row() { return {.axes = -1, .keepdims = true}; }
 
-/// All the masks as one term for the scores, with two axes at least, and otherwise no larger than
-/// they are. Unset if there are none.
+/// All the masks as one additive bias, with at least two axes, and broadcast no further than
+/// needed. Unset if there are none.
 Tensor joint_bias(const Tensor& query, const Tensor& key, const AttentionOptions& options) {
   Tensor bias = options.bias.defined() ? astype(options.bias, query.dtype()) : Tensor();
   const auto allow = [&](const Tensor& allowed) {
@@ -87,7 +87,7 @@ Tensor Attend::probabilities(const Tensor& query, const Tensor& key, const Tenso
   }
   sees_non_finite_ = logical_or(any(is_not_finite(query), each_row()),
                                 sees_any(is_visible_, any(is_not_finite(key), each_row())));
-  // A finite key or value may still be so large that its score or its weight's gradient is not.
+  // A masked key or value may be finite and still overflow its score or its weight's gradient.
   const Tensor scores = matmul(finite_part(query), finite_part(key), by_rows);
   return where(is_visible_, softmax(where(is_visible_, scores, 0) + bias), 0);
 }

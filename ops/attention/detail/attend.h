@@ -27,9 +27,9 @@ class Attend {
   /// Whether each query may attend to nothing, or unset if there can be no such query.
   Tensor is_fully_masked_;
 
-  // 0 times NaN is NaN, so a hidden key or value could reach the results through its weight of 0.
-  // Where that may happen, what is not finite is replaced by 0, and the results that may see it are
-  // made NaN afterwards. These are unset otherwise.
+  // 0 times NaN is NaN, so a masked key or value could reach the results through its weight of 0.
+  // Where that may happen, non-finite inputs are replaced by 0, and the results that attend to them
+  // are set to NaN afterwards. Otherwise these two are unset.
   Tensor is_visible_;       ///< [..., L or 1, S]
   Tensor sees_non_finite_;  ///< [..., L, 1]: whether a query, or a key that it sees, is not finite.
 };

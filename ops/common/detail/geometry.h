@@ -63,7 +63,7 @@ WindowGeometry resolve_window(std::string_view op, const Shape& input,
 WindowGeometry describe_input(std::string_view op, const Shape& input, Layout layout);
 /// Checks the request's kernel, stride, dilation and padding, and stores them in `window`.
 void set_window(std::string_view op, WindowGeometry& window, const WindowRequest& request);
-/// `values` with one entry for each of `rank` spatial axes, none below `least`.
+/// `values`, expanded to one entry for each of `rank` spatial axes. Throws if one is below `least`.
 Shape per_axis(std::string_view op, std::string_view name, const Shape& values, std::int64_t rank,
                std::int64_t least);
 

@@ -12,7 +12,8 @@ namespace spool::detail {
 void check_host_readable(const char* op, const char* name, const Tensor& x, const char* data_name,
                          const Tensor& data);
 
-/// One length in [0, limit] for each of `batch` samples, that describe `data`.
+/// Copies `lengths` to the host. Throws unless it has one length in [0, limit] for each of the
+/// `batch` samples of `data`.
 std::vector<std::int64_t> read_lengths(const char* op, const char* name, const Tensor& lengths,
                                        const char* data_name, const Tensor& data,
                                        std::int64_t batch, std::int64_t limit);

@@ -66,7 +66,8 @@ void copy_rows(RowCopy job) {
   }
 }
 
-/// For an output that is larger than the caches. Each row ends in a fence, which it must repay.
+/// Non-temporal stores, for an output larger than the caches. Each row ends in a fence, which only
+/// a long row amortises.
 void stream_rows(RowCopy job) {
   if (job.bytes < 16 << 10) return copy_rows(job);
   for (; job.rows > 0; --job.rows, job.to += job.to_pitch, job.from += job.from_pitch) {

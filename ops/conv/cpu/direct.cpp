@@ -1,6 +1,6 @@
-// Convolution as matrix products whose patches are read where they lie. In padded images with the
-// channels last, the position of a patch's entry is the sum of one offset for the patch and one
-// for the entry.
+// Convolution as an implicit GEMM: the im2col matrix is never formed. In padded channels-last
+// images, the address of each of its entries is an offset for the patch plus an offset for the
+// entry.
 #include <algorithm>
 #include <cstdint>
 #include <vector>
@@ -20,7 +20,7 @@ namespace {
 using std::int64_t;
 using Offsets = std::vector<int64_t>;
 
-/// A contiguous copy of the volumes among zeros, unless they are that already.
+/// The volumes with their zero padding, contiguous. They are copied only if that is needed.
 Tensor padded(const Tensor& volumes, const WindowGeometry& window) {
   Shape shape = volumes.shape();
   for (int i = 0; i < 3; ++i) shape[i + 1] += window.axes[i].before + window.axes[i].after;
@@ -142,7 +142,7 @@ void weight_gradient(const Tensor& weight, const Patches& patches, const Tensor&
   const Tensor total = allocate(weight.shape(), weight);
   const int64_t count = patches.count();
   const int64_t row_cost = count * n / products_per_operation + 1;
-  // Threads share out the patches, unless adding up their sums would be much of the work.
+  // Split the patches among the threads, unless adding up the threads' sums would dominate.
   if (count >= int64_t{256} * available_threads()) {
     const int64_t parts = threads_for(count * n + height * row_cost);
     sum_in_parts(total, parts, [&](int64_t part, const Tensor& sums) {

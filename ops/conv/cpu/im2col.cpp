@@ -1,4 +1,4 @@
-// Convolution as matrix products. For one image and one group, the patch matrix has a row for each
+// Convolution by im2col and GEMM. For one image and one group, the patch matrix has a row for each
 // channel and kernel cell and a column for each output cell, so that y = weight * patches. It is
 // formed a few columns at a time, to stay in the cache.
 #include <algorithm>
@@ -213,7 +213,7 @@ class Im2col {
     return patches;
   }
 
-  /// The adjoint of im2col: adds each entry to the cell of x that it stands for.
+  /// The adjoint of im2col: adds each entry to the cell of x that im2col would read it from.
   void col2im(const Block& block, T* patches) const {
     for_each_run(block, patches,
                  [](const T* entry, T* cell, std::int64_t step, std::int64_t count) {

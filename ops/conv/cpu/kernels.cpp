@@ -29,15 +29,15 @@ bool suits_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& ten
   if (tensors.y.numel() * patch < (1 << 18)) return true;
   if (conv.groups > 1) return false;
   if (is_pointwise(conv.window)) return true;
-  // With few channels a patch costs little to unfold. That wins where oneDNN's vectors, which lie
-  // along the channels of the result, are mostly empty, or where reordering y is most of its work.
+  // With few channels, im2col is cheap. It beats oneDNN when the result has too few channels to
+  // fill oneDNN's vectors, or when oneDNN would spend most of its time reordering y.
   if (conv.window.channels >= 4) return false;
   return pass == ConvPass::input_gradient || conv.filters < 8 ||
          (conv.window.layout == Layout::channels_first && patch < 16);
 }
 
-/// The transforms must be repaid: those of the images by many channels, and the weight's by many
-/// cells. Squares that overhang a narrow image waste too much.
+/// Winograd pays only with enough channels to amortise the input transform, and enough pixels to
+/// amortise the weight transform. In a narrow image, too much of each tile lies past the edge.
 bool suits_winograd(const Convolution& conv, const ConvTensors& tensors) {
   if (tensors.x.dtype() != DType::float32 || !fits_winograd(conv)) return false;
   const auto& [depth, height, width] = conv.window.axes;

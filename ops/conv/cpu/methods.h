@@ -15,14 +15,14 @@ void convolve_with_onednn(ConvPass pass, const Convolution& conv, const ConvTens
 /// Whether oneDNN runs its AVX2 kernels here.
 bool onednn_uses_avx2();
 
-/// Multiplies the patches without unfolding them. For the float32 passes that fit it.
+/// Implicit GEMM: reads the patches in place. For the float32 passes that fits_direct accepts.
 void convolve_directly(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
 bool fits_direct(ConvPass pass, const Convolution& conv);
 
-/// Winograd's method, which takes 16 multiplications for a square of four cells in place of 36. For
-/// the float32 problems that fit it. It returns false, leaving the result undefined, where it would
-/// be less accurate than direct sums (see winograd_accuracy.h), or if a value of the result is not
-/// finite: it subtracts neighbouring cells, and so cannot tell an infinity from a NaN.
+/// Winograd's F(2 x 2, 3 x 3), which takes 16 multiplications for four cells in place of 36. For
+/// the float32 problems that fits_winograd accepts. It returns false, leaving the result undefined,
+/// where it would be less accurate than direct sums (see winograd_accuracy.h), or if a result is
+/// not finite: the transforms subtract neighbouring cells, which turns an infinity into NaN.
 bool convolve_by_winograd(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
 bool fits_winograd(const Convolution& conv);
 

@@ -52,7 +52,8 @@ struct Step {
   }
 };
 
-/// A tensor as spool holds it and as the primitive wants it, and the step between if they differ.
+/// A tensor's layout in spool and the layout that the primitive wants, with a reorder if they
+/// differ.
 struct Argument {
   int id = 0;
   bool is_result = false;
@@ -70,8 +71,8 @@ struct Plan {
   bool is_reference;
 };
 
-/// Where oneDNN has no kernel for a shape or a processor, it offers plain loops. Off x86 that
-/// includes the product in its im2col method.
+/// Where oneDNN has no kernel for a shape or a processor, it falls back on slow reference code.
+/// Except on x86, the GEMM of its im2col method is such code too.
 bool is_reference(const dnnl::primitive_desc_base& chosen) {
   const std::string_view name = chosen.impl_info_str();
   return name.starts_with("ref") || name.ends_with(":ref");

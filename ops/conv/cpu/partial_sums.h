@@ -1,4 +1,4 @@
-// A weight's gradient is a sum over all cells, of which each thread takes a share.
+// A weight's gradient is a sum over all cells. Each thread computes a partial sum.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,6 @@
-// The problem is halved again and again, each time across the images, the rows or the channels,
-// whichever leaves a thread least to do. Pieces of the first two kinds each read the whole weight,
-// and those of the last the whole input.
+// Splits a convolution among threads by recursive bisection. Each cut is across the images, the
+// rows or the channels, whichever minimises the work of the busiest thread. After a cut across
+// images or rows both halves read the whole weight, and after one across channels the whole input.
 
 #include <algorithm>
 #include <utility>
@@ -107,7 +107,7 @@ struct Piece {
 
 struct Plan {
   std::vector<Piece> pieces;
-  /// Parts of a weight's gradient, and the terms that they still lack, innermost first.
+  /// Pairs (total, term) of the weight's gradient. Each term is added to its total, in this order.
   std::vector<std::pair<Tensor, Tensor>> sums;
 
   void add(const Piece& whole, int64_t threads) {

@@ -23,7 +23,7 @@ Tensor as_volumes(const Tensor& images, const WindowGeometry& window, int64_t Wi
       {0, 2, 3, 4, 1});
 }
 
-/// The window under which y, with the taps reversed, gives x.
+/// The window with which y, correlated with the flipped kernel, gives x.
 WindowGeometry reversed(WindowGeometry window) {
   for (WindowAxis& axis : window.axes) {
     std::swap(axis.input, axis.output);

@@ -1,12 +1,12 @@
-// A pass of an ungrouped convolution, as spool's own kernels see it.
+// Any pass of an ungrouped convolution as a 3-D channels-last cross-correlation.
 #pragma once
 
 #include <spool/ops/conv/detail/kernels.h>
 
 namespace spool::detail::cpu {
 
-/// Views under which `output` is `input` correlated with `weight`. For the weight's gradient, the
-/// two others are given.
+/// Views for which `output` is `input` correlated with `weight`. The pass for the weight's gradient
+/// reads `input` and `output`, and writes `weight`.
 struct Correlation {
   WindowGeometry window;
   Tensor input;   ///< [batch, depth, height, width, channels read]
@@ -14,7 +14,7 @@ struct Correlation {
   Tensor output;  ///< [batch, depth, height, width, channels written]
 };
 
-/// The input's gradient is one too, of y with the taps reversed, provided that the strides are 1.
+/// The input's gradient is the correlation of y with the flipped kernel, which needs strides of 1.
 Correlation as_correlation(ConvPass pass, const Convolution& conv, const ConvTensors& tensors);
 
 }  // namespace spool::detail::cpu

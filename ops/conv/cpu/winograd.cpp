@@ -31,7 +31,7 @@ class Stack {
       : Stack(allocate({planes, staggered_pitch(rows * columns, DType::float32)}, DType::float32,
                        Device::cpu()),
               columns) {}
-  /// Over a tensor like another one's storage().
+  /// Wraps a tensor that has the shape of another Stack's storage().
   Stack(Tensor storage, int64_t columns)
       : columns_(columns),
         pitch_(storage.size(1)),
@@ -107,7 +107,7 @@ class Tiles {
   std::vector<float> spare_;
 };
 
-/// Its passes return whether the result is finite.
+/// `correlate` and `weight_gradient` return whether their result is finite.
 class Winograd {
  public:
   /// The tensors must be contiguous.
@@ -165,7 +165,7 @@ class Winograd {
   }
 
  private:
-  /// This many tiles at a time stay in the second-level cache, and repay reading the weights.
+  /// This many tiles fit in the L2 cache, and are enough to amortise reading the weights.
   static constexpr int64_t block = 96;
 
   int64_t tile_cost() const { return planes * channels_ * filters_ / products_per_operation; }

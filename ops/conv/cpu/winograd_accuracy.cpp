@@ -75,7 +75,7 @@ class Profile {
   std::vector<float> masses_;    ///< [taps, filters]: sums of magnitudes.
 };
 
-/// The positions in `weight` of taps of which the method's rounding error could be a large part.
+/// The positions in `weight` of taps so small that Winograd's rounding error may dominate them.
 std::vector<int64_t> find_small_taps(const Tensor& weight) {
   constexpr float small = 0x1p-15F;
   const float* const data = weight.data<float>();

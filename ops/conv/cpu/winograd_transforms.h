@@ -1,5 +1,5 @@
-// The linear maps of Winograd's F(2 x 2, 3 x 3), named as by Lavin and Gray (2016). A tile of 2 x
-// 2 results is Aᵀ [(G w Gᵀ) ⊙ (Bᵀ x B)] A, for the 4 x 4 cells x under it and the 3 x 3 taps w.
+// The transforms of Winograd's F(2 x 2, 3 x 3), named as by Lavin and Gray (2016). An output tile
+// of 2 x 2 is Aᵀ [(G w Gᵀ) ⊙ (Bᵀ x B)] A, for the 4 x 4 input cells x and the 3 x 3 taps w.
 #pragma once
 
 #include <array>
@@ -34,7 +34,7 @@ struct Transforms {
   bool (*to_taps)(const Cells<3>& w, Planes m, std::int64_t channels);
 };
 
-/// Those for this processor.
+/// The transforms for the best instruction set that this processor has.
 Transforms transforms();
 
 }  // namespace spool::detail::cpu::winograd

@@ -9,8 +9,8 @@
 
 namespace spool::detail {
 
-/// The sum of y times conv(x, weight) is linear in each of the three. A pass computes its gradient
-/// for one from the other two, so the derivatives of every pass are the other two passes.
+/// sum(y * conv(x, weight)) is linear in each of x, the weight and y. A pass computes its gradient
+/// for one of them from the other two, so the derivatives of every pass are the other two passes.
 enum class ConvPass : std::uint8_t { forward, input_gradient, weight_gradient };
 
 /// The shapes and the window that tie an input x and a weight to an output y.

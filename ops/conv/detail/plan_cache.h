@@ -14,11 +14,11 @@
 
 namespace spool::detail {
 
-/// Keeps what a library has prepared for the most recently used convolutions. Threads may share it.
+/// A thread-safe LRU cache of oneDNN's or cuDNN's plans.
 template <class Plan>
 class PlanCache {
  public:
-  /// Whatever else a back end's plans depend on.
+  /// The rest of the cache key: whatever else a back end's plans depend on.
   using Variant = std::array<std::int64_t, 3>;
 
   /// Calls `make` if there is no such plan yet. A plan outlives its eviction while it is in use.

@@ -24,7 +24,7 @@ struct Entry {
   }
 };
 
-/// Sorts by the bytes of the keys, from the lowest up. Returns whichever array has the result.
+/// An LSD radix sort by bytes. Returns whichever array has the result.
 Entry* radix_sort(Entry* entries, Entry* spare, int64_t size) {
   std::uint64_t varying = 0;
   for (int64_t i = 0; i < size; ++i) varying |= entries[i].key ^ entries[0].key;
@@ -61,7 +61,7 @@ class RowSorter {
   }
 
  private:
-  /// Holds only those that beat the worst of the best so far, which soon become rare.
+  /// Top-k selection: keeps only keys below the k-th best so far, and those soon become rare.
   template <class KeyAt>
   const Entry* select(const KeyAt& key_at) const {
     int64_t held = 0;

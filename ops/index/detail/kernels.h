@@ -14,7 +14,7 @@ struct Lookup {
   std::int64_t size;
   std::int64_t count;
   std::int64_t inner;
-  /// Whether there is an index for each of the values. If not there are `count`, which all share.
+  /// Whether each value has its own index. If not, there is one index for each of the `count` rows.
   bool per_element;
 };
 
@@ -26,7 +26,7 @@ struct IndexReport {
   std::int64_t ignored;        ///< How many there are.
 };
 
-/// The validate of two ranges together.
+/// The report for two ranges together.
 SPOOL_HOST_DEVICE inline IndexReport merged(IndexReport a, IndexReport b) {
   return {a.first_invalid < b.first_invalid ? a.first_invalid : b.first_invalid,
           a.ignored + b.ignored};
@@ -47,7 +47,7 @@ struct IndexRule {
   }
 };
 
-/// A sparse linear map along the middle axis of a Lookup. Row i of the values is the sum of
+/// A CSR matrix that maps along the middle axis of a Lookup. Row i of the values is the sum of
 /// weights[j] times row sources[j] of the table, for j from starts[i] to starts[i + 1].
 struct CsrMap {
   Tensor starts;
@@ -70,7 +70,7 @@ struct IndexKernels {
   /// complex forms.
   virtual void add(const Tensor& table, const Tensor& values, const Tensor& indices,
                    const Lookup& lookup) const = 0;
-  /// All three of `values`, `table` and the weights are float32, or all are float64.
+  /// SpMM: values = map * table. These two and the weights are all float32, or all float64.
   virtual void spmm(const Tensor& values, const Tensor& table, const CsrMap& map,
                     const Lookup& lookup) const = 0;
   /// `x` is [rows, size], of a SortedTypes dtype, and `positions` is [rows, count]. Writes where

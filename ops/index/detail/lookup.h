@@ -1,5 +1,5 @@
-// Checking indices, and using them once checked. Derivatives and the losses come in here, so that
-// no index is checked twice.
+// Checking indices, and using them once checked. Derivatives and the losses call these functions,
+// so that no index is checked twice.
 #pragma once
 
 #include <cstdint>

@@ -58,7 +58,7 @@ struct Loops : Vectors<T> {
         }
       }
     });
-    // Apart, so that short slices share a vector for their logarithms.
+    // The logarithms get a loop of their own, so that several short slices share a vector.
     const int64_t slices = split.outer * split.inner;
     for_each_vector(slices, logarithm_cost, [=](int64_t at, int64_t count) HWY_ATTR {
       const V logarithm = simd::log1p(D(), load(p.excesses + at, count));

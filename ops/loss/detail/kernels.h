@@ -63,7 +63,8 @@ enum class PointwiseLoss : std::uint8_t {
 /// The limit that binary_cross_entropy puts on log(p).
 inline constexpr double least_log_probability = -100;
 
-/// What binary_cross_entropy's gradient divides by in place of p (1 - p), where that is 0.
+/// What binary_cross_entropy's gradient divides by in place of the variance p (1 - p), at p = 0 or
+/// 1.
 struct EndpointVariance {
   double at_zero = 1e-12;
   double at_one = 1e-12;

@@ -14,7 +14,7 @@ namespace spool::detail {
 
 inline const LossKernels& kernels_for(const Tensor& x) { return backend(x.device()).loss; }
 
-/// The reduction of losses of which `count` count toward a mean. For an op's `forward`.
+/// The losses, their sum, or their sum divided by `count`. Not recorded: for an op's `forward`.
 inline Tensor reduce_losses(const Tensor& losses, Reduction kind, const Operand& count) {
   if (kind == Reduction::none) return losses;
   Tensor total = allocate({}, losses);
@@ -24,7 +24,7 @@ inline Tensor reduce_losses(const Tensor& losses, Reduction kind, const Operand&
   return total;
 }
 
-/// The derivative of that with respect to each loss that counts.
+/// The derivative of reduce_losses with respect to each loss that is not ignored.
 inline double reduction_slope(Reduction kind, const Operand& count) {
   return kind == Reduction::mean && count.scalar().real() > 0 ? 1 / count.scalar().real() : 1;
 }

@@ -25,7 +25,8 @@ void multiply_batch(T* out, const BatchedProduct& p, const T* bias) {
       gemm<T>({p.m, p.n, p.k, input(p.a), input(p.b), out + member * p.m * p.n, p.n, bias, 0});
     }
   };
-  // Whole members are the cheapest unit to share out, unless too few to keep the threads level.
+  // Threads take whole members of the batch. Large members that are left over run one at a time,
+  // each on all threads.
   constexpr std::int64_t call_cost = 64;
   const std::int64_t cost = call_cost + p.m * p.n * p.k / products_per_operation;
   const bool is_large = p.batch > 1 && cost > 16 * work_per_thread;

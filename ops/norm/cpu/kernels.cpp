@@ -41,8 +41,9 @@ Tensor sum_in_parts(const Rows<T>& in, std::int64_t count,
 }
 
 /// The two passes of batch_norm over a tensor seen as a matrix. Where a channel's elements come in
-/// long runs, each run is a row. Otherwise a row holds all the channels, and each column belongs
-/// to one. Those rows or columns of a channel that have sums of their own are its slots.
+/// long runs, each run is a row. Otherwise a row holds all the channels, and each column belongs to
+/// one. A slot holds the sums and the map of one channel in the first case, and of one column in
+/// the second.
 template <class T>
 class Channels {
  public:
@@ -56,7 +57,7 @@ class Channels {
     maps_ = scratch<T>(4 * slots_);
   }
 
-  /// Sums each channel about `pivot(channel)`, and maps it by `finalize(channel, sums)`.
+  /// Sums each channel about `pivot(channel)`, and sets its map to `finalize(channel, sums)`.
   template <class Pivot, class Finalize>
   void measure(const T* x, const T* grad, const Pivot& pivot, const Finalize& finalize) {
     const Tensor pivot_storage = scratch<double>(slots_);
@@ -208,7 +209,7 @@ struct CpuNorm final : NormKernels {
         });
   }
 
-  /// Of a row's square root and divisions, in simple operations.
+  /// The cost of a row's square root and divisions, in simple operations.
   static constexpr std::int64_t row_cost = 32;
 };
 

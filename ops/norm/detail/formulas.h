@@ -20,7 +20,7 @@ struct Sums {
   SPOOL_HOST_DEVICE friend Sums operator+(Sums a, Sums b) {
     return {a.first + b.first, a.second + b.second};
   }
-  /// The first sum acts only through the mean, so dropping it holds the mean at the pivot.
+  /// Unless `centers`, drops the first sum, which fixes the mean at the pivot, as rms_norm needs.
   SPOOL_HOST_DEVICE Sums with_mean_if(bool centers) const { return {centers ? first : 0, second}; }
 };
 
@@ -87,7 +87,7 @@ struct Statistics {
   }
 };
 
-/// Settles one channel of batch_norm: stores its statistics, and returns its map.
+/// Finalises one channel of batch_norm: stores its statistics, and returns its map.
 template <class T>
 class ChannelForward {
  public:
@@ -137,8 +137,8 @@ class ChannelForward {
   double momentum_;
 };
 
-/// Settles one channel of the backward pass: stores its parameters' gradients, and returns its map.
-/// Running statistics do not depend on x, so then the map is one of g alone, in the place of x.
+/// Finalises one channel of the backward pass: stores its parameters' gradients, and returns its
+/// map. Running statistics do not depend on x, so with them the map takes g as its only argument.
 template <class T>
 class ChannelBackward {
  public:

@@ -70,7 +70,7 @@ HWY_INLINE void update_lanes(D d, const AdamStep<Real>& step, const Arrays<Real>
   hn::StoreU(hn::NegMulAdd(hn::Set(d, step.rate), hn::Div(m, size), shrunk), d, arrays.values + i);
 }
 
-/// The arguments come by value so that the stores cannot be taken to change them.
+/// The arguments are copies, so that the compiler knows that the stores do not alias them.
 template <class Step, class Real>
 void update_run(const Step step, const Arrays<Real> arrays, std::int64_t count) {
   const hn::ScalableTag<Real> d;

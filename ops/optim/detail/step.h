@@ -7,7 +7,7 @@
 
 namespace spool::detail {
 
-/// The rest of one parameter's part in a step.
+/// What a step needs for one parameter, besides its values and its gradient.
 struct Stepping {
   const StepRule* rule;
   double rate;

@@ -16,7 +16,7 @@ namespace {
 
 using std::int64_t;
 
-/// Leads from each window's tap to its cell. Positions count elements from the start of a tensor.
+/// Maps each window's saved tap to its cell. Positions count elements from the start of a tensor.
 class TapMap {
  public:
   explicit TapMap(const PoolGeometry& pool)
@@ -117,8 +117,9 @@ void for_each_choice(const Tensor& taps, const PoolGeometry& pool, const Body& b
   });
 }
 
-/// Writes the cells at positions [begin, end). A cell's terms add up in the order of their windows,
-/// wherever the range ends. Zeroing runs just ahead of the sums, which so find it in the cache.
+/// Writes the cells at positions [begin, end). A cell's terms are added in window order, so the
+/// result does not depend on the range. Cells are zeroed just before use, so that they are still
+/// cached.
 template <class T, class Tap>
 void add_to_range(T* cells, const T* windows, const Tap* taps, const TapMap& map, int64_t begin,
                   int64_t end) {

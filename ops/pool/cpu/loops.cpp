@@ -22,7 +22,7 @@ using std::int64_t;
 template <class D>
 constexpr int64_t lanes = hn::MaxLanes(D());
 
-/// Brings a line into the second-level cache, which can wait for more of them than the first.
+/// Prefetches into the L2 cache, which allows more outstanding misses than L1.
 HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 struct Sum {
@@ -180,7 +180,7 @@ void interleave(T* to, const T* from, Planes planes) {
     }
     return;
   }
-  // Planes often fall into one cache set, so no more are open at once than a vector has lanes.
+  // Planes often map to one cache set, so only as many are read at once as a vector has lanes.
   for (int64_t plane = 0; plane < line; plane += lanes<D>) {
     for (int64_t next = 0; next < planes.length; next += lanes<D>) {
       const int64_t at = std::min(next, planes.length - lanes<D>);

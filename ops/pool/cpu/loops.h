@@ -10,7 +10,7 @@
 
 namespace spool::detail::cpu {
 
-/// A tap's number, as wide as the value beside which it travels.
+/// A tap's number, as wide as T so that vectors of taps and of values have equally many lanes.
 template <class T>
 using Tap = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
 
@@ -28,8 +28,8 @@ struct Grid {
   operator Grid<const T>() const { return {data, group_pitch, item_pitch}; }
 };
 
-/// How many elements ahead a pass prefetches, or 0 if it does not. The processor's own prefetcher
-/// rests while a tile's other passes run, and cannot follow the order in which taps are read.
+/// How many elements ahead a pass prefetches, or 0 for no prefetch. The hardware prefetcher is idle
+/// during a tile's other passes, and cannot follow the order in which taps are read.
 struct PrefetchDistances {
   std::int64_t in;
   std::int64_t out;
@@ -49,7 +49,7 @@ struct AxisPass {
   Grid<T> out;
   /// The taps that earlier passes chose, laid out like `in`; null in the first pass.
   const Tap<T>* in_taps;
-  /// Null if they are not wanted. A tap of this axis counts `tap_weight` of the earlier ones.
+  /// Null if taps are not wanted. Each is this axis's tap times `tap_weight`, plus the earlier tap.
   Grid<Tap<T>> out_taps;
   Tap<T> tap_weight;
   PrefetchDistances ahead;

@@ -1,5 +1,5 @@
-// Windows along one axis, listed one by one. To the kernels that read these lists, padding, ceil
-// mode, adaptive sizes and even the direction of the map make no difference.
+// An explicit list of the windows along one axis. With it, one kernel serves padding, ceil mode,
+// adaptive sizes and the adjoint.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +34,7 @@ class AxisSpans {
   }
 
   std::int64_t step() const { return step_; }
-  /// How many positions there are for spans to name.
+  /// The length of the axis that the spans index.
   std::int64_t sources() const { return sources_; }
   /// Where tap 0 of a window lies, which may be in the padding.
   std::int64_t origin(std::int64_t index) const {

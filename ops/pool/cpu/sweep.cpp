@@ -54,8 +54,8 @@ int64_t results_per_segment(const AxisSpans& spans, int64_t budget) {
 /// An axis in segments of nearly equal length.
 class AxisTiling {
  public:
-  /// A segment reads and writes at most `budget` positions, unless so few would make neighbours
-  /// read much the same ones.
+  /// A segment reads and writes at most `budget` positions, unless the inputs of neighbouring
+  /// segments would then mostly overlap.
   AxisTiling(const AxisSpans& spans, int64_t budget) {
     const int64_t count = ceil_div(spans.size(), results_per_segment(spans, budget));
     most_out_ = ceil_div(spans.size(), count);
@@ -84,7 +84,7 @@ bool is_identity(const WindowAxis& axis) { return axis.kernel == 1 && axis.input
 /// What all threads share.
 template <class T>
 struct Plan {
-  /// A slice of a tile aims at the first-level cache, and the whole tile at the second.
+  /// A slice of a tile should fit in the L1 cache, and the whole tile in L2.
   static constexpr int64_t row_budget = (8 << 10) / sizeof(T);
   static constexpr int64_t slice_budget = (16 << 10) / sizeof(T);
   static constexpr int64_t tile_budget = (256 << 10) / sizeof(T);
@@ -98,7 +98,7 @@ struct Plan {
   T* out;
   void* taps;
 
-  /// Interleaving pays where cells cannot fill even a short vector, and planes fill some of one.
+  /// Planes are interleaved if there are too few channels for a short vector, but enough planes.
   bool interleaves = pool.inner() < 4 && pool.outer() >= 4;
   int64_t planes_per_tile = interleaves ? planes_per_line<T> : 1;
   /// Elements in a cell of a tile.
@@ -276,7 +276,7 @@ class Sweeper {
     return {plan_.out + to.offset, to.row_pitch, taps_of(result_)};
   }
 
-  /// Takes what the last pass wrote the rest of the way.
+  /// Divides the sums of an average, and stores the buffered values and taps in their tensors.
   void finish(int64_t z) const {
     if (plan_.kind == Sweep::average) {
       const Slice<T> sums = destination(z);
@@ -310,7 +310,7 @@ class Sweeper {
   T* result_;  ///< One depth of the output.
   int64_t tap_distance_;
 
-  // The tile in hand.
+  // The current tile.
   int64_t first_plane_ = 0;
   Segment height_{};
   Segment width_{};

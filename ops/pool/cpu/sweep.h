@@ -1,5 +1,6 @@
-// Pooling as three passes, along width, height and depth, over tiles that stay in the cache. A
-// window of k^3 cells costs about 3k operations. Width goes first, so ties fall in row-major order.
+// Separable pooling: three passes, along width, height and depth, over tiles that stay in the
+// cache. A window of k^3 cells costs about 3k operations. Width goes first, so ties break in
+// row-major order.
 //
 // Vectors run along the channels. Where those are not innermost, a tile takes a cache line's worth
 // of planes and interleaves them, so that its speed does not depend on the window or the plane.
@@ -11,7 +12,8 @@ namespace spool::detail::cpu {
 
 enum class Sweep { max, average, spread };
 
-/// The kernel of that name, for float32 or float64. `taps` is set only for max, and need not be.
+/// The PoolKernels member named by `kind`, for float32 or float64. Only max takes `taps`,
+/// optionally.
 void sweep(Sweep kind, const Tensor& out, const Tensor& taps, const Tensor& in,
            const PoolGeometry& pool);
 

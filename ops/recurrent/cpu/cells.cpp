@@ -24,8 +24,8 @@ using std::int64_t;
 template <class T>
 using Vector = simd::Vector<hn::ScalableTag<T>>;
 
-// A long chain of exponentials would leave the processor waiting on each in turn, so the forward
-// steps go over a row several times, with independent work in each pass.
+// Dependent exponentials would be bound by latency, so the forward steps make several passes over a
+// row, with independent work in each.
 
 /// gates = sigmoid(gates + products)
 template <class T>

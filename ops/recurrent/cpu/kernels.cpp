@@ -1,6 +1,6 @@
-// Each step multiplies a few rows by the same weight, so the weight is arranged for that just once.
-// Threads take whole sequences where they can, and then never wait for each other. Otherwise they
-// share the units of each step, and each keeps its part of the weight in its own cache.
+// Each step multiplies a few rows by the same weight, so the weight is packed into GEMM panels
+// once. Threads take whole sequences where they can, and then never wait for each other. Otherwise
+// they split the units of each step, and each keeps its part of the weight in its own cache.
 #include <algorithm>
 #include <cstdint>
 #include <vector>
@@ -52,7 +52,7 @@ class PackedWeight {
   }
 
  private:
-  /// Fewer do not repay arranging the matrix.
+  /// With fewer steps, packing the matrix costs more than it saves.
   static constexpr int64_t least_steps = 4;
 
   T* panel_at(int64_t unit) const { return panels_.data<T>() + unit * depth_; }
@@ -87,8 +87,8 @@ int64_t sequences_holding(const Recurrence& layer, int64_t rows) {
   return sequences;
 }
 
-/// Calls `body(first, end)` on ranges of sequences: one with as many rows for each thread, or else
-/// one of all, whose steps `share_units` then spreads.
+/// Calls `body(first, end)` on ranges of sequences. Either each thread gets a range with about
+/// equally many rows, or there is a single range, and `share_units` parallelises its steps.
 void share_sequences(const Recurrence& layer, FunctionRef<void(int64_t, int64_t)> body) {
   constexpr int64_t least_rows_per_thread = 16;
   const int64_t row_cost = layer.units * unit_cost(layer);
@@ -102,7 +102,8 @@ void share_sequences(const Recurrence& layer, FunctionRef<void(int64_t, int64_t)
   });
 }
 
-/// Calls `body` on blocks of whole panels that cover those of [first, end) that take step t.
+/// Calls `body` in parallel on blocks of whole panels, for the sequences in [first, end) that have
+/// a step t.
 template <class T>
 void share_units(const Recurrence& layer, int64_t t, int64_t first, int64_t end,
                  FunctionRef<void(const CellBlock&)> body) {

@@ -15,7 +15,7 @@ SPOOL_HOST_DEVICE V lstm_hidden(const V& output, const V& cell) {
   return output * tanh(cell);
 }
 
-/// `input_term` and `hidden_term` are the input's and the state's share of it.
+/// The two terms are the products of the input and of the hidden state with their weights.
 template <class V>
 SPOOL_HOST_DEVICE V gru_candidate(const V& input_term, const V& reset, const V& hidden_term) {
   return tanh(input_term + reset * hidden_term);
@@ -44,8 +44,8 @@ SPOOL_HOST_DEVICE LstmGradients<V> lstm_gradients(V input, V forget, V candidate
           dc * forget};
 }
 
-/// The gradients of the input's and the state's share of each gate, and of the state before the
-/// step, apart from what reaches that through the weight.
+/// The gradients of each gate's input and hidden terms, and of the hidden state before the step,
+/// without the part that passes through the weight.
 template <class V>
 struct GruGradients {
   V input_term[3];

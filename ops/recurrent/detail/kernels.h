@@ -44,21 +44,22 @@ struct Recurrence {
 
 /// What the forward pass leaves for the backward one.
 struct RecurrentTrace {
-  /// [N, G * H]. It comes in as the input's share of each gate, and leaves as the activated gates.
+  /// [N, G * H]. On entry, each gate's input term; on return, the activated gates.
   Tensor gates;
-  /// A state, which comes in with its rows for step 0.
+  /// A state. On entry, its rows for step 0 are set.
   Tensor hidden;
-  /// An LSTM's cell, likewise. For a GRU it is [N, H], and gets N of recurrent.h.
+  /// An LSTM's cell, likewise. For a GRU it is [N, H], and receives the candidate's hidden term.
   Tensor memory;
 };
 
 struct RecurrentGradients {
   Tensor output;  ///< [N, H]; only read.
-  /// [B, H] each: those of the last states coming in, and of the first leaving. A GRU has no cell.
+  /// [B, H] each. On entry, the gradients of the last states; on return, those of the first. A GRU
+  /// has no cell.
   Tensor hidden;
   Tensor cell;
-  /// [N, G * H] each: of the input's and the state's share of each gate. One tensor for an LSTM.
-  /// Their rows alone may have gaps between them, equal in both.
+  /// [N, G * H] each: the gradients of each gate's input and hidden terms. One tensor for an LSTM.
+  /// These two need not be contiguous, but have the same row pitch.
   Tensor from_input;
   Tensor from_hidden;
 };

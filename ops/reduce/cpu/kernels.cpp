@@ -37,8 +37,7 @@ class Tiling {
            FunctionRef<void(const Tile&, std::int64_t, std::int64_t)> body) const {
     const auto* data = static_cast<const std::byte*>(x.raw_data());
     const std::int64_t element_bytes = size_of(x.dtype());
-    // A vector loop that only reads gets through several elements in the time of a simple
-    // operation.
+    // A read-only vector loop costs about half a simple operation for each element.
     const std::int64_t cost = ceil_div(width_ * length_, 2) + 16;
     parallel_for(slab_.outer * along_ * across_, cost, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t index = begin; index < end; ++index) {

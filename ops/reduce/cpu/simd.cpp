@@ -37,7 +37,7 @@ struct SumLanes {
   static constexpr double identity = 0;
 
   static HWY_INLINE Total lift(Input x, Total /*center*/) { return to_doubles(x); }
-  /// The same as a + b, but it leaves AMD's adders to the conversions, which run on them too.
+  /// a + b as an FMA, because on AMD the conversions to double already keep the adders busy.
   static HWY_INLINE Total merge(Total a, Total b) { return hn::MulAdd(a, hn::Set(Out(), 1), b); }
   static HWY_INLINE double across(Total total) { return hn::GetLane(hn::SumOfLanes(Out(), total)); }
 };
@@ -279,8 +279,8 @@ bool sum_integers(const Tile tile, void* untyped_totals) {
 
 #if SPOOL_HAS_VECTORS
 
-/// totals[i] += x[i] + x[pitch + i] + ... + x[7 * pitch + i], for one vector of i. A float has over
-/// a dozen bits more than the terms, and taking their mean keeps it from overflowing.
+/// totals[i] += x[i] + x[pitch + i] + ... + x[7 * pitch + i], for one vector of i. float32 has over
+/// a dozen more bits than the terms, and summing x / 8 keeps it from overflowing.
 template <class Half>
 HWY_INLINE void add_eight(const Half* x, std::int64_t pitch, double* totals) {
   using simd::Halves;

@@ -21,7 +21,7 @@ struct ReducedAxes {
 };
 
 /// Reduces x along the axes on which `kept` has size 1, into a contiguous `out` with as many
-/// elements as `kept`. Not recorded. Only sums and products may be of nothing.
+/// elements as `kept`. Not recorded. Only sums and products allow an empty reduced axis.
 void fold_into(const FoldTask& task, const Tensor& out, const Tensor& x, const Shape& kept);
 
 /// The fold as an op, with no derivative. The reductions that have one derive from it.

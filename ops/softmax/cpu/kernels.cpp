@@ -88,7 +88,7 @@ struct Loops : Vectors<T> {
         const auto& [total, minor_total] = sums.each;
         const V output = load(y + start + at, count);
         const auto is_dominant = hn::Gt(output, limit);
-        // So near 0, the fraction of the exponential is expm1.
+        // A dominant entry is near 0, where the `fraction` of exp_parts is expm1.
         const V probability = hn::IfThenElse(is_dominant, simd::exp_parts(D(), output).fraction,
                                              simd::exp(D(), output));
         const V incoming =

@@ -12,8 +12,8 @@ using SliceSums = FunctionRef<Tensor(const Tensor&)>;
 /// What SoftmaxKernels::softmax_backward gives.
 Tensor softmax_input_gradient(Softmax kind, const Tensor& dy, const Tensor& y, SliceSums sums);
 
-/// Each slice of the gradient `dx` sums to 0. The entry that dominates `y` has lost its digits to
-/// cancellation, so this replaces it by minus the sum of the others.
+/// Each slice of the gradient `dx` sums to 0. Where `y` is dominant, `dx` has lost digits to
+/// cancellation, so this replaces that entry by minus the sum of the others.
 Tensor with_dominant_recomputed(Softmax kind, const Tensor& dx, const Tensor& y, SliceSums sums);
 
 }  // namespace spool::detail

@@ -11,8 +11,8 @@ namespace spool::detail {
 
 enum class Softmax : std::uint8_t { plain, log };
 
-/// At most one entry of a softmax is more probable than this, or its logarithm. The usual formulas
-/// for that entry's gradient cancel, so it is found from the other entries.
+/// An entry of the result above this threshold is dominant, and a slice has at most one. The usual
+/// formula for its gradient suffers cancellation, so that is computed from the other entries.
 SPOOL_HOST_DEVICE constexpr double dominance(Softmax kind) {
   return kind == Softmax::log ? -0.25 : 0.75;
 }
@@ -21,8 +21,8 @@ SPOOL_HOST_DEVICE constexpr double dominance(Softmax kind) {
 struct SoftmaxKernels {
   virtual ~SoftmaxKernels() = default;
 
-  /// Whether softmax takes 16-bit floats. If not, it is given float32, as softmax_backward always
-  /// is.
+  /// Whether `softmax` takes 16-bit floats, or must be given float32. softmax_backward never takes
+  /// them.
   virtual bool reads_half_precision() const = 0;
 
   virtual void softmax(Softmax kind, const Tensor& y, const Tensor& x,
