@@ -208,7 +208,7 @@ TEST_CASE("every SIMD target reads strided and repeated operands") {
   });
 }
 
-TEST_CASE("operands that are transposed alike give a contiguous result") {
+TEST_CASE("operands with the same transposed layout give a contiguous result") {
   const Shape shape = GENERATE(Shape{1, 130, 101}, Shape{3, 700, 40}, Shape{20, 17, 19});
   const Shape axes = GENERATE(Shape{0, 2, 1}, Shape{2, 1, 0}, Shape{2, 0, 1});
   const DType dtype = GENERATE(DType::float32, DType::bfloat16);
@@ -277,9 +277,9 @@ TEST_CASE("every SIMD target convolves by its own methods as unfolded patches do
           if (!cpu::fits_winograd(problem)) return;
           tensors.result(pass) = full_like(expected, nan);
           // A tap that sees only padding has a gradient of exactly 0.
-          const bool has_blind_taps = pass == ConvPass::weight_gradient && given.x[2] == 1;
-          REQUIRE(cpu::convolve_by_winograd(pass, problem, tensors) == !has_blind_taps);
-          if (!has_blind_taps) CHECK_THAT(tensors.result(pass), equals(expected));
+          const bool has_padding_only_taps = pass == ConvPass::weight_gradient && given.x[2] == 1;
+          REQUIRE(cpu::convolve_by_winograd(pass, problem, tensors) == !has_padding_only_taps);
+          if (!has_padding_only_taps) CHECK_THAT(tensors.result(pass), equals(expected));
         });
       }
     }

@@ -216,7 +216,7 @@ Tensor plain_attention(const Tensors& t, bool (*hides)(int64_t, int64_t)) {
   return matmul(tensor(weights, scores.shape()), t[2]);
 }
 
-TEST_CASE("attention combines its masks, and a blind query gives zeros", "[attention]") {
+TEST_CASE("attention combines its masks, and a fully masked query gives zeros", "[attention]") {
   const Tensors inputs = {normal({2, 3, 2}), normal({4, 2}), normal({4, 3}), normal({3, 4})};
   check_op({.op =
                 [](const Tensors& t) {
