@@ -112,7 +112,7 @@ struct Loops : Vectors<T> {
   }
 
   static void pointwise(PointwiseLoss kind, T* losses, const T* x, const T* targets, int64_t size) {
-    for_each_vector(size, cost_of(kind), [=](int64_t at, int64_t count) HWY_ATTR {
+    for_each_vector(size, cost_of(kind), [=](int64_t at, int64_t count) HWY_ATTR HWY_FLATTEN {
       const auto loss =
           pointwise_loss<T, Number>(kind, load(x + at, count), load(targets + at, count));
       store(loss.raw, losses + at, count);
@@ -125,7 +125,7 @@ struct Loops : Vectors<T> {
     const T* incoming = gradient.values.data<T>();
     const bool is_shared = gradient.values.numel() == 1;
     const auto scale = static_cast<T>(gradient.scale);
-    for_each_vector(size, cost_of(kind), [=](int64_t at, int64_t count) HWY_ATTR {
+    for_each_vector(size, cost_of(kind), [=](int64_t at, int64_t count) HWY_ATTR HWY_FLATTEN {
       const V factor = hn::Mul(is_shared ? all(*incoming) : load(incoming + at, count), all(scale));
       const V slope = pointwise_slope<T, Number>(kind, load(x + at, count),
                                                  load(targets + at, count), endpoints)
