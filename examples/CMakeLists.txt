@@ -4,6 +4,10 @@ find_package(ZLIB REQUIRED)
 spool_import(sndfile sndfile.h sndfile)
 spool_import(utf8proc utf8proc.h utf8proc)
 
+# These spend their time in the library, and CLI11 is slow to optimise.
+file(GLOB mains */main.cpp)
+set_source_files_properties(${mains} PROPERTIES COMPILE_OPTIONS -O0)
+
 add_library(fashion_mnist OBJECT image_classifier/fashion_mnist.cpp)
 target_link_libraries(fashion_mnist PUBLIC spool::spool ZLIB::ZLIB)
 spool_warnings(fashion_mnist)
