@@ -49,6 +49,14 @@ std::int64_t extent_of(const Shape& shape, const Strides& strides) {
   return extent;
 }
 
+Shape unravel_index(std::int64_t position, const Shape& shape) {
+  Shape index = shape;
+  for (std::int64_t axis = shape.rank() - 1; axis >= 0; position /= shape[axis--]) {
+    index[axis] = position % shape[axis];
+  }
+  return index;
+}
+
 Shape inverse_permutation(const Shape& order) {
   Shape inverse = order;
   for (std::int64_t axis = 0; axis < order.rank(); ++axis) inverse[order[axis]] = axis;

@@ -22,6 +22,9 @@ void coalesce(Shape& shape, std::span<Strides> strides);
 /// How many elements of memory lie from the first element of a view to its last.
 std::int64_t extent_of(const Shape& shape, const Strides& strides);
 
+/// The index of the element at a row-major position.
+Shape unravel_index(std::int64_t position, const Shape& shape);
+
 /// The permutation of the axes that undoes `order`.
 Shape inverse_permutation(const Shape& order);
 

@@ -52,13 +52,17 @@ inline Tensor packed(const Tensor& x, DType dtype) {
 }
 inline Tensor packed(const Tensor& x) { return packed(x, x.dtype()); }
 
+/// The memory of an optional tensor as an array of T, or null if x is unset. Ignores the dtype.
+template <class T>
+T* data_or_null(const Tensor& x) {
+  return x.defined() ? static_cast<T*>(x.raw_data()) : nullptr;
+}
+
 /// Every in-place write to a tensor that a user can hold must call this.
 inline void mark_written(const Tensor& x) {
   body_of(x).storage->version.fetch_add(1, std::memory_order_relaxed);
 }
-inline bool shares_storage(const Tensor& a, const Tensor& b) {
-  return body_of(a).storage.get() == body_of(b).storage.get();
-}
+
 /// Whether x is contiguous, fills its storage and is the only way to it, so that it may be
 /// overwritten or kept without affecting any other tensor.
 bool is_exclusive(const Tensor& x);

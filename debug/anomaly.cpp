@@ -1,6 +1,7 @@
 #include <spool/debug/anomaly.h>
 
 #include <spool/core/check.h>
+#include <spool/core/layout.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 #include <spool/ops/elementwise/arithmetic.h>
@@ -20,13 +21,7 @@ bool can_be_nan(const Tensor& x) {
 bool is_any(const Tensor& mask) { return any(mask).item<bool>(); }
 
 Shape first_position(const Tensor& mask) {
-  auto flat = argmax(mask).item<std::int64_t>();
-  Shape position = mask.shape();
-  for (std::int64_t axis = position.rank() - 1; axis >= 0; --axis) {
-    position[axis] = flat % mask.shape()[axis];
-    flat /= mask.shape()[axis];
-  }
-  return position;
+  return unravel_index(argmax(mask).item<std::int64_t>(), mask.shape());
 }
 
 std::string describe_input(const Tensor& input) {

@@ -1,6 +1,5 @@
 #include <spool/debug/graphviz.h>
 
-#include <iterator>
 #include <unordered_map>
 
 #include <spool/autograd/node.h>

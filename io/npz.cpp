@@ -1,7 +1,5 @@
 #include <spool/io/npz.h>
 
-#include <algorithm>
-
 #include <spool/io/elements.h>
 #include <spool/io/npy_format.h>
 #include <spool/io/output/output_file.h>

@@ -1,6 +1,5 @@
 #include <spool/train/state_transfer.h>
 
-#include <algorithm>
 #include <cstring>
 #include <map>
 #include <set>

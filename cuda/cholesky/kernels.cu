@@ -1,6 +1,5 @@
 // One launch takes all the small tasks of a stage, with a thread block for each. Large supernodes
 // and large dense matrices go through cuBLAS and cuSOLVER, one after another.
-#include <algorithm>
 
 #include <spool/core/raw.h>
 #include <spool/cuda/backend.h>

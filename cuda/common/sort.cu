@@ -7,7 +7,6 @@
 #include <spool/cuda/common/collective.h>
 #include <spool/cuda/common/launch.h>
 #include <spool/cuda/common/sort.h>
-#include <spool/ops/common/detail/nullable.h>
 
 namespace spool::detail::cuda {
 namespace {

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cstdint>
 
 #include <spool/cuda/common/collective.h>

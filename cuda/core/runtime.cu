@@ -5,7 +5,6 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <vector>
 
 #include <spool/core/error.h>
 #include <spool/core/fork.h>

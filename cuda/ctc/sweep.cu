@@ -1,6 +1,5 @@
 #include <cmath>
 #include <cstdint>
-#include <limits>
 
 #include <spool/core/raw.h>
 #include <spool/cuda/common/collective.h>

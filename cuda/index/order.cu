@@ -10,7 +10,6 @@
 #include <spool/cuda/common/launch.h>
 #include <spool/cuda/common/sort.h>
 #include <spool/cuda/index/order.h>
-#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/index/detail/sort_key.h>
 
 namespace spool::detail::cuda {

@@ -1,5 +1,4 @@
 // The losses. Cross entropy reads each slice as softmax does.
-#include <limits>
 
 #include <spool/core/dispatch.h>
 #include <spool/cuda/backend.h>

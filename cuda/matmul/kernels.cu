@@ -4,7 +4,6 @@
 #include <spool/core/raw.h>
 #include <spool/cuda/backend.h>
 #include <spool/cuda/common/cublas_handle.h>
-#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/matmul/detail/kernels.h>
 
 namespace spool::detail::cuda {

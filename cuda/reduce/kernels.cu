@@ -4,7 +4,6 @@
 #include <spool/cuda/backend.h>
 #include <spool/cuda/common/scan.h>
 #include <spool/cuda/common/teams.h>
-#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/reduce/detail/reducers.h>
 
 namespace spool::detail::cuda {

@@ -1,5 +1,4 @@
 // Greedy decoding and forced alignment.
-#include <array>
 #include <limits>
 
 #include <spool/autograd/convert.h>

@@ -1,6 +1,5 @@
 #include <spool/ops/index/index.h>
 
-#include <algorithm>
 #include <memory>
 
 #include <spool/autograd/convert.h>

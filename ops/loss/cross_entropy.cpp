@@ -7,7 +7,7 @@
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/ops/create/create.h>
-#include <spool/ops/elementwise/math.h>
+#include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/loss/detail/shared.h>
 #include <spool/ops/reduce/reduce.h>

@@ -7,7 +7,6 @@
 #include <spool/autograd/op.h>
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>
-#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/optim/detail/kernels.h>
 
 namespace spool::detail {

@@ -1,6 +1,5 @@
 #include <spool/ops/pool/pool.h>
 
-#include <algorithm>
 #include <array>
 #include <numeric>
 #include <string_view>

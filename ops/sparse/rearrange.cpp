@@ -1,7 +1,6 @@
 // Ops that move entries or leave some out, and do no arithmetic.
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/detail/entries.h>

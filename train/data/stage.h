@@ -13,9 +13,9 @@
 #include <vector>
 
 #include <spool/core/check.h>
+#include <spool/core/check_number.h>
 #include <spool/core/stream.h>
 #include <spool/ops/create/random.h>
-#include <spool/train/check_range.h>
 #include <spool/train/data/plan.h>
 
 namespace spool::data::detail {

@@ -17,7 +17,6 @@
 #include <spool/core/wrap.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
-#include <spool/train/check_range.h>
 #include <spool/train/distributed/buckets.h>
 #include <spool/train/distributed/group.h>
 

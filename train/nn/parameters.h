@@ -9,7 +9,6 @@
 #include <spool/core/check_number.h>
 #include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
-#include <spool/train/check_range.h>
 #include <spool/train/nn/module.h>
 
 namespace spool::detail {

@@ -16,7 +16,6 @@
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/train/check_range.h>
 #include <spool/train/optim/line_search.h>
 #include <spool/train/optim/parameters.h>
 #include <spool/train/state_transfer.h>

@@ -6,7 +6,6 @@
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
-#include <spool/core/raw.h>
 
 namespace spool::detail {
 

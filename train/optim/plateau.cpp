@@ -7,7 +7,6 @@
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/ops/create/create.h>
-#include <spool/train/check_range.h>
 #include <spool/train/optim/parameters.h>
 #include <spool/train/state_transfer.h>
 

@@ -4,7 +4,6 @@
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/ops/optim/detail/kernels.h>
-#include <spool/train/check_range.h>
 #include <spool/train/optim/optim.h>
 #include <spool/train/optim/parameters.h>
 

@@ -2,7 +2,6 @@
 // columns the result has, and nothing is copied.
 #include <spool/core/cpu/simd.h>
 
-#include <algorithm>
 #include <cstdint>
 
 #include <spool/core/cpu/gemm/methods.h>

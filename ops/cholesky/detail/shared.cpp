@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include <spool/core/check.h>
-#include <spool/core/raw.h>
 #include <spool/ops/cholesky/cholesky.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/create/detail/factory.h>

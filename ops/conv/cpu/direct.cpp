@@ -7,9 +7,7 @@
 
 #include <spool/core/cpu/gemm/methods.h>
 #include <spool/core/cpu/parallel.h>
-#include <spool/core/layout.h>
 #include <spool/core/raw.h>
-#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/conv/cpu/methods.h>
 #include <spool/ops/conv/cpu/partial_sums.h>
 #include <spool/ops/conv/cpu/volumes.h>

@@ -36,11 +36,10 @@ bool is_transposed(const Tensor* x) {
 
 /// Whether every tensor has that shape and those strides.
 bool have_layout(const Operands& in, const Shape& shape, const Strides& strides) {
-  for (std::size_t i = 0; i < in.size(); ++i) {
-    const Tensor* x = in[i].tensor();
-    if (x != nullptr && (x->shape() != shape || x->strides() != strides)) return false;
-  }
-  return true;
+  return std::ranges::all_of(in, [&](const Operand& operand) {
+    const Tensor* x = operand.tensor();
+    return x == nullptr || (x->shape() == shape && x->strides() == strides);
+  });
 }
 
 /// From the axis with the longest stride to that with the shortest, and then those of size 1.
@@ -299,8 +298,7 @@ class Kernels final : public ElementwiseKernels {
   [[gnu::noinline]] void map_range(RowKernel kernel, DType dtype, const Tensor& out,
                                    const Operands& in, std::int64_t begin, std::int64_t end) const {
     SmallVector<Reader, Operands::most> readers;
-    for (std::size_t i = 0; i < in.size(); ++i)
-      readers.emplace_back(table_, in[i], dtype, out, begin, end);
+    for (const Operand& x : in) readers.emplace_back(table_, x, dtype, out, begin, end);
     const RowKernel narrow = table_.narrow[static_cast<int>(out.dtype())];
     alignas(64) std::byte wide[block_bytes];  // The 16-bit readers keep each step within this.
     while (begin < end) {

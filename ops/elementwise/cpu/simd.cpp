@@ -1,8 +1,6 @@
 // The functions that training spends its time in, compiled for vectors.
 #include <spool/core/cpu/simd.h>
 
-#include <cstdint>
-
 #include <tuple>
 
 #include <spool/ops/elementwise/cpu/rows.h>

@@ -94,10 +94,10 @@ bool overflows(const Operand& operand, DType dtype) {
 }
 
 void check_in_range(const char* op, const Operands& in, DType dtype) {
-  for (std::size_t i = 0; i < in.size(); ++i) {
-    if (overflows(in[i], dtype)) {
+  for (const Operand& x : in) {
+    if (overflows(x, dtype)) {
       fail("{}: the number {} is outside the range of {}; widen the tensor with astype", op,
-           in[i].scalar().real(), dtype);
+           x.scalar().real(), dtype);
     }
   }
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>

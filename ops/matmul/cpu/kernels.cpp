@@ -8,7 +8,6 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
-#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/matmul/detail/kernels.h>
 
 namespace spool::detail::cpu {

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include <spool/core/portable.h>
-#include <spool/ops/common/detail/nullable.h>
+#include <spool/core/raw.h>
 #include <spool/ops/norm/detail/kernels.h>
 
 namespace spool::detail {

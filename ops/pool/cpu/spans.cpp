@@ -1,6 +1,5 @@
 #include <spool/ops/pool/cpu/spans.h>
 
-#include <algorithm>
 #include <numeric>
 
 #include <spool/core/layout.h>

@@ -8,7 +8,6 @@
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>
-#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/pool/cpu/loops.h>
 #include <spool/ops/pool/cpu/spans.h>
 

@@ -5,7 +5,6 @@
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/raw.h>
-#include <spool/ops/common/detail/nullable.h>
 #include <spool/ops/reduce/cpu/simd.h>
 #include <spool/ops/reduce/detail/reducers.h>
 

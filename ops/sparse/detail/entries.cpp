@@ -3,7 +3,6 @@
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
-#include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/index/detail/kernels.h>
 #include <spool/ops/reduce/reduce.h>

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include <spool/core/check.h>
+#include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/transforms/detail/checker/subject.h>
 #include <spool/transforms/detail/lenient_grad.h>
@@ -63,11 +64,7 @@ std::size_t coordinate_count(const Tensor& x) {
 
 Shape element_index(const Tensor& x, std::size_t coordinate) {
   auto position = static_cast<std::int64_t>(is_complex(x.dtype()) ? coordinate / 2 : coordinate);
-  Shape index = x.shape();
-  for (std::int64_t axis = x.rank() - 1; axis >= 0; position /= x.shape()[axis--]) {
-    index[axis] = position % x.shape()[axis];
-  }
-  return index;
+  return unravel_index(position, x.shape());
 }
 
 std::string describe_coordinate(const Tensor& x, std::size_t coordinate) {
