@@ -53,7 +53,8 @@ spool_warnings(spool_test_support)
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(spool_test_header OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 target_link_libraries(spool_test_header PRIVATE spool_test_support)
-spool_precompile(spool_test_header PRIVATE ${SPOOL_STANDARD_HEADERS} <complex> <thread> support/testing.h)
+spool_precompile(spool_test_header PRIVATE ${SPOOL_STANDARD_HEADERS} <complex> <filesystem>
+  <fstream> <random> <sstream> <thread> <fmt/format.h> <spool/spool.h> support/testing.h)
 
 if(SPOOL_EMULATOR)
   add_subdirectory(emulator)

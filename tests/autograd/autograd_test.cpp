@@ -122,7 +122,12 @@ TEST_CASE("NoGrad and detach stop recording") {
 }
 
 TEST_CASE("a long chain needs no stack", "[deep-graph]") {
-  const int steps = device().is_cpu() ? 1'000'000 : 20'000;  // The tape is the same everywhere.
+  // The tape is the same everywhere, so the slow ways of running get a shorter one.
+#ifdef __SANITIZE_THREAD__
+  const int steps = 20'000;
+#else
+  const int steps = device().is_cpu() ? 1'000'000 : 20'000;
+#endif
   const bool runs_backward = GENERATE(true, false);
   const Tensor x = leaf({0, 0});
   const std::int64_t start = live_bytes();

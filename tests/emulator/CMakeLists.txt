@@ -36,6 +36,7 @@ set(kernel_checks -fsanitize=alignment,bounds -fno-sanitize-recover=all)
 target_compile_options(cuda_emulator INTERFACE ${kernel_checks})
 target_link_options(cuda_emulator INTERFACE ${kernel_checks})
 spool_warnings(cuda_emulator)
+spool_precompile(cuda_emulator PRIVATE ${SPOOL_STANDARD_HEADERS} <complex> <mutex> <random>)
 
 # The CUDA back end built for the host, as a module that tests load in place of the real one.
 add_library(spool_cuda_emulated MODULE ${SPOOL_CUDA_SOURCES})
