@@ -17,3 +17,11 @@
 
 /// Whether the target being compiled has real vectors.
 #define SPOOL_HAS_VECTORS (HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
+
+/// Defines `cpu::name()`, which is declared already, as a call of `name()` in the namespace of the
+/// best target for this processor. It goes at the end of the file, under `#if HWY_ONCE`.
+#define SPOOL_DISPATCH(name)                                                         \
+  namespace spool::detail {                                                          \
+  HWY_EXPORT(name);                                                                  \
+  auto cpu::name() -> decltype(cpu::name()) { return HWY_DYNAMIC_DISPATCH(name)(); } \
+  }

@@ -14,12 +14,21 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE::simd {
 
 namespace hn = hwy::HWY_NAMESPACE;
+
+/// The widest vector of T.
+template <class T>
+using Full = hn::ScalableTag<T>;
+template <class D>
+inline constexpr std::int64_t lanes_of = hn::MaxLanes(D());
+template <class T>
+inline constexpr std::int64_t full_lanes = lanes_of<Full<T>>;
 
 /// One vector of D, from `offset`. It reads arrays of any type, as many elements as D has lanes.
 template <class D>
@@ -74,9 +83,8 @@ struct PartialPortion {
 /// Calls `body` on portions that cover [begin, end), in order.
 template <class D, class Body>
 HWY_INLINE void for_each_portion(D /*d*/, std::int64_t begin, std::int64_t end, const Body& body) {
-  constexpr std::int64_t lanes = hn::MaxLanes(D());
-  for (; begin + lanes <= end; begin += lanes) body(WholePortion<D>{begin});
-  if constexpr (lanes > 1) {
+  for (; begin + lanes_of<D> <= end; begin += lanes_of<D>) body(WholePortion<D>{begin});
+  if constexpr (lanes_of<D> > 1) {
     if (begin < end) body(PartialPortion<D>{begin, end - begin});
   }
 }
@@ -84,6 +92,34 @@ HWY_INLINE void for_each_portion(D /*d*/, std::int64_t begin, std::int64_t end, 
 template <class D, class Body>
 HWY_INLINE void for_each_portion(D d, std::int64_t count, const Body& body) {
   for_each_portion(d, 0, count, body);
+}
+
+/// `count` elements, at most a vector's worth, and zeros after them.
+template <class D, class T>
+HWY_INLINE hn::Vec<D> load_first(D d, const T* from, std::int64_t count) {
+  return count == lanes_of<D> ? hn::LoadU(d, from) : PartialPortion<D>{0, count}.load(from);
+}
+
+template <class D, class T>
+HWY_INLINE void store_first(hn::Vec<D> values, D d, T* to, std::int64_t count) {
+  if (count == lanes_of<D>) return hn::StoreU(values, d, to);
+  PartialPortion<D>{0, count}.store(values, to);
+}
+
+/// `values` in the first `count` lanes, and `padding` in the others.
+template <class D>
+HWY_INLINE hn::Vec<D> keep_first(D d, hn::Vec<D> values, std::int64_t count, hn::Vec<D> padding) {
+  return count == lanes_of<D> ? values : hn::IfThenElse(hn::FirstN(d, count), values, padding);
+}
+
+/// `values` has as many lanes as a full vector of doubles.
+template <class V>
+HWY_INLINE hn::Vec<Full<double>> to_doubles(V values) {
+  if constexpr (std::same_as<V, hn::Vec<Full<double>>>) {
+    return values;
+  } else {
+    return hn::PromoteTo(Full<double>(), values);
+  }
 }
 
 }  // namespace spool::detail::HWY_NAMESPACE::simd

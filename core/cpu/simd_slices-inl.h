@@ -17,12 +17,12 @@
 #include <limits>
 
 #include <spool/core/cpu/parallel.h>
-#include <spool/core/cpu/simd_lanes-inl.h>
 #include <spool/core/cpu/simd_math-inl.h>
+#include <spool/core/cpu/simd_portion-inl.h>
 #include <spool/core/layout.h>
 
 HWY_BEFORE_NAMESPACE();
-namespace spool::detail::HWY_NAMESPACE::lanes {
+namespace spool::detail::HWY_NAMESPACE::simd {
 
 /// Sums are taken this many vectors at a time, which keeps those of long slices accurate.
 inline constexpr std::int64_t vectors_per_subtotal = 256;
@@ -39,7 +39,7 @@ struct Sums {
     return result;
   }
   /// Adds the first `count` lanes of the terms.
-  HWY_INLINE void add(const Sums& terms, std::int64_t count = count_of<D>) {
+  HWY_INLINE void add(const Sums& terms, std::int64_t count = lanes_of<D>) {
     for (std::size_t i = 0; i < N; ++i) {
       each[i] = hn::Add(each[i], keep_first(D(), terms.each[i], count, hn::Zero(D())));
     }
@@ -93,7 +93,7 @@ struct Row {
 
   template <class F>
   HWY_INLINE void for_each(const F& f, std::int64_t begin, std::int64_t end) const {
-    for (; begin + count_of<D> <= end; begin += count_of<D>) f(begin, count_of<D>);
+    for (; begin + lanes_of<D> <= end; begin += lanes_of<D>) f(begin, lanes_of<D>);
     if (begin < end) f(begin, end - begin);
   }
   template <class F>
@@ -111,7 +111,7 @@ struct Row {
   template <class F>
   HWY_INLINE auto sums(const F& f) const {
     using Totals = decltype(f(0, 0));
-    constexpr std::int64_t stretch = vectors_per_subtotal * count_of<D>;
+    constexpr std::int64_t stretch = vectors_per_subtotal * lanes_of<D>;
     Totals totals = Totals::zeros();
     for (std::int64_t start = 0; start < size; start += stretch) {
       Totals subtotals = Totals::zeros();
@@ -172,7 +172,7 @@ HWY_FLATTEN void for_rows(std::int64_t size, std::int64_t begin, std::int64_t en
 template <class T, class Body>
 HWY_FLATTEN void for_columns(const AxisSplit split, std::int64_t begin, std::int64_t end,
                              const Body body) {
-  constexpr std::int64_t width = count_of<hn::ScalableTag<T>>;
+  constexpr std::int64_t width = full_lanes<T>;
   const std::int64_t across = ceil_div(split.inner, width);
   for (std::int64_t group = begin; group < end; ++group) {
     const std::int64_t outer = group / across;
@@ -185,7 +185,7 @@ HWY_FLATTEN void for_columns(const AxisSplit split, std::int64_t begin, std::int
 /// Calls `body(group, offset of its first element, number of its first slice)`, in parallel.
 template <class T, class Body>
 void for_each_group(const AxisSplit& split, const Body& body) {
-  constexpr std::int64_t width = count_of<hn::ScalableTag<T>>;
+  constexpr std::int64_t width = full_lanes<T>;
   constexpr std::int64_t element_cost = 4;
   if (split.inner == 1) {
     parallel_for(
@@ -198,7 +198,7 @@ void for_each_group(const AxisSplit& split, const Body& body) {
   }
 }
 
-}  // namespace spool::detail::HWY_NAMESPACE::lanes
+}  // namespace spool::detail::HWY_NAMESPACE::simd
 HWY_AFTER_NAMESPACE();
 
 #endif

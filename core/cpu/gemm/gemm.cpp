@@ -74,7 +74,7 @@ bool suits_tiles(const Gemm<T>& g) {
 
 /// Shares out the rows or the columns, whichever are more, in multiples of any tile's size.
 template <class T>
-void run_in_parts(const Gemm<T>& g, void (*method)(const Gemm<T>&)) {
+void run_in_parts(const Gemm<T>& g, GemmMethod<T> method) {
   const bool by_rows = g.m >= g.n;
   const std::int64_t unit = by_rows ? 24 : 64;
   // With very few uses of each element, reading it is what takes the time.
@@ -92,7 +92,7 @@ void run_in_parts(const Gemm<T>& g, void (*method)(const Gemm<T>&)) {
 template <class T>
 bool suits_blocks(const Gemm<T>& g) {
   return g.a.transform == Transform::none && g.m >= 48 && g.n >= 64 && g.k >= 256 &&
-         g.m * g.n >= 128 * 256 && tiles_use_avx2();
+         g.m * g.n >= 128 * 256 && tiled_gemms().uses_avx2;
 }
 
 /// Threads take pieces of the result as they come free. That changes no bits, since the order of a
@@ -121,7 +121,8 @@ void run_in_blocks(const Gemm<T>& g) {
     for (std::int64_t i = next++; i < pieces; i = next++) {
       const Gemm<T> piece = g.rows(i / across * height, height).columns(i % across * width, width);
       for (std::int64_t step = 0; step < g.k; step += depth) {
-        block_gemm(piece.terms(step, depth), scratch.data<T>());
+        std::get<BlockMethod<T>>(tiled_gemms().blocked)(piece.terms(step, depth),
+                                                        scratch.data<T>());
       }
     }
   });
@@ -133,10 +134,11 @@ template <class T>
 void gemm(const Gemm<T>& problem) {
   if constexpr (std::floating_point<T>) {
     if (std::max({problem.m, problem.n, problem.k}) <= 4) return plain_gemm(problem);
-    if (suits_dots(problem)) return run_in_parts(problem, dot_gemm);
-    if (suits_rows(problem)) return run_in_parts(problem, row_gemm);
+    const auto thin = [] { return std::get<ThinGemms<T>>(thin_gemms()); };
+    if (suits_dots(problem)) return run_in_parts(problem, thin().by_dots);
+    if (suits_rows(problem)) return run_in_parts(problem, thin().by_rows);
     if (is_vector(problem) && suits_rows(as_row(problem))) {
-      return run_in_parts(as_row(problem), row_gemm);
+      return run_in_parts(as_row(problem), thin().by_rows);
     }
     if (suits_blocks(problem)) return run_in_blocks(problem);
     if (suits_tiles(problem) || !fits_library(problem)) return run_in_parts(problem, tiled_gemm);

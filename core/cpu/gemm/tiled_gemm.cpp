@@ -17,13 +17,8 @@ HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
+using namespace simd;
 using cpu::Gemm;
-
-template <class T>
-using Tag = hn::ScalableTag<T>;
-template <class T>
-constexpr std::int64_t lanes = hn::MaxLanes(Tag<T>());
 
 /// The width of a tile in vectors. With six rows, it fills three quarters of the registers.
 constexpr int widest_tile = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
@@ -32,8 +27,8 @@ constexpr std::int64_t panel_bytes = 32 << 10;
 /// Computes `Rows` rows of `g`, whose b is row-major and readable for `Vectors` vectors across.
 template <int Rows, int Vectors, class T, class Left>
 HWY_INLINE void multiply_tile(const Gemm<T, Left>& g, std::int64_t first_row) {
-  const Tag<T> d;
-  hn::Vec<Tag<T>> sums[Rows][Vectors];
+  const Full<T> d;
+  hn::Vec<Full<T>> sums[Rows][Vectors];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = hn::Zero(d);
 
@@ -42,9 +37,9 @@ HWY_INLINE void multiply_tile(const Gemm<T, Left>& g, std::int64_t first_row) {
   const T* b = g.b.data;
 #pragma GCC unroll 2
   for (std::int64_t step = 0; step < g.k; ++step, a.skip_columns(1), b += g.b.pitch) {
-    hn::Vec<Tag<T>> b_row[Vectors];
+    hn::Vec<Full<T>> b_row[Vectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) b_row[v] = hn::LoadU(d, b + v * lanes<T>);
+    for (int v = 0; v < Vectors; ++v) b_row[v] = hn::LoadU(d, b + v * full_lanes<T>);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
       const auto factor = hn::Set(d, a.column(0)[a.row(row)]);
@@ -65,15 +60,15 @@ HWY_INLINE void multiply_tile(const Gemm<T, Left>& g, std::int64_t first_row) {
   };
 #pragma GCC unroll 4
   for (int v = 0; v < Vectors; ++v) {
-    const std::int64_t column = v * lanes<T>;
-    if (v + 1 < Vectors || column + lanes<T> == g.n) {
-      finish(simd::WholePortion<Tag<T>>{column}, v);
+    const std::int64_t column = v * full_lanes<T>;
+    if (v + 1 < Vectors || column + full_lanes<T> == g.n) {
+      finish(WholePortion<Full<T>>{column}, v);
     } else if (Vectors == 1 && g.addend == nullptr && g.out_pitch == g.n &&
-               (g.m - first_row - Rows) * g.n >= lanes<T>) {
+               (g.m - first_row - Rows) * g.n >= full_lanes<T>) {
       // A masked store is slow, and later rows will overwrite what a whole one spoils.
-      finish(simd::WholePortion<Tag<T>>{column}, v);
+      finish(WholePortion<Full<T>>{column}, v);
     } else {
-      finish(simd::PartialPortion<Tag<T>>{column, g.n - column}, v);
+      finish(PartialPortion<Full<T>>{column, g.n - column}, v);
     }
   }
 }
@@ -92,19 +87,19 @@ HWY_NOINLINE void multiply_rows(const Gemm<T, Left> g, std::int64_t row) {
 template <class T>
 HWY_INLINE void transpose_block(const T* from, std::int64_t from_pitch, std::int64_t rows,
                                 std::int64_t columns, T* to, std::int64_t to_pitch) {
-  constexpr int size = lanes<T>;
-  const Tag<T> d;
+  constexpr int size = full_lanes<T>;
+  const Full<T> d;
   HWY_ALIGN T padded[size * size];
   if (rows < size || columns < size) {
-    const simd::PartialPortion<Tag<T>> at{0, columns};
+    const PartialPortion<Full<T>> at{0, columns};
     for (int i = 0; i < size; ++i) {
       hn::Store(i < rows ? at.load(from + i * from_pitch) : hn::Zero(d), d, padded + i * size);
     }
     from = padded;
     from_pitch = size;
   }
-  hn::Vec<Tag<T>> block[size];
-  simd::load_transposed(d, [=](int i) { return from + i * from_pitch; }, block);
+  hn::Vec<Full<T>> block[size];
+  load_transposed(d, [=](int i) { return from + i * from_pitch; }, block);
 #pragma GCC unroll 16
   for (int j = 0; j < size; ++j) {
     if (j < columns) hn::StoreU(block[j], d, to + j * to_pitch);
@@ -114,19 +109,19 @@ HWY_INLINE void transpose_block(const T* from, std::int64_t from_pitch, std::int
 /// Copies g's b to `panel` as row-major, with each row padded by zeros to `width`.
 template <class T, class Left>
 void pack_panel(const Gemm<T, Left>& g, T* panel, std::int64_t width) {
-  const Tag<T> d;
+  const Full<T> d;
   if (g.b.transform == Transform::none) {
     for (std::int64_t step = 0; step < g.k; ++step) {
-      simd::for_each_portion(d, g.n, [&](auto at) HWY_ATTR {
+      for_each_portion(d, g.n, [&](auto at) HWY_ATTR {
         hn::StoreU(at.load(g.b.data + step * g.b.pitch), d, panel + step * width + at.offset);
       });
     }
     return;
   }
-  for (std::int64_t column = 0; column < g.n; column += lanes<T>) {
-    for (std::int64_t step = 0; step < g.k; step += lanes<T>) {
+  for (std::int64_t column = 0; column < g.n; column += full_lanes<T>) {
+    for (std::int64_t step = 0; step < g.k; step += full_lanes<T>) {
       transpose_block(g.b.data + column * g.b.pitch + step, g.b.pitch,
-                      std::min(lanes<T>, g.n - column), std::min(lanes<T>, g.k - step),
+                      std::min(full_lanes<T>, g.n - column), std::min(full_lanes<T>, g.k - step),
                       panel + step * width + column, width);
     }
   }
@@ -135,10 +130,10 @@ void pack_panel(const Gemm<T, Left>& g, T* panel, std::int64_t width) {
 /// Computes a product that is `Vectors` vectors wide, of which the last may be partial.
 template <int Vectors, class T, class Left>
 void multiply_panel(Gemm<T, Left> g) {
-  constexpr std::int64_t width = Vectors * lanes<T>;
+  constexpr std::int64_t width = Vectors * full_lanes<T>;
   constexpr int tile_rows = Vectors == 1 ? 8 : 6;
   if constexpr (Vectors > 1) {
-    if (g.n <= width - lanes<T>) return multiply_panel<Vectors - 1>(g);
+    if (g.n <= width - full_lanes<T>) return multiply_panel<Vectors - 1>(g);
   }
   // Rows that are far apart compete for a few cache sets, which matters if they are read often.
   const bool stays_cached = g.b.pitch * g.k * std::int64_t{sizeof(T)} <= panel_bytes;
@@ -154,7 +149,7 @@ void multiply_panel(Gemm<T, Left> g) {
 /// One panel at a time, which stays in the first-level cache while all of a passes by.
 template <class T, class Left>
 void multiply(const Gemm<T, Left>& g) {
-  constexpr std::int64_t width = widest_tile * lanes<T>;
+  constexpr std::int64_t width = widest_tile * full_lanes<T>;
   constexpr std::int64_t depth = std::min<std::int64_t>(panel_bytes / (width * sizeof(T)), 256);
   for (std::int64_t step = 0; step < g.k; step += depth) {
     for (std::int64_t column = 0; column < g.n; column += width) {
@@ -166,7 +161,7 @@ void multiply(const Gemm<T, Left>& g) {
 /// Several deep panels at a time, which stay in the second-level cache while a passes by once.
 template <class T>
 void multiply_block(const Gemm<T>& g, T* panels) {
-  constexpr std::int64_t width = widest_tile * lanes<T>;
+  constexpr std::int64_t width = widest_tile * full_lanes<T>;
   constexpr int tile_rows = 6;
   const std::int64_t whole = g.n - g.n % width;
   // This reads b in memory order.
@@ -187,45 +182,20 @@ void multiply_block(const Gemm<T>& g, T* panels) {
   if (whole < g.n) multiply(g.columns(whole, width));
 }
 
-void multiply_float_block(const Gemm<float>& g, float* panels) { multiply_block(g, panels); }
-void multiply_double_block(const Gemm<double>& g, double* panels) { multiply_block(g, panels); }
-bool is_avx2() { return HWY_TARGET == HWY_AVX2; }
-void multiply_floats(const Gemm<float>& g) { multiply(g); }
-void multiply_doubles(const Gemm<double>& g) { multiply(g); }
-void multiply_gathered(const cpu::GatheredGemm& g) { multiply(g); }
-std::int64_t row_bytes() { return widest_tile * lanes<float> * sizeof(float); }
+const cpu::TiledGemms& tiled_gemms() {
+  static constexpr cpu::TiledGemms methods{
+      .any = {multiply<float, cpu::GemmInput<float>>, multiply<double, cpu::GemmInput<double>>,
+              multiply<float, cpu::GatheredInput<float>>},
+      .blocked = {multiply_block<float>, multiply_block<double>},
+      .uses_avx2 = HWY_TARGET == HWY_AVX2,
+      .row_bytes = widest_tile * full_lanes<float> * sizeof(float)};
+  return methods;
+}
 
 }  // namespace
 }  // namespace spool::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace spool::detail {
-
-HWY_EXPORT(multiply_floats);
-HWY_EXPORT(multiply_doubles);
-HWY_EXPORT(multiply_gathered);
-HWY_EXPORT(multiply_float_block);
-HWY_EXPORT(multiply_double_block);
-HWY_EXPORT(is_avx2);
-HWY_EXPORT(row_bytes);
-
-void cpu::tiled_gemm(const Gemm<float>& problem) { HWY_DYNAMIC_DISPATCH(multiply_floats)(problem); }
-void cpu::tiled_gemm(const Gemm<double>& problem) {
-  HWY_DYNAMIC_DISPATCH(multiply_doubles)(problem);
-}
-void cpu::tiled_gemm(const GatheredGemm& problem) {
-  HWY_DYNAMIC_DISPATCH(multiply_gathered)(problem);
-}
-
-void cpu::block_gemm(const Gemm<float>& problem, float* scratch) {
-  HWY_DYNAMIC_DISPATCH(multiply_float_block)(problem, scratch);
-}
-void cpu::block_gemm(const Gemm<double>& problem, double* scratch) {
-  HWY_DYNAMIC_DISPATCH(multiply_double_block)(problem, scratch);
-}
-bool cpu::tiles_use_avx2() { return HWY_DYNAMIC_DISPATCH(is_avx2)(); }
-std::int64_t cpu::tile_row_bytes() { return HWY_DYNAMIC_DISPATCH(row_bytes)(); }
-
-}  // namespace spool::detail
+SPOOL_DISPATCH(tiled_gemms)
 #endif

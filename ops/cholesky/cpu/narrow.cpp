@@ -16,12 +16,7 @@ HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-template <class T>
-using Tag = hn::ScalableTag<T>;
-template <class T>
-constexpr std::int64_t lanes = hn::MaxLanes(Tag<T>());
+using namespace simd;
 
 constexpr int tile_columns = 4;
 constexpr int tallest_tile = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
@@ -46,20 +41,20 @@ struct Multipliers {
 template <int Vectors, bool solves, class T>
 HWY_INLINE void update_tile(Block<T> c, Block<T> a, Multipliers<T> b, const T* reciprocals) {
   if constexpr (Vectors > 1) {
-    if (c.rows <= (Vectors - 1) * lanes<T>) {
+    if (c.rows <= (Vectors - 1) * full_lanes<T>) {
       return update_tile<Vectors - 1, solves>(c, a, b, reciprocals);
     }
   }
-  const Tag<T> d;
-  constexpr std::int64_t whole = (Vectors - 1) * lanes<T>;
-  const simd::PartialPortion<Tag<T>> last{whole, c.rows - whole};
+  const Full<T> d;
+  constexpr std::int64_t whole = (Vectors - 1) * full_lanes<T>;
+  const PartialPortion<Full<T>> last{whole, c.rows - whole};
   const auto load = [&](const T* column, int v) HWY_ATTR __attribute__((always_inline)) {
-    return v + 1 < Vectors ? hn::LoadU(d, column + v * lanes<T>) : last.load(column);
+    return v + 1 < Vectors ? hn::LoadU(d, column + v * full_lanes<T>) : last.load(column);
   };
 
   // Columns past the last one repeat it, and are not stored.
   std::int64_t column[tile_columns];
-  hn::Vec<Tag<T>> tile[tile_columns][Vectors];
+  hn::Vec<Full<T>> tile[tile_columns][Vectors];
 #pragma GCC unroll 4
   for (int j = 0; j < tile_columns; ++j) {
     column[j] = std::min<std::int64_t>(j, c.columns - 1);
@@ -67,7 +62,7 @@ HWY_INLINE void update_tile(Block<T> c, Block<T> a, Multipliers<T> b, const T* r
     for (int v = 0; v < Vectors; ++v) tile[j][v] = hn::Zero(d);
   }
   for (std::int64_t p = 0; p < a.columns; ++p) {
-    hn::Vec<Tag<T>> term[Vectors];
+    hn::Vec<Full<T>> term[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) term[v] = load(&a(0, p), v);
 #pragma GCC unroll 4
@@ -96,7 +91,7 @@ HWY_INLINE void update_tile(Block<T> c, Block<T> a, Multipliers<T> b, const T* r
         tile[j][v] = hn::Mul(tile[j][v], hn::Set(d, reciprocals[j]));
       }
       if (v + 1 < Vectors) {
-        hn::StoreU(tile[j][v], d, &c(v * lanes<T>, j));
+        hn::StoreU(tile[j][v], d, &c(v * full_lanes<T>, j));
       } else {
         last.store(tile[j][v], &c(0, j));
       }
@@ -111,8 +106,8 @@ HWY_NOINLINE void update_columns(const Block<T> c, const Block<T> a, const Multi
   if constexpr (solves) {
     for (std::int64_t j = 0; j < c.columns; ++j) reciprocals[j] = 1 / b(a.columns + j, j);
   }
-  for (std::int64_t row = 0; row < c.rows; row += tallest_tile * lanes<T>) {
-    const std::int64_t end = std::min(c.rows, row + tallest_tile * lanes<T>);
+  for (std::int64_t row = 0; row < c.rows; row += tallest_tile * full_lanes<T>) {
+    const std::int64_t end = std::min(c.rows, row + tallest_tile * full_lanes<T>);
     update_tile<tallest_tile, solves>(c.row_range(row, end), a.row_range(row, end), b, reciprocals);
   }
 }
@@ -172,28 +167,12 @@ void potrf(Block<T> a) {
 template <class T>
 constexpr cpu::NarrowKernels<T> all_kernels{potrf<T>, trsm_right<T>, subtract_syrk<T>,
                                             subtract_gemm<T>};
-cpu::NarrowKernels<float> float_kernels() { return all_kernels<float>; }
-cpu::NarrowKernels<double> double_kernels() { return all_kernels<double>; }
+cpu::AllNarrowKernels narrow_kernels() { return {all_kernels<float>, all_kernels<double>}; }
 
 }  // namespace
 }  // namespace spool::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace spool::detail {
-
-HWY_EXPORT(float_kernels);
-HWY_EXPORT(double_kernels);
-
-template <>
-cpu::NarrowKernels<float> cpu::narrow_kernels() {
-  return HWY_DYNAMIC_DISPATCH(float_kernels)();
-}
-
-template <>
-cpu::NarrowKernels<double> cpu::narrow_kernels() {
-  return HWY_DYNAMIC_DISPATCH(double_kernels)();
-}
-
-}  // namespace spool::detail
+SPOOL_DISPATCH(narrow_kernels)
 #endif

@@ -2,6 +2,8 @@
 // arithmetic. They are the Executor operations of block.h, on the calling thread.
 #pragma once
 
+#include <tuple>
+
 #include <spool/ops/cholesky/detail/block.h>
 
 namespace spool::detail::cpu {
@@ -14,8 +16,9 @@ struct NarrowKernels {
   void (*subtract_gemm)(Block<T> c, Block<T> a, Block<T> b);
 };
 
-/// For float and double.
-template <class T>
-NarrowKernels<T> narrow_kernels();
+using AllNarrowKernels = std::tuple<NarrowKernels<float>, NarrowKernels<double>>;
+
+/// The kernels for the best instruction set that this processor has.
+AllNarrowKernels narrow_kernels();
 
 }  // namespace spool::detail::cpu

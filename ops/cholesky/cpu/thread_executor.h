@@ -19,7 +19,7 @@ template <class T>
 class ThreadExecutor {
  public:
   ThreadExecutor() {
-    if constexpr (!ComplexNumber<T>) narrow_ = narrow_kernels<T>();
+    if constexpr (!ComplexNumber<T>) narrow_ = std::get<NarrowKernels<T>>(narrow_kernels());
   }
 
   template <class F>

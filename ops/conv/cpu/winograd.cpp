@@ -214,7 +214,7 @@ class Winograd {
   }
 
   Correlation job_;
-  winograd::Transforms transforms_ = winograd::transforms();
+  winograd::Transforms transforms_ = winograd_transforms();
   int64_t channels_;
   int64_t filters_;
   int64_t tiles_;

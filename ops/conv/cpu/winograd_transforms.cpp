@@ -93,7 +93,7 @@ bool to_taps(const Cells<3>& w, Planes m, int64_t channels) {
   return from_planes<3, times_g_transposed>(w, m, nullptr, channels);
 }
 
-Transforms all_transforms() {
+Transforms winograd_transforms() {
   return {to_planes<4, times_b_transposed>, to_planes<3, times_g>, to_planes<2, times_a>,
           from_planes<2, times_a_transposed>, to_taps};
 }
@@ -103,13 +103,5 @@ Transforms all_transforms() {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace spool::detail {
-
-HWY_EXPORT(all_transforms);
-
-cpu::winograd::Transforms cpu::winograd::transforms() {
-  return HWY_DYNAMIC_DISPATCH(all_transforms)();
-}
-
-}  // namespace spool::detail
+SPOOL_DISPATCH(winograd_transforms)
 #endif

@@ -6,7 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace spool::detail::cpu::winograd {
+namespace spool::detail::cpu {
+namespace winograd {
 
 /// A transform maps this many channels at once, and takes any multiple of it.
 inline constexpr std::int64_t channel_unit = 8;
@@ -34,7 +35,9 @@ struct Transforms {
   bool (*to_taps)(const Cells<3>& w, Planes m, std::int64_t channels);
 };
 
-/// The transforms for the best instruction set that this processor has.
-Transforms transforms();
+}  // namespace winograd
 
-}  // namespace spool::detail::cpu::winograd
+/// The transforms for the best instruction set that this processor has.
+winograd::Transforms winograd_transforms();
+
+}  // namespace spool::detail::cpu

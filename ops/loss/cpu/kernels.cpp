@@ -20,7 +20,7 @@ HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
-using namespace lanes;
+using namespace simd;
 using std::int64_t;
 
 #include <spool/ops/loss/detail/pointwise-inl.h>
@@ -103,7 +103,7 @@ struct Loops : Vectors<T> {
   /// Calls `body(offset, count)` for each vector of `size` elements, in parallel.
   template <class Body>
   static void for_each_vector(int64_t size, int64_t cost, const Body& body) {
-    constexpr int64_t width = count_of<D>;
+    constexpr int64_t width = lanes_of<D>;
     parallel_for(ceil_div(size, width), width * cost,
                  [&](int64_t begin, int64_t end) HWY_ATTR HWY_FLATTEN {
                    Row<T>{size}.for_each(Body(body), begin * width, std::min(end * width, size));
@@ -168,18 +168,12 @@ struct CpuLoss final : LossKernels {
   }
 };
 
-const LossKernels* best_loss_kernels() { return &immortal<CpuLoss>(); }
+const LossKernels& loss_kernels() { return immortal<CpuLoss>(); }
 
 }  // namespace
 }  // namespace spool::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace spool::detail {
-
-HWY_EXPORT(best_loss_kernels);
-
-const LossKernels& cpu::loss_kernels() { return *HWY_DYNAMIC_DISPATCH(best_loss_kernels)(); }
-
-}  // namespace spool::detail
+SPOOL_DISPATCH(loss_kernels)
 #endif

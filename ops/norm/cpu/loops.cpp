@@ -1,7 +1,6 @@
 #include <spool/core/cpu/simd.h>
 
 #include <algorithm>
-#include <concepts>
 #include <cstdint>
 
 #include <spool/ops/norm/cpu/loops.h>
@@ -15,21 +14,13 @@ HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
+using namespace simd;
 using cpu::Rows;
-using simd::for_each_portion;
 
 constexpr hn::ScalableTag<double> wide;
 using Wide = hn::Vec<hn::ScalableTag<double>>;
 
-template <class T>
-HWY_INLINE Wide load_wide(const auto& at, const T* array) {
-  if constexpr (std::same_as<T, double>) {
-    return at.load(array);
-  } else {
-    return hn::PromoteTo(wide, at.load(array));
-  }
-}
+HWY_INLINE Wide load_wide(const auto& at, const auto* array) { return to_doubles(at.load(array)); }
 
 /// Sums in the lanes of vectors, in two sets that take turns, so that additions overlap.
 class LaneSums {
@@ -204,18 +195,12 @@ void layer_norm_backward(Rows<T> in, bool centers, const T* weight, const Statis
 template <class T>
 constexpr cpu::NormLoops<T> loops{sum_rows<T>,    map_rows<T>,   sum_columns<T>,
                                   map_columns<T>, layer_norm<T>, layer_norm_backward<T>};
-cpu::AllNormLoops all_loops() { return {loops<float>, loops<double>}; }
+cpu::AllNormLoops norm_loops() { return {loops<float>, loops<double>}; }
 
 }  // namespace
 }  // namespace spool::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace spool::detail {
-
-HWY_EXPORT(all_loops);
-
-cpu::AllNormLoops cpu::norm_loops() { return HWY_DYNAMIC_DISPATCH(all_loops)(); }
-
-}  // namespace spool::detail
+SPOOL_DISPATCH(norm_loops)
 #endif

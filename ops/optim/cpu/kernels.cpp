@@ -11,7 +11,6 @@
 #include <spool/core/kernels.h>
 #include <spool/ops/optim/detail/kernels.h>
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "spool/ops/optim/cpu/kernels.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
@@ -155,27 +154,12 @@ void update_all(const Updates& updates, const Rule& rule, std::int64_t cost) {
   }
 }
 
-void step_sgd(const Updates& updates, const SgdRule& rule) { update_all(updates, rule, 1); }
-
-void step_adam(const Updates& updates, const AdamRule& rule) { update_all(updates, rule, 2); }
-
-}  // namespace
-}  // namespace spool::detail::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
-namespace spool::detail {
-namespace {
-
-HWY_EXPORT(step_sgd);
-HWY_EXPORT(step_adam);
-
 struct CpuOptim final : OptimKernels {
   void sgd(const Updates& updates, const SgdRule& rule) const override {
-    HWY_DYNAMIC_DISPATCH(step_sgd)(updates, rule);
+    update_all(updates, rule, 1);
   }
   void adam(const Updates& updates, const AdamRule& rule) const override {
-    HWY_DYNAMIC_DISPATCH(step_adam)(updates, rule);
+    update_all(updates, rule, 2);
   }
   void find_firsts(const Tensor& firsts, const Tensor& rows,
                    std::int64_t /*row_count*/) const override {
@@ -189,9 +173,12 @@ struct CpuOptim final : OptimKernels {
   }
 };
 
+const OptimKernels& optim_kernels() { return immortal<CpuOptim>(); }
+
 }  // namespace
+}  // namespace spool::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
 
-const OptimKernels& cpu::optim_kernels() { return immortal<CpuOptim>(); }
-
-}  // namespace spool::detail
+#if HWY_ONCE
+SPOOL_DISPATCH(optim_kernels)
 #endif

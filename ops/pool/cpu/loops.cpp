@@ -4,23 +4,20 @@
 
 #include <spool/ops/pool/cpu/loops.h>
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "spool/ops/pool/cpu/loops.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include <spool/core/cpu/simd_portion-inl.h>
 #include <spool/core/cpu/simd_transpose-inl.h>
 
 HWY_BEFORE_NAMESPACE();
-namespace spool::detail::cpu::HWY_NAMESPACE {
+namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using detail::HWY_NAMESPACE::simd::load_transposed;
+using namespace cpu;
+using namespace simd;
 using std::int64_t;
-
-template <class D>
-constexpr int64_t lanes = hn::MaxLanes(D());
 
 /// Prefetches into the L2 cache, which allows more outstanding misses than L1.
 HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
@@ -38,7 +35,7 @@ struct Sum {
   template <class D, class T>
   static HWY_NOINLINE void pairwise(D d, T* to, const T* from, int64_t pitch, int64_t count) {
     if (count <= longest_in_order) return hn::StoreU(in_order(d, from, pitch, count), d, to);
-    T rest[lanes<D>];
+    T rest[lanes_of<D>];
     pairwise(d, to, from, pitch, count / 2);
     pairwise(d, rest, from + count / 2 * pitch, pitch, count - count / 2);
     hn::StoreU(hn::Add(hn::LoadU(d, to), hn::LoadU(d, rest)), d, to);
@@ -92,8 +89,8 @@ template <class Op, class D, class T>
 HWY_INLINE void combine(D d, const AxisPass<T>& pass, int64_t count, int64_t skipped, int64_t in,
                         int64_t out, int64_t out_tap) {
   const int64_t pitch = pass.step * pass.in.item_pitch;
-  const int64_t last = pass.length - lanes<D>;
-  for (int64_t i = 0; i < last; i += lanes<D>) {
+  const int64_t last = pass.length - lanes_of<D>;
+  for (int64_t i = 0; i < last; i += lanes_of<D>) {
     if (pass.ahead.out != 0) prefetch(pass.out.data + out + i + pass.ahead.out);
     Op::apply(d, pass, count, skipped, pitch, in + i, out + i, out_tap + i);
   }
@@ -133,8 +130,8 @@ template <class Op, class T>
 void run(const AxisPass<T>& pass) {
   using Widest = hn::ScalableTag<T>;
   using Narrow = hn::CappedTag<T, 16 / sizeof(T)>;
-  if (pass.length >= lanes<Widest>) return run_with<Op>(Widest(), pass);
-  if (pass.length >= lanes<Narrow>) return run_with<Op>(Narrow(), pass);
+  if (pass.length >= lanes_of<Widest>) return run_with<Op>(Widest(), pass);
+  if (pass.length >= lanes_of<Narrow>) return run_with<Op>(Narrow(), pass);
   run_with<Op>(hn::CappedTag<T, 1>(), pass);
 }
 
@@ -157,7 +154,7 @@ void divide(const Division<T>& division) {
     for (const Span& column : columns) {
       const T divisor = row_divisor * static_cast<T>(column.divisor);
       int64_t i = 0;
-      for (; i + lanes<D> <= length; i += lanes<D>) {
+      for (; i + lanes_of<D> <= length; i += lanes_of<D>) {
         hn::StoreU(hn::Div(hn::LoadU(d, from + i), hn::Set(d, divisor)), d, to + i);
       }
       for (; i < length; ++i) to[i] = from[i] / divisor;
@@ -174,25 +171,26 @@ void interleave(T* to, const T* from, Planes planes) {
   constexpr int64_t line = planes_per_line<T>;
   int64_t starts[line];
   for (int64_t i = 0; i < line; ++i) starts[i] = std::min(i, planes.count - 1) * planes.pitch;
-  if (planes.length < lanes<D>) {
+  if (planes.length < lanes_of<D>) {
     for (int64_t at = 0; at < planes.length; ++at) {
       for (int64_t i = 0; i < line; ++i) to[at * line + i] = from[starts[i] + at];
     }
     return;
   }
   // Planes often map to one cache set, so only as many are read at once as a vector has lanes.
-  for (int64_t plane = 0; plane < line; plane += lanes<D>) {
-    for (int64_t next = 0; next < planes.length; next += lanes<D>) {
-      const int64_t at = std::min(next, planes.length - lanes<D>);
-      hn::Vec<D> square[lanes<D>];
+  for (int64_t plane = 0; plane < line; plane += lanes_of<D>) {
+    for (int64_t next = 0; next < planes.length; next += lanes_of<D>) {
+      const int64_t at = std::min(next, planes.length - lanes_of<D>);
+      hn::Vec<D> square[lanes_of<D>];
       const auto run = [&](int64_t i) { return from + starts[plane + i] + at; };
       load_transposed(d, run, square);
       if (next % line == 0) {
 #pragma GCC unroll 16
-        for (int64_t i = 0; i < lanes<D>; ++i) prefetch(run(i) + planes.next);
+        for (int64_t i = 0; i < lanes_of<D>; ++i) prefetch(run(i) + planes.next);
       }
 #pragma GCC unroll 16
-      for (int64_t i = 0; i < lanes<D>; ++i) hn::StoreU(square[i], d, to + (at + i) * line + plane);
+      for (int64_t i = 0; i < lanes_of<D>; ++i)
+        hn::StoreU(square[i], d, to + (at + i) * line + plane);
     }
   }
 }
@@ -212,7 +210,7 @@ void store_run(To* to, const From* from, int64_t length) {
   using D = hn::ScalableTag<From>;
   const D d;
   int64_t i = 0;
-  for (; i + lanes<D> <= length; i += lanes<D>) store_as(d, hn::LoadU(d, from + i), to + i);
+  for (; i + lanes_of<D> <= length; i += lanes_of<D>) store_as(d, hn::LoadU(d, from + i), to + i);
   for (; i < length; ++i) to[i] = static_cast<To>(from[i]);
 }
 
@@ -222,7 +220,7 @@ void store(To* to, const From* from, Planes planes) {
   using D = hn::ScalableTag<From>;
   const D d;
   constexpr int64_t line = planes_per_line<From>;
-  if (planes.length < lanes<D>) {
+  if (planes.length < lanes_of<D>) {
     for (int64_t i = 0; i < planes.count; ++i) {
       for (int64_t at = 0; at < planes.length; ++at) {
         to[i * planes.pitch + at] = static_cast<To>(from[at * line + i]);
@@ -230,13 +228,13 @@ void store(To* to, const From* from, Planes planes) {
     }
     return;
   }
-  for (int64_t plane = 0; plane < planes.count; plane += lanes<D>) {
-    for (int64_t next = 0; next < planes.length; next += lanes<D>) {
-      const int64_t at = std::min(next, planes.length - lanes<D>);
-      hn::Vec<D> square[lanes<D>];
+  for (int64_t plane = 0; plane < planes.count; plane += lanes_of<D>) {
+    for (int64_t next = 0; next < planes.length; next += lanes_of<D>) {
+      const int64_t at = std::min(next, planes.length - lanes_of<D>);
+      hn::Vec<D> square[lanes_of<D>];
       load_transposed(d, [&](int64_t i) { return from + (at + i) * line + plane; }, square);
 #pragma GCC unroll 16
-      for (int64_t i = 0; i < lanes<D>; ++i) {
+      for (int64_t i = 0; i < lanes_of<D>; ++i) {
         if (plane + i >= planes.count) break;
         To* run = to + (plane + i) * planes.pitch;
         store_as(d, square[i], run + at);
@@ -255,18 +253,12 @@ constexpr PoolLoops<T> loops = {.sum = run<Sum>,
                                 .store_narrow_taps = store,
                                 .store_wide_taps = store};
 
-AllPoolLoops all_loops() { return {loops<float>, loops<double>}; }
+AllPoolLoops pool_loops() { return {loops<float>, loops<double>}; }
 
 }  // namespace
-}  // namespace spool::detail::cpu::HWY_NAMESPACE
+}  // namespace spool::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace spool::detail::cpu {
-
-HWY_EXPORT(all_loops);
-
-AllPoolLoops pool_loops() { return HWY_DYNAMIC_DISPATCH(all_loops)(); }
-
-}  // namespace spool::detail::cpu
+SPOOL_DISPATCH(pool_loops)
 #endif

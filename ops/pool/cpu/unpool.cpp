@@ -5,7 +5,6 @@
 #include <spool/core/cpu/parallel.h>
 #include <spool/ops/pool/cpu/unpool.h>
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "spool/ops/pool/cpu/unpool.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>

@@ -14,15 +14,11 @@ HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
+using namespace simd;
 using cpu::CellBlock;
-using simd::for_each_portion;
 using std::int64_t;
 
 #include <spool/ops/recurrent/detail/cells-inl.h>
-
-template <class T>
-using Vector = simd::Vector<hn::ScalableTag<T>>;
 
 // Dependent exponentials would be bound by latency, so the forward steps make several passes over a
 // row, with independent work in each.
@@ -51,13 +47,13 @@ HWY_FLATTEN void lstm_forward(ForwardArrays<T> a, CellBlock block) {
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
       const auto candidate = simd::tanh(d, at.load(gates + 2 * h) + at.load(products + 2 * h));
       at.store(candidate, gates + 2 * h);
-      const auto cell = lstm_cell<Vector<T>>(at.load(gates), at.load(gates + h), candidate,
-                                             at.load(a.memory + row * h));
+      const auto cell = lstm_cell<Vector<Full<T>>>(at.load(gates), at.load(gates + h), candidate,
+                                                   at.load(a.memory + row * h));
       at.store(cell.raw, a.memory + next);
     });
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
       const auto hidden =
-          lstm_hidden<Vector<T>>(at.load(gates + 3 * h), at.load(a.memory + next)).raw;
+          lstm_hidden<Vector<Full<T>>>(at.load(gates + 3 * h), at.load(a.memory + next)).raw;
       at.store(hidden, a.hidden + next);
       at.store(hidden, a.output + row * h);
     });
@@ -79,9 +75,10 @@ HWY_FLATTEN void gru_forward(ForwardArrays<T> a, CellBlock block) {
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
       const auto hidden_term = at.load(products + 2 * h);
       const auto candidate =
-          gru_candidate<Vector<T>>(at.load(gates + 2 * h), at.load(gates), hidden_term).raw;
+          gru_candidate<Vector<Full<T>>>(at.load(gates + 2 * h), at.load(gates), hidden_term).raw;
       const auto hidden =
-          gru_hidden<Vector<T>>(at.load(gates + h), candidate, at.load(a.hidden + row * h)).raw;
+          gru_hidden<Vector<Full<T>>>(at.load(gates + h), candidate, at.load(a.hidden + row * h))
+              .raw;
       at.store(hidden_term, a.memory + row * h);
       at.store(candidate, gates + 2 * h);
       at.store(hidden, a.hidden + next);
@@ -102,7 +99,7 @@ HWY_FLATTEN void lstm_backward(BackwardArrays<T> a, CellBlock block) {
     T* const hidden_grad = a.hidden_grad + sequence * h;
     T* const cell_grad = a.cell_grad + sequence * h;
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
-      const auto found = lstm_gradients<Vector<T>>(
+      const auto found = lstm_gradients<Vector<Full<T>>>(
           at.load(gates), at.load(gates + h), at.load(gates + 2 * h), at.load(gates + 3 * h),
           at.load(a.memory + row * h), at.load(next_cell),
           at.load(hidden_grad) + at.load(a.output_grad + row * h), at.load(cell_grad));
@@ -124,7 +121,7 @@ HWY_FLATTEN void gru_backward(BackwardArrays<T> a, CellBlock block) {
     T* const from_hidden = a.from_hidden + row * a.pitch;
     T* const hidden_grad = a.hidden_grad + sequence * h;
     for_each_portion(d, block.first_unit, block.end_unit, [&](auto at) HWY_ATTR {
-      const auto found = gru_gradients<Vector<T>>(
+      const auto found = gru_gradients<Vector<Full<T>>>(
           at.load(gates), at.load(gates + h), at.load(gates + 2 * h), at.load(a.memory + row * h),
           at.load(a.hidden + row * h), at.load(hidden_grad) + at.load(a.output_grad + row * h));
       for (int gate = 0; gate < 3; ++gate) {

@@ -23,7 +23,7 @@ using std::int64_t;
 template <class T>
 class PackedWeight {
  public:
-  static int64_t panel_width() { return tile_row_bytes() / static_cast<int64_t>(sizeof(T)); }
+  static int64_t panel_width() { return tiled_gemms().row_bytes / static_cast<int64_t>(sizeof(T)); }
 
   PackedWeight(const Recurrence& layer, GemmInput<T> matrix, int64_t depth)
       : matrix_(matrix), depth_(depth) {

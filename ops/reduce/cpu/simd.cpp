@@ -14,14 +14,15 @@
 #include <hwy/highway.h>
 
 #include <spool/core/cpu/simd_halves-inl.h>
-#include <spool/core/cpu/simd_lanes-inl.h>
+#include <spool/core/cpu/simd_portion-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
-using namespace lanes;
+using namespace simd;
 using cpu::Tile;
+using Doubles = Full<double>;
 
 constexpr std::int64_t prefetch_distance = 1024;
 
@@ -91,7 +92,7 @@ HWY_INLINE typename Reducer::Total lift_many(const T* x, std::int64_t step, std:
 template <class Reducer, class T>
 HWY_INLINE typename Reducer::Total lift_run(const T* x, typename Reducer::Total center) {
   const typename Reducer::In in;
-  constexpr std::int64_t step = count_of<typename Reducer::In>;
+  constexpr std::int64_t step = lanes_of<typename Reducer::In>;
   if constexpr (requires { &Reducer::merge_numbers; }) {
     auto extreme = hn::LoadU(in, x);
     auto sum = extreme;
@@ -109,7 +110,7 @@ template <class Reducer, class T>
 HWY_INLINE auto fold_lanes(const T* x, std::int64_t size, double row_center) {
   const typename Reducer::In in;
   const typename Reducer::Out out;
-  constexpr std::int64_t step = count_of<typename Reducer::In>;
+  constexpr std::int64_t step = lanes_of<typename Reducer::In>;
   const auto identity = hn::Set(out, Reducer::identity);
   const auto center = hn::Set(out, static_cast<hn::TFromD<typename Reducer::Out>>(row_center));
   auto total = identity;
@@ -149,7 +150,7 @@ HWY_INLINE void merge_rows(const Tile& tile, const T* rows, Total* totals, std::
 
 template <class Reducer, int Rows, class T, class Total>
 HWY_INLINE void merge_rows(const Tile& tile, const T* rows, Total* totals) {
-  constexpr std::int64_t step = count_of<typename Reducer::In>;
+  constexpr std::int64_t step = lanes_of<typename Reducer::In>;
   std::int64_t column = 0;
   for (; column + step <= tile.width; column += step) {
     merge_rows<Reducer, Rows>(tile, rows, totals, column, step);
@@ -194,7 +195,7 @@ bool fold_tile(const Tile tile, void* untyped_totals) {
     return true;
   }
   if (tile.width_stride != 1) return false;
-  for (std::int64_t column = 0; column < tile.width; column += count_of<Out>) {
+  for (std::int64_t column = 0; column < tile.width; column += lanes_of<Out>) {
     hn::StoreU(hn::Set(Out(), Reducer::identity), Out(), totals + column);
   }
   std::int64_t row = 0;
@@ -209,7 +210,7 @@ bool fold_tile(const Tile tile, void* untyped_totals) {
 template <class T>
 HWY_INLINE std::int64_t find(const T* x, std::int64_t size, T value) {
   const hn::ScalableTag<T> d;
-  constexpr std::int64_t step = count_of<decltype(d)>;
+  constexpr std::int64_t step = lanes_of<decltype(d)>;
   for (std::int64_t i = 0;; i += step) {
     const auto values = load_first(d, x + i, std::min(step, size - i));
     const auto lane =
@@ -283,7 +284,6 @@ bool sum_integers(const Tile tile, void* untyped_totals) {
 /// a dozen more bits than the terms, and summing x / 8 keeps it from overflowing.
 template <class Half>
 HWY_INLINE void add_eight(const Half* x, std::int64_t pitch, double* totals) {
-  using simd::Halves;
   auto mean = hn::Zero(Halves::d);
   for (int i = 0; i < 8; ++i) {
     mean = hn::MulAdd(Halves::load(x + i * pitch), hn::Set(Halves::d, 0.125F), mean);
@@ -292,7 +292,7 @@ HWY_INLINE void add_eight(const Half* x, std::int64_t pitch, double* totals) {
   const hn::Half<decltype(Halves::d)> half;
   for (const auto part : {hn::LowerHalf(half, mean), hn::UpperHalf(half, mean)}) {
     hn::StoreU(hn::MulAdd(hn::PromoteTo(d, part), hn::Set(d, 8), hn::LoadU(d, totals)), d, totals);
-    totals += count_of<Doubles>;
+    totals += lanes_of<Doubles>;
   }
 }
 

@@ -19,7 +19,7 @@ HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
-using namespace lanes;
+using namespace simd;
 using std::int64_t;
 
 template <class T>
@@ -119,20 +119,12 @@ struct CpuSoftmax final : SoftmaxKernels {
   }
 };
 
-const SoftmaxKernels* best_softmax_kernels() { return &immortal<CpuSoftmax>(); }
+const SoftmaxKernels& softmax_kernels() { return immortal<CpuSoftmax>(); }
 
 }  // namespace
 }  // namespace spool::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace spool::detail {
-
-HWY_EXPORT(best_softmax_kernels);
-
-const SoftmaxKernels& cpu::softmax_kernels() {
-  return *HWY_DYNAMIC_DISPATCH(best_softmax_kernels)();
-}
-
-}  // namespace spool::detail
+SPOOL_DISPATCH(softmax_kernels)
 #endif

@@ -21,6 +21,11 @@ namespace {
 
 using namespace sparse;
 
+template <class T>
+Loops<T> loops() {
+  return std::get<Loops<T>>(sparse_loops());
+}
+
 /// `fold(count, value)` gives the result for a segment whose i-th value is `value(i)`.
 template <class T, class Fold>
 void fold_as(T* out, const T* values, const Segments& segments, const Fold& fold) {

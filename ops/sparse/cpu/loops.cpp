@@ -19,20 +19,12 @@ HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using cpu::sparse::DenseRows;
-using cpu::sparse::Entries;
-using cpu::sparse::SparseRows;
-using simd::for_each_portion;
-using simd::PartialPortion;
+using namespace simd;
+using namespace cpu::sparse;
 
-template <class T>
-using Full = hn::ScalableTag<T>;
 /// For rows so short that most of a full vector would idle.
 template <class T>
 using Narrow = hn::CappedTag<T, 32 / sizeof(T)>;
-template <class D>
-constexpr std::int64_t lanes_of = hn::MaxLanes(D());
 
 /// The sum of `term(portion)` over [begin, end). Long rows are totalled in double precision.
 template <class D, class Term>
@@ -108,7 +100,7 @@ void softmax(bool is_log, T* y, const T* x, const std::int64_t* offsets, std::in
   constexpr Full<T> d;
   for (std::int64_t row = 0; row < rows; ++row) {
     const PartialPortion<Full<T>> at{offsets[row], offsets[row + 1] - offsets[row]};
-    if (at.count > lanes_of<Full<T>>) {
+    if (at.count > full_lanes<T>) {
       long_softmax(is_log, y + at.offset, x + at.offset, at.count, offsets[rows] - at.offset);
       continue;
     }
@@ -158,7 +150,7 @@ void softmax_backward(T* dx, const T* dy, const T* y, const std::int64_t* offset
     const std::int64_t begin = offsets[row];
     const std::int64_t end = offsets[row + 1];
     bool has_dominant = false;
-    if (end - begin <= lanes_of<Full<T>>) {
+    if (end - begin <= full_lanes<T>) {
       const PartialPortion<Full<T>> at{begin, end - begin};
       has_dominant = finish(at, hn::SumOfLanes(d, term(at)));
     } else {
@@ -193,7 +185,7 @@ void spmm(T* out, SparseRows<T> rows, DenseRows<T> dense);
 template <class T>
 HWY_NOINLINE void spmm_long_row(T* out, SparseRows<T> rows, std::int64_t begin, std::int64_t end,
                                 DenseRows<T> dense) {
-  double totals[widest_panel * lanes_of<Full<T>>] = {};
+  double totals[widest_panel * full_lanes<T>] = {};
   for (; begin < end; begin += longest_serial_sum) {
     const std::int64_t part[] = {begin, std::min(begin + longest_serial_sum, end)};
     spmm(out, {1, part, rows.end, rows.indices, rows.order, rows.values}, dense);
@@ -241,7 +233,7 @@ void spmm_panel(D d, T* out, std::int64_t pitch, SparseRows<T> rows, DenseRows<T
 template <class T>
 void spmm(T* out, SparseRows<T> rows, DenseRows<T> dense) {
   constexpr Full<T> d;
-  constexpr std::int64_t lanes = lanes_of<Full<T>>;
+  constexpr std::int64_t lanes = full_lanes<T>;
   const std::int64_t pitch = dense.width;
   for (std::int64_t left = 0; left < pitch;) {
     const std::int64_t most =
@@ -279,7 +271,7 @@ void sddmm(T* out, Entries entries, DenseRows<T> a, DenseRows<T> b) {
     return;
   }
   constexpr Full<T> d;
-  constexpr std::int64_t lanes = lanes_of<Full<T>>;
+  constexpr std::int64_t lanes = full_lanes<T>;
   if (a.width > longest_serial_sum * lanes) {
     for (std::int64_t e = 0; e < entries.count; ++e) {
       out[e] = hn::GetLane(row_sum(d, 0, a.width, [x = left(e), y = right(e)](auto at) HWY_ATTR {
@@ -312,30 +304,13 @@ void sddmm(T* out, Entries entries, DenseRows<T> a, DenseRows<T> b) {
 }
 
 template <class T>
-constexpr cpu::sparse::Loops<T> all_loops{softmax<T>, either_softmax_backward<T>, spmm<T>,
-                                          sddmm<T>};
-cpu::sparse::Loops<float> float_loops() { return all_loops<float>; }
-cpu::sparse::Loops<double> double_loops() { return all_loops<double>; }
+constexpr Loops<T> loops_for{softmax<T>, either_softmax_backward<T>, spmm<T>, sddmm<T>};
+AllLoops sparse_loops() { return {loops_for<float>, loops_for<double>}; }
 
 }  // namespace
 }  // namespace spool::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace spool::detail {
-
-HWY_EXPORT(float_loops);
-HWY_EXPORT(double_loops);
-
-template <>
-cpu::sparse::Loops<float> cpu::sparse::loops() {
-  return HWY_DYNAMIC_DISPATCH(float_loops)();
-}
-
-template <>
-cpu::sparse::Loops<double> cpu::sparse::loops() {
-  return HWY_DYNAMIC_DISPATCH(double_loops)();
-}
-
-}  // namespace spool::detail
+SPOOL_DISPATCH(sparse_loops)
 #endif

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 
-namespace spool::detail::cpu::sparse {
+namespace spool::detail::cpu {
+namespace sparse {
 
 /// Rows of `width` elements, `stride` apart.
 template <class T>
@@ -43,8 +45,11 @@ struct Loops {
   void (*sddmm)(T* out, Entries entries, DenseRows<T> a, DenseRows<T> b);
 };
 
-/// For float and double, on the widest vectors that the CPU has.
-template <class T>
-Loops<T> loops();
+using AllLoops = std::tuple<Loops<float>, Loops<double>>;
 
-}  // namespace spool::detail::cpu::sparse
+}  // namespace sparse
+
+/// The loops for the best instruction set that this processor has.
+sparse::AllLoops sparse_loops();
+
+}  // namespace spool::detail::cpu
