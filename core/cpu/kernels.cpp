@@ -203,10 +203,8 @@ struct HostKernels final : CoreKernels {
       const auto first = scalar_as<Arithmetic>(start);
       const auto stride = scalar_as<Arithmetic>(step);
       T* values = out.data<T>();
-      parallel_for(out.numel(), 1, [&](std::int64_t begin, std::int64_t end) {
-        for (std::int64_t i = begin; i < end; ++i) {
-          values[i] = static_cast<T>(first + static_cast<Arithmetic>(i) * stride);
-        }
+      parallel_for_each(out.numel(), 1, [&](std::int64_t i) {
+        values[i] = static_cast<T>(first + static_cast<Arithmetic>(i) * stride);
       });
     });
   }

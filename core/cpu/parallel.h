@@ -35,4 +35,12 @@ void parallel_for(std::int64_t count, std::int64_t item_cost, const Body& body) 
   }
 }
 
+/// The same, calling `body(i)` for each item.
+template <class Body>
+void parallel_for_each(std::int64_t count, std::int64_t item_cost, const Body& body) {
+  parallel_for(count, item_cost, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) body(i);
+  });
+}
+
 }  // namespace spool::detail

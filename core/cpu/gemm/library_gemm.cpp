@@ -44,10 +44,8 @@ void for_each_tile(const Gemm<T>& g, void (*multiply)(const Gemm<T>&)) {
     }
   }
   const std::int64_t across = ceil_div(g.n, width);
-  parallel_for(ceil_div(g.m, height) * across, work_per_thread, [&](auto begin, auto end) {
-    for (std::int64_t i = begin; i < end; ++i) {
-      multiply(g.rows(i / across * height, height).columns(i % across * width, width));
-    }
+  parallel_for_each(ceil_div(g.m, height) * across, work_per_thread, [&](std::int64_t i) {
+    multiply(g.rows(i / across * height, height).columns(i % across * width, width));
   });
 }
 
@@ -68,10 +66,8 @@ Tensor pad_rows_that_collide(GemmInput<float>& x, std::int64_t rows, std::int64_
   const std::int64_t pitch = staggered_pitch(columns, DType::float32);
   Tensor padded = allocate({rows, pitch}, DType::float32, Device::cpu());
   auto* const to = padded.data<float>();
-  parallel_for(rows, columns, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t row = begin; row < end; ++row) {
-      std::copy_n(x.data + row * x.pitch, columns, to + row * pitch);
-    }
+  parallel_for_each(rows, columns, [&](std::int64_t row) {
+    std::copy_n(x.data + row * x.pitch, columns, to + row * pitch);
   });
   x = {to, pitch, x.transform};
   return padded;

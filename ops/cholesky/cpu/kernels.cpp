@@ -67,9 +67,7 @@ struct Sweeper {
 void for_each_member(std::int64_t members, std::int64_t flops,
                      FunctionRef<void(std::int64_t)> body) {
   const std::int64_t cost = members < thread_count() ? 0 : 16 + flops / flops_per_operation;
-  parallel_for(members, cost, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t member = begin; member < end; ++member) body(member);
-  });
+  parallel_for_each(members, cost, body);
 }
 
 struct CpuCholesky final : MultifrontalKernels<Sweeper> {

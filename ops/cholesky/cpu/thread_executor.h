@@ -153,10 +153,8 @@ class ThreadExecutor {
       const double start = share(static_cast<double>(strip) / strips) * size;
       return strip == strips ? size : std::min(size, std::lround(start / unit) * unit);
     };
-    parallel_for(strips, work_per_thread, [&](std::int64_t begin, std::int64_t end) {
-      for (std::int64_t strip = begin; strip < end; ++strip) {
-        if (start_of(strip) < start_of(strip + 1)) body(start_of(strip), start_of(strip + 1));
-      }
+    parallel_for_each(strips, work_per_thread, [&](std::int64_t strip) {
+      if (start_of(strip) < start_of(strip + 1)) body(start_of(strip), start_of(strip + 1));
     });
   }
 

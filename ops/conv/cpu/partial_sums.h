@@ -18,9 +18,7 @@ inline void sum_in_parts(const Tensor& total, std::int64_t parts,
   const auto sums_of = [&](std::int64_t part) {
     return part == 0 ? total : view(narrow_view(others, 0, part - 1, 1), total.shape());
   };
-  parallel_for(parts, work_per_thread, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t part = begin; part < end; ++part) write(part, sums_of(part));
-  });
+  parallel_for_each(parts, work_per_thread, [&](std::int64_t part) { write(part, sums_of(part)); });
   for (std::int64_t part = 1; part < parts; ++part) core_kernels().add(total, sums_of(part));
 }
 

@@ -145,16 +145,14 @@ void convolve_in_pieces(ConvPass pass, const Convolution& conv, const ConvTensor
   const Piece whole{pass, conv, tensors};
   Plan plan;
   plan.add(whole, threads_for(whole.work()));
-  parallel_for(std::ssize(plan.pieces), work_per_thread, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      ConvTensors own = plan.pieces[i].tensors;
-      Tensor& result = own.result(pass);
-      const Tensor target = result;
-      if (!target.is_contiguous()) result = allocate(target.shape(), target);
-      for (Tensor* x : {&own.x, &own.weight, &own.y}) *x = packed(*x);
-      method(pass, plan.pieces[i].conv, own);
-      if (!result.is(target)) copy(target, result);
-    }
+  parallel_for_each(std::ssize(plan.pieces), work_per_thread, [&](int64_t i) {
+    ConvTensors own = plan.pieces[i].tensors;
+    Tensor& result = own.result(pass);
+    const Tensor target = result;
+    if (!target.is_contiguous()) result = allocate(target.shape(), target);
+    for (Tensor* x : {&own.x, &own.weight, &own.y}) *x = packed(*x);
+    method(pass, plan.pieces[i].conv, own);
+    if (!result.is(target)) copy(target, result);
   });
   for (const auto& [total, term] : plan.sums) core_kernels().add(total, term);
 }

@@ -119,10 +119,8 @@ class Winograd {
 
   bool correlate(const float* bias) const {
     const Stack weights(channels_, filters_);
-    parallel_for(channels_, planes * filters_, [&](int64_t begin, int64_t end) {
-      for (int64_t c = begin; c < end; ++c)
-        transforms_.from_taps(weights.row(c), taps(c), filters_);
-    });
+    parallel_for_each(channels_, planes * filters_,
+                      [&](int64_t c) { transforms_.from_taps(weights.row(c), taps(c), filters_); });
     std::atomic<bool> is_finite = true;
     parallel_for(tiles_, tile_cost(), [&](int64_t begin, int64_t end) {
       const Stack products(block, filters_);
@@ -155,10 +153,8 @@ class Winograd {
     });
 
     std::atomic<bool> is_finite = true;
-    parallel_for(channels_, planes * filters_, [&](int64_t begin, int64_t end) {
-      for (int64_t c = begin; c < end; ++c) {
-        if (!transforms_.to_taps(taps(c), total.row(c), filters_)) is_finite = false;
-      }
+    parallel_for_each(channels_, planes * filters_, [&](int64_t c) {
+      if (!transforms_.to_taps(taps(c), total.row(c), filters_)) is_finite = false;
     });
     return is_finite;
   }

@@ -132,10 +132,8 @@ bool repair_small_taps(const Correlation& job) {
   constexpr int64_t slowdown = 256;
   if (std::ssize(small) > job.weight.numel() / slowdown) return false;
   const int64_t cells = job.output.numel() / job.weight.size(2);
-  parallel_for(std::ssize(small), 4 * cells, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      job.weight.data<float>()[small[i]] = static_cast<float>(sum_directly(job, small[i]));
-    }
+  parallel_for_each(std::ssize(small), 4 * cells, [&](int64_t i) {
+    job.weight.data<float>()[small[i]] = static_cast<float>(sum_directly(job, small[i]));
   });
   return true;
 }

@@ -60,9 +60,8 @@ void refine_small_losses(T* losses, const CtcProblem& problem) {
     if (steps.improves(losses[b])) small.push_back(steps);
   }
   const int64_t cost = 16 * scores.frames * (scores.classes + problem.targets.longest);
-  parallel_for(std::ssize(small), cost, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) refine_loss(small[i], losses[small[i].sample]);
-  });
+  parallel_for_each(std::ssize(small), cost,
+                    [&](int64_t i) { refine_loss(small[i], losses[small[i].sample]); });
 }
 
 std::span<const int64_t> row_of(const LabelRows& rows, int64_t b) {
@@ -98,32 +97,27 @@ struct CpuCtc final : cpu::CtcLossKernels {
 
   void align(const CtcAlignment& paths, const CtcProblem& problem) const override {
     const int64_t cost = problem.scores.size(0) * (problem.targets.longest + 1) * 32;
-    parallel_for(problem.scores.size(1), cost, [&](int64_t begin, int64_t end) {
-      dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
-        for (int64_t b = begin; b < end; ++b) align_sample(CtcPathRows<T>(paths), problem, b);
-      });
+    dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
+      parallel_for_each(problem.scores.size(1), cost,
+                        [&](int64_t b) { align_sample(CtcPathRows<T>(paths), problem, b); });
     });
   }
 
   void edit_distance(const Tensor& distances, const LabelRows& first,
                      const LabelRows& second) const override {
     const int64_t cost = 4 * first.pitch * second.pitch;
-    parallel_for(distances.numel(), cost, [&](int64_t begin, int64_t end) {
-      for (int64_t b = begin; b < end; ++b) {
-        distances.data<int64_t>()[b] = levenshtein(row_of(first, b), row_of(second, b));
-      }
+    parallel_for_each(distances.numel(), cost, [&](int64_t b) {
+      distances.data<int64_t>()[b] = levenshtein(row_of(first, b), row_of(second, b));
     });
   }
 
   void find_first(const Tensor& firsts, const Tensor& labels) const override {
     const int64_t length = labels.size(1);
-    parallel_for(labels.size(0), 32 * length, [&](int64_t begin, int64_t end) {
-      for (int64_t b = begin; b < end; ++b) {
-        const int64_t* row = labels.data<int64_t>() + b * length;
-        int64_t* out = firsts.data<int64_t>() + b * length;
-        std::unordered_map<int64_t, int64_t> seen;
-        for (int64_t i = 0; i < length; ++i) out[i] = seen.try_emplace(row[i], i).first->second;
-      }
+    parallel_for_each(labels.size(0), 32 * length, [&](int64_t b) {
+      const int64_t* row = labels.data<int64_t>() + b * length;
+      int64_t* out = firsts.data<int64_t>() + b * length;
+      std::unordered_map<int64_t, int64_t> seen;
+      for (int64_t i = 0; i < length; ++i) out[i] = seen.try_emplace(row[i], i).first->second;
     });
   }
 };

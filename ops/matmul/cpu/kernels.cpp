@@ -41,12 +41,9 @@ Tensor widen(Factor& x, DType dtype, std::int64_t batch, std::int64_t rows, std:
   if (x.batch_stride == 0) batch = 1;
   Tensor wide = allocate({batch, rows, columns}, DType::float32, Device::cpu());
   dispatch<Types<Float16, BFloat16>>(dtype, [&]<class T>() {
-    parallel_for(batch * rows, columns, [&](std::int64_t begin, std::int64_t end) {
-      for (std::int64_t i = begin; i < end; ++i) {
-        const T* row =
-            static_cast<const T*>(x.data) + i / rows * x.batch_stride + i % rows * x.pitch;
-        convert_run(wide.data<float>() + i * columns, row, columns);
-      }
+    parallel_for_each(batch * rows, columns, [&](std::int64_t i) {
+      const T* row = static_cast<const T*>(x.data) + i / rows * x.batch_stride + i % rows * x.pitch;
+      convert_run(wide.data<float>() + i * columns, row, columns);
     });
   });
   x = {wide.raw_data(), columns, batch == 1 ? 0 : rows * columns, x.transform};

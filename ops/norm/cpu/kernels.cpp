@@ -28,11 +28,9 @@ Tensor sum_in_parts(const Rows<T>& in, std::int64_t count,
   const std::int64_t pitch = ceil_div(count, 8) * 8 + (parts > 1 ? 512 : 0);
   Tensor all = scratch<double>(parts * pitch);
   auto* const total = all.data<double>();
-  parallel_for(parts, work_per_thread, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t part = begin; part < end; ++part) {
-      std::fill_n(total + part * pitch, count, 0);
-      add_rows(in.rows * part / parts, in.rows * (part + 1) / parts, total + part * pitch);
-    }
+  parallel_for_each(parts, work_per_thread, [&](std::int64_t part) {
+    std::fill_n(total + part * pitch, count, 0);
+    add_rows(in.rows * part / parts, in.rows * (part + 1) / parts, total + part * pitch);
   });
   for (std::int64_t part = 1; part < parts; ++part) {
     for (std::int64_t i = 0; i < count; ++i) total[i] += total[part * pitch + i];

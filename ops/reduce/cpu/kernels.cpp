@@ -38,24 +38,22 @@ class Tiling {
     const std::int64_t element_bytes = size_of(x.dtype());
     // A read-only vector loop costs about half a simple operation for each element.
     const std::int64_t cost = ceil_div(width_ * length_, 2) + 16;
-    parallel_for(slab_.outer * along_ * across_, cost, [&](std::int64_t begin, std::int64_t end) {
-      for (std::int64_t index = begin; index < end; ++index) {
-        const std::int64_t column = index % across_ * width_;
-        const std::int64_t part = index / across_ % along_;
-        const std::int64_t outer = index / across_ / along_;
-        const std::int64_t position = part * length_;
-        const std::int64_t result = outer * slab_.inner + column;
-        const std::int64_t offset =
-            outer * slab_.outer_stride + position * slab_.size_stride + column * slab_.inner_stride;
-        body({.data = data + offset * element_bytes,
-              .size = std::min(length_, slab_.size - position),
-              .size_stride = slab_.size_stride,
-              .width = std::min(width_, slab_.inner - column),
-              .width_stride = slab_.inner_stride,
-              .first_position = position,
-              .centers = centers != nullptr ? centers + result : nullptr},
-             part, result);
-      }
+    parallel_for_each(slab_.outer * along_ * across_, cost, [&](std::int64_t index) {
+      const std::int64_t column = index % across_ * width_;
+      const std::int64_t part = index / across_ % along_;
+      const std::int64_t outer = index / across_ / along_;
+      const std::int64_t position = part * length_;
+      const std::int64_t result = outer * slab_.inner + column;
+      const std::int64_t offset =
+          outer * slab_.outer_stride + position * slab_.size_stride + column * slab_.inner_stride;
+      body({.data = data + offset * element_bytes,
+            .size = std::min(length_, slab_.size - position),
+            .size_stride = slab_.size_stride,
+            .width = std::min(width_, slab_.inner - column),
+            .width_stride = slab_.inner_stride,
+            .first_position = position,
+            .centers = centers != nullptr ? centers + result : nullptr},
+           part, result);
     });
   }
 
@@ -155,17 +153,15 @@ void scan(T* out, const T* x, const AxisSplit& split, bool exclusive, bool rever
   const std::int64_t width = std::min(split.inner, widest_tile);
   const std::int64_t across = ceil_div(split.inner, width);
   const std::int64_t step = reverse ? -split.inner : split.inner;
-  parallel_for(split.outer * across, split.size * width, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t index = begin; index < end; ++index) {
-      const std::int64_t column = index % across * width;
-      const std::int64_t first_row = index / across * split.size + (reverse ? split.size - 1 : 0);
-      const std::int64_t start = first_row * split.inner + column;
-      if (width == 1) {  // The one total then stays in a register.
-        scan_columns<T, 1>(out + start, x + start, split.size, step, 1, exclusive);
-      } else {
-        scan_columns<T, widest_tile>(out + start, x + start, split.size, step,
-                                     std::min(width, split.inner - column), exclusive);
-      }
+  parallel_for_each(split.outer * across, split.size * width, [&](std::int64_t index) {
+    const std::int64_t column = index % across * width;
+    const std::int64_t first_row = index / across * split.size + (reverse ? split.size - 1 : 0);
+    const std::int64_t start = first_row * split.inner + column;
+    if (width == 1) {  // The one total then stays in a register.
+      scan_columns<T, 1>(out + start, x + start, split.size, step, 1, exclusive);
+    } else {
+      scan_columns<T, widest_tile>(out + start, x + start, split.size, step,
+                                   std::min(width, split.inner - column), exclusive);
     }
   });
 }

@@ -268,11 +268,10 @@ CompressedRows SpgemmKernels::spgemm_symbolic(Device /*device*/, const CsrView& 
 
   const Tensor indices = allocate({offsets[a.count]}, DType::int32, Device::cpu());
   const std::vector<std::pair<std::int64_t, Tensor>> list(pieces.begin(), pieces.end());
-  parallel_for(std::ssize(list), piece_size / 4, [&](std::int64_t begin, std::int64_t end) {
-    for (const auto& [row, piece] : std::span(list).subspan(begin, end - begin)) {
-      std::copy_n(piece.data<std::int32_t>(), piece.numel(),
-                  indices.data<std::int32_t>() + offsets[row]);
-    }
+  parallel_for_each(std::ssize(list), piece_size / 4, [&](std::int64_t i) {
+    const auto& [row, piece] = list[i];
+    std::copy_n(piece.data<std::int32_t>(), piece.numel(),
+                indices.data<std::int32_t>() + offsets[row]);
   });
   return {result, indices};
 }
