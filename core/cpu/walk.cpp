@@ -98,10 +98,7 @@ void for_each_tile(const Plan& plan, const Tensor& out, const Source& in, const 
   }
 
   const auto visit_range = [&](std::int64_t begin, std::int64_t end) {
-    Shape index = counts;
-    for (std::int64_t axis = last, rest = begin; axis >= 0; rest /= counts[axis--]) {
-      index[axis] = rest % counts[axis];
-    }
+    Shape index = unravel_index(begin, counts);
     for (std::int64_t i = begin; i < end; ++i) {
       Tile tile{body_of(out).data, static_cast<const std::byte*>(in.data),
                 std::min(plan.tile_rows, plan.shape[last - 1] - index[last - 1] * plan.tile_rows),

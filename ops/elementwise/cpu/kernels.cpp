@@ -135,10 +135,8 @@ class Reader {
     index_ = Shape::filled(outer_.rank(), 0);
     if (element == 0) return;
     column_ = element % columns_;
-    element /= columns_;
-    for (std::int64_t axis = outer_.rank() - 1; axis >= 0; --axis) {
-      index_[axis] = element % outer_[axis];
-      element /= outer_[axis];
+    index_ = unravel_index(element / columns_, outer_);
+    for (std::int64_t axis = 0; axis < outer_.rank(); ++axis) {
       row_ += index_[axis] * outer_strides_[axis] * element_bytes_;
     }
   }
