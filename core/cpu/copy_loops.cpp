@@ -130,14 +130,10 @@ void widen_bfloat16(float* to, const BFloat16* from, int64_t count) { widen(to, 
 void narrow_float16(Float16* to, const float* from, int64_t count) { narrow(to, from, count); }
 void narrow_bfloat16(BFloat16* to, const float* from, int64_t count) { narrow(to, from, count); }
 
-cpu::GatherKernel gatherer(int64_t element_size) {
-  if (element_size == 4) return gather<std::uint32_t>;
-  return element_size == 8 ? gather<std::uint64_t> : nullptr;
-}
-
-cpu::TransposeKernel transposer(int64_t element_size) {
-  if (element_size == 4) return transpose<std::uint32_t>;
-  return element_size == 8 ? transpose<std::uint64_t> : nullptr;
+cpu::StridedCopies strided_copies(int64_t element_size) {
+  if (element_size == 4) return {gather<std::uint32_t>, transpose<std::uint32_t>};
+  if (element_size == 8) return {gather<std::uint64_t>, transpose<std::uint64_t>};
+  return {};
 }
 
 }  // namespace
@@ -152,8 +148,7 @@ HWY_EXPORT(widen_bfloat16);
 HWY_EXPORT(narrow_float16);
 HWY_EXPORT(narrow_bfloat16);
 HWY_EXPORT(stream);
-HWY_EXPORT(gatherer);
-HWY_EXPORT(transposer);
+HWY_EXPORT(strided_copies);
 
 void cpu::convert_run(float* to, const Float16* from, std::int64_t count) {
   HWY_DYNAMIC_DISPATCH(widen_float16)(to, from, count);
@@ -172,12 +167,8 @@ void cpu::stream_copy(std::byte* to, const std::byte* from, std::int64_t bytes) 
   HWY_DYNAMIC_DISPATCH(stream)(to, from, bytes);
 }
 
-cpu::GatherKernel cpu::gather_kernel(std::int64_t element_size) {
-  return HWY_DYNAMIC_DISPATCH(gatherer)(element_size);
-}
-
-cpu::TransposeKernel cpu::transpose_kernel(std::int64_t element_size) {
-  return HWY_DYNAMIC_DISPATCH(transposer)(element_size);
+cpu::StridedCopies cpu::strided_copies(std::int64_t element_size) {
+  return HWY_DYNAMIC_DISPATCH(strided_copies)(element_size);
 }
 
 }  // namespace spool::detail

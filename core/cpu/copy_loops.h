@@ -21,15 +21,17 @@ void stream_copy(std::byte* to, const std::byte* from, std::int64_t bytes);
 using GatherKernel = void (*)(void* to, const void* from, std::int64_t rows,
                               std::int64_t row_stride, std::int64_t columns, std::int64_t stride);
 
-/// For elements of that many bytes, or null if there is none.
-GatherKernel gather_kernel(std::int64_t element_size);
-
 /// out[row * out_pitch + column] = in[column * in_pitch + row], where the pitches count elements.
 /// Returns false, having done nothing, if the matrix is too small for it.
 using TransposeKernel = bool (*)(std::byte* out, std::int64_t out_pitch, const std::byte* in,
                                  std::int64_t in_pitch, std::int64_t rows, std::int64_t columns);
 
-/// For elements of that many bytes, or null if there is none.
-TransposeKernel transpose_kernel(std::int64_t element_size);
+struct StridedCopies {
+  GatherKernel gather;
+  TransposeKernel transpose;
+};
+
+/// For elements of that many bytes. Both are null unless that is 4 or 8.
+StridedCopies strided_copies(std::int64_t element_size);
 
 }  // namespace spool::detail::cpu

@@ -172,7 +172,7 @@ void walk_copying(const Tensor& out, const Tensor& in, RunKernel kernel) {
     return bytes < 16 ? copy_in_pieces<8>(plan, out, source)
                       : copy_in_pieces<16>(plan, out, source);
   }
-  walk_by(plan, out, source, kernel, transpose_kernel(size_of(in.dtype())));
+  walk_by(plan, out, source, kernel, strided_copies(size_of(in.dtype())).transpose);
 }
 
 void walk(const Tensor& out, const Tensor& in, RunKernel kernel) {

@@ -42,7 +42,7 @@ void gather(void* to, const void* from, std::int64_t rows, std::int64_t row_stri
 template <class T>
 GatherKernel own_gather() {
   if constexpr (std::is_arithmetic_v<T> && sizeof(T) >= 4) {
-    return gather_kernel(sizeof(T));
+    return strided_copies(sizeof(T)).gather;
   } else {
     return gather<Compute<T>, T>;
   }

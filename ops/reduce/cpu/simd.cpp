@@ -165,7 +165,7 @@ template <class Reducer, class T>
 auto fold_strided_row(const T* x, std::int64_t size, std::int64_t stride, double center) {
   constexpr std::int64_t stretch = 1024;
   const typename Reducer::Out out;
-  const cpu::GatherKernel gather = cpu::gather_kernel(sizeof(T));
+  const cpu::GatherKernel gather = cpu::strided_copies(sizeof(T)).gather;
   auto total = hn::Set(out, Reducer::identity);
   for (std::int64_t start = 0; start < size; start += stretch) {
     T buffer[stretch];
