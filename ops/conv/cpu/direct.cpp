@@ -9,7 +9,6 @@
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/raw.h>
 #include <spool/ops/conv/cpu/methods.h>
-#include <spool/ops/conv/cpu/partial_sums.h>
 #include <spool/ops/conv/cpu/volumes.h>
 
 namespace spool::detail::cpu {

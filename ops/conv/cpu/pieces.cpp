@@ -157,4 +157,14 @@ void convolve_in_pieces(ConvPass pass, const Convolution& conv, const ConvTensor
   for (const auto& [total, term] : plan.sums) core_kernels().add(total, term);
 }
 
+void sum_in_parts(const Tensor& total, std::int64_t parts,
+                  FunctionRef<void(std::int64_t, const Tensor&)> write) {
+  const Tensor others = allocate({parts - 1, total.numel()}, total);
+  const auto sums_of = [&](std::int64_t part) {
+    return part == 0 ? total : view(narrow_view(others, 0, part - 1, 1), total.shape());
+  };
+  parallel_for_each(parts, work_per_thread, [&](std::int64_t part) { write(part, sums_of(part)); });
+  for (std::int64_t part = 1; part < parts; ++part) core_kernels().add(total, sums_of(part));
+}
+
 }  // namespace spool::detail::cpu

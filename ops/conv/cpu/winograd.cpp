@@ -10,7 +10,6 @@
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/ops/conv/cpu/methods.h>
-#include <spool/ops/conv/cpu/partial_sums.h>
 #include <spool/ops/conv/cpu/volumes.h>
 #include <spool/ops/conv/cpu/winograd_accuracy.h>
 #include <spool/ops/conv/cpu/winograd_transforms.h>
