@@ -12,7 +12,7 @@
 #include <spool/ops/loss/detail/shared.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/softmax/detail/gradient.h>
+#include <spool/ops/softmax/detail/op.h>
 #include <spool/ops/softmax/softmax.h>
 
 namespace spool {
@@ -97,9 +97,8 @@ struct CrossEntropyBackwardOp : CrossEntropy {
                           smoothing / static_cast<double>(classes);
     // An ignored slice may hold anything, and must not send NaN back.
     const Tensor predicted = softmax(where(counts, widened(logits), 0), axis);
-    const auto sums = [&](const Tensor& x) { return sum(x, {.axes = axis, .keepdims = true}); };
     const Tensor error =
-        with_dominant_recomputed(Softmax::plain, predicted - wanted, predicted, sums);
+        with_dominant_recomputed(Softmax::plain, predicted - wanted, predicted, AlongAxis{axis});
     const Tensor factor =
         (g.rank() == 0 ? g : unsqueeze(g, axis)) * reduction_slope(reduction, count);
     return astype(where(counts, error * factor, 0), logits.dtype());

@@ -5,10 +5,9 @@
 #include <spool/autograd/op.h>
 #include <spool/autograd/widen.h>
 #include <spool/core/check.h>
-#include <spool/core/raw.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
-#include <spool/ops/softmax/detail/gradient.h>
+#include <spool/ops/softmax/detail/op.h>
 #include <spool/ops/sparse/detail/entries.h>
 #include <spool/ops/sparse/sparse.h>
 
@@ -94,49 +93,25 @@ Tensor greatest(const char* op, const Tensor& x, const Reduction& plan) {
   return apply(GroupMaxOp{op, *plan.grouping, plan.copies}, x);
 }
 
-/// Gives each entry the sum of its row.
-Tensor row_totals(const CsrPattern& pattern, const Tensor& x) {
-  const Grouping rows = by_row(structure_of(pattern));
-  return spread(sum_groups(x, rows, copies_of(pattern)), rows, copies_of(pattern));
-}
-
-struct SoftmaxBackwardOp {
-  static constexpr const char* name = "softmax gradient";
-  bool is_log;
+/// The Slices of a SoftmaxOp on a matrix's values.
+struct Rows {
   CsrPattern pattern;
 
-  Tensor forward(const Tensor& dy, const Tensor& y) const {
-    Tensor dx = allocate(y.shape(), y);
-    if (dx.numel() > 0) {
-      sparse_kernels(y.device()).softmax_backward(is_log, dx, packed(dy), y, view_of(pattern));
-    }
-    return dx;
+  void forward(Softmax kind, const Tensor& y, const Tensor& x) const {
+    sparse_kernels(y.device()).softmax(kind == Softmax::log, y, x, view_of(pattern));
   }
-  Tensor composite(const Tensor& dy, const Tensor& y) const {
-    const auto sums = [&](const Tensor& x) { return row_totals(pattern, x); };
-    return softmax_input_gradient(is_log ? Softmax::log : Softmax::plain, dy, y, sums);
+  void backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y) const {
+    sparse_kernels(y.device()).softmax_backward(kind == Softmax::log, dx, dy, y, view_of(pattern));
+  }
+  Tensor sums(const Tensor& x) const {
+    const Grouping rows = by_row(structure_of(pattern));
+    return spread(sum_groups(x, rows, copies_of(pattern)), rows, copies_of(pattern));
   }
 };
 
-struct SoftmaxOp {
-  const char* name;
-  bool is_log;
-  CsrPattern pattern;
-
-  Tensor forward(const Tensor& x) const {
-    Tensor y = allocate(x.shape(), x);
-    if (y.numel() > 0) sparse_kernels(y.device()).softmax(is_log, y, packed(x), view_of(pattern));
-    return y;
-  }
-  static void save(Node& node, const Tensor& y, const Tensor& /*x*/) { node.save(y); }
-  void vjp(Backward& tape) const {
-    tape.set(0, apply(SoftmaxBackwardOp{is_log, pattern}, tape.grad(), tape.saved(0)));
-  }
-};
-
-CsrMatrix normalized(const char* op, bool is_log, const CsrMatrix& s) {
+CsrMatrix normalized(const char* op, Softmax kind, const CsrMatrix& s) {
   check_real(op, s);
-  return s.with_values(apply(SoftmaxOp{op, is_log, s.pattern()}, s.values()));
+  return s.with_values(apply(SoftmaxOp<Rows>{op, kind, {s.pattern()}}, s.values()));
 }
 
 /// `results(plan)` in the shape that the options ask for.
@@ -151,9 +126,9 @@ Tensor reduced(const char* op, const CsrMatrix& s, const ReduceOptions& options,
 
 }  // namespace
 
-CsrMatrix softmax(const CsrMatrix& s) { return normalized("softmax", false, s); }
+CsrMatrix softmax(const CsrMatrix& s) { return normalized("softmax", Softmax::plain, s); }
 
-CsrMatrix log_softmax(const CsrMatrix& s) { return normalized("log_softmax", true, s); }
+CsrMatrix log_softmax(const CsrMatrix& s) { return normalized("log_softmax", Softmax::log, s); }
 
 CsrMatrix softmax_gradient(const CsrMatrix& y, const CsrMatrix& g) {
   const char* op = "softmax_gradient";
@@ -166,7 +141,7 @@ CsrMatrix softmax_gradient(const CsrMatrix& y, const CsrMatrix& g) {
   // The rows of this y need not sum to 1, so the correction of dominant_output does not apply.
   return compose(op, {y.values(), g.values()}, [&] {
     const Tensor dy = with_pattern(g, y.pattern()).values();
-    return y.with_values(y.values() * (dy - row_totals(y.pattern(), dy * y.values())));
+    return y.with_values(y.values() * (dy - Rows{y.pattern()}.sums(dy * y.values())));
   });
 }
 

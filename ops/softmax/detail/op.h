@@ -1,0 +1,74 @@
+// The softmax op and its gradient, for dense slices and sparse rows alike.
+//
+// A Slices type says which elements are normalised together. It has these members:
+//
+//   forward(kind, y, x), backward(kind, dx, dy, y)   The kernel calls, as in SoftmaxKernels.
+//   sums(x)   The sum of each slice, recorded, in a shape that broadcasts to x's.
+#pragma once
+
+#include <spool/autograd/op.h>
+#include <spool/core/raw.h>
+#include <spool/ops/elementwise/math.h>
+#include <spool/ops/reduce/reduce.h>
+#include <spool/ops/softmax/detail/kernels.h>
+
+namespace spool::detail {
+
+/// The Slices of a dense tensor.
+struct AlongAxis {
+  std::int64_t axis;
+
+  void forward(Softmax kind, const Tensor& y, const Tensor& x) const {
+    backend(x.device()).softmax.softmax(kind, y, x, split_at(x.shape(), axis));
+  }
+  void backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y) const {
+    backend(y.device()).softmax.softmax_backward(kind, dx, dy, y, split_at(y.shape(), axis));
+  }
+  Tensor sums(const Tensor& x) const { return sum(x, {.axes = axis, .keepdims = true}); }
+};
+
+/// Each slice of the gradient `dx` sums to 0. Where `y` is dominant, `dx` has lost digits to
+/// cancellation, so this replaces that entry by minus the sum of the others.
+template <class Slices>
+Tensor with_dominant_recomputed(Softmax kind, const Tensor& dx, const Tensor& y,
+                                const Slices& slices) {
+  const Tensor is_dominant = y > dominance(kind);
+  return where(is_dominant, 0 - slices.sums(where(is_dominant, 0, dx)), dx);
+}
+
+template <class Slices>
+struct SoftmaxBackwardOp {
+  static constexpr const char* name = "softmax gradient";
+  Softmax kind;
+  Slices slices;
+
+  Tensor forward(const Tensor& dy, const Tensor& y) const {
+    Tensor dx = allocate(y.shape(), y);
+    if (y.numel() > 0) slices.backward(kind, dx, packed(dy), y);
+    return dx;
+  }
+  Tensor composite(const Tensor& dy, const Tensor& y) const {
+    const Tensor dx =
+        kind == Softmax::log ? dy - exp(y) * slices.sums(dy) : y * (dy - slices.sums(dy * y));
+    return with_dominant_recomputed(kind, dx, y, slices);
+  }
+};
+
+template <class Slices>
+struct SoftmaxOp {
+  const char* name;
+  Softmax kind;
+  Slices slices;
+
+  Tensor forward(const Tensor& x) const {
+    Tensor y = allocate(x.shape(), x);
+    if (x.numel() > 0) slices.forward(kind, y, packed(x));
+    return y;
+  }
+  static void save(Node& node, const Tensor& y, const Tensor& /*x*/) { node.save(y); }
+  void vjp(Backward& tape) const {
+    tape.set(0, apply(SoftmaxBackwardOp<Slices>{kind, slices}, tape.grad(), tape.saved(0)));
+  }
+};
+
+}  // namespace spool::detail
