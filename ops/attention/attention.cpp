@@ -20,10 +20,8 @@ Shape shape_of_scores(const char* op, const Tensor& query, const Tensor& key) {
         "E]",
         op, query.shape(), key.shape());
   }
-  Shape shape = broadcast_shapes(op, batch_of(query), batch_of(key));
-  shape.push_back(query.size(-2));
-  shape.push_back(key.size(-2));
-  return shape;
+  const Shape batch = broadcast_shapes(op, batch_of(query), batch_of(key));
+  return matrices_shape(batch, query.size(-2), key.size(-2));
 }
 
 void check_options(const char* op, const Tensor& query, const Shape& scores,
@@ -63,7 +61,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
         "V]",
         op, key.shape(), value.shape());
   }
-  broadcast_shapes(op, scores.sub(0, scores.rank() - 2), batch_of(value));
+  broadcast_shapes(op, batch_of(scores), batch_of(value));
   check_options(op, query, scores, options);
   return compose(op, {query, key, value, options.bias},
                  [&] { return Attend(query, key, value, options).output(); });

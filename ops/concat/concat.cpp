@@ -94,15 +94,6 @@ std::vector<int64_t> boundaries(std::span<const int64_t> sizes) {
   return starts;
 }
 
-/// Every part has all of the rows, and its own slice of their blocks.
-void split_blocks(std::span<RowSparse> parts, const RowSparse& whole,
-                  std::span<const int64_t> starts, int64_t axis) {
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    parts[i].rows = whole.rows;
-    parts[i].values = narrow_view(whole.values, axis, starts[i], parts[i].shape[axis]);
-  }
-}
-
 /// Every part has the rows in its own range, in their order. One counting sort serves all parts.
 void split_rows(std::span<RowSparse> parts, const RowSparse& whole,
                 std::span<const int64_t> starts) {
@@ -136,13 +127,14 @@ void split_rows(std::span<RowSparse> parts, const RowSparse& whole,
 /// depends on the row numbers, so it waits for their device.
 std::vector<RowSparse> split_row_sparse(const RowSparse& whole, std::span<const int64_t> sizes,
                                         int64_t axis) {
-  std::vector<RowSparse> parts(sizes.size(), {.rows = {}, .values = {}, .shape = whole.shape});
-  for (std::size_t i = 0; i < parts.size(); ++i) parts[i].shape[axis] = sizes[i];
-  if (axis == 0) {
-    split_rows(parts, whole, boundaries(sizes));
-  } else {
-    split_blocks(parts, whole, boundaries(sizes), axis);
+  const std::vector<int64_t> starts = boundaries(sizes);
+  std::vector<RowSparse> parts(sizes.size(), whole);
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    parts[i].shape[axis] = sizes[i];
+    // Off axis 0, every part has all of the rows, and its own slice of their blocks.
+    if (axis != 0) parts[i].values = narrow_view(whole.values, axis, starts[i], sizes[i]);
   }
+  if (axis == 0) split_rows(parts, whole, starts);
   return parts;
 }
 

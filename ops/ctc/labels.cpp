@@ -8,6 +8,7 @@
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
 #include <spool/ops/create/create.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/ctc/detail/arguments.h>
 #include <spool/ops/ctc/detail/compact.h>
 #include <spool/ops/ctc/detail/kernels.h>
@@ -131,6 +132,23 @@ Tensor pool_states(const Tensor& states, std::vector<int64_t> groups, int64_t wi
 }
 
 }  // namespace
+
+PaddedLabels detail::compact_rows(const Tensor& values, const Tensor& keep, Scalar padding) {
+  const Tensor lengths = sum(keep, {.axes = 1});
+  const int64_t longest = keep.numel() == 0 ? 0 : max(lengths).item<std::int64_t>();
+  const Tensor blank = zeros({values.size(0), longest}, like(values, {}));
+  if (longest == 0) return {blank, lengths};
+  // What is dropped adds 0 to a neighbour's place.
+  const Tensor places = maximum(cumsum(keep, 1) - 1, 0);
+  const Tensor moved = scatter_add(blank, places, where(keep, values, 0), 1);
+  const Tensor is_used = arange(longest, {.device = values.device()}) < unsqueeze(lengths, 1);
+  return {where(is_used, moved, padding), lengths};
+}
+
+Tensor detail::run_starts(const Tensor& values) {
+  if (values.size(1) == 0) return zeros_like(values, {.dtype = DType::boolean});
+  return pad(slice(values, 1, 1) != slice(values, 1, 0, -1), 1, 0, {.value = true});
+}
 
 Tensor edit_distance(const Tensor& hypotheses, const Tensor& references,
                      const Tensor& hypothesis_lengths, const Tensor& reference_lengths) {

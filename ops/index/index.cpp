@@ -190,7 +190,7 @@ struct CheckIndicesOp {
                                  : std::to_string(index);
     fail(
         "{}: {} {} at position {} is outside [0, {}){}", name, noun, text,
-        position_of(found.first_invalid, wide.shape()), rule.limit,
+        unravel_index(found.first_invalid, wide.shape()), rule.limit,
         rule.can_ignore ? fmt::format(", and is not the ignore_index, {}", rule.ignore_index) : "");
   }
 };
@@ -254,15 +254,6 @@ Tensor stretched(const Tensor& x, const Shape& shape) {
 }
 
 }  // namespace
-
-Shape detail::position_of(std::int64_t flat, const Shape& shape) {
-  Shape position = shape;
-  for (std::int64_t axis = shape.rank() - 1; axis >= 0; --axis) {
-    position[axis] = flat % shape[axis];
-    flat /= shape[axis];
-  }
-  return position;
-}
 
 CheckedIndices detail::check_indices(const char* op, const char* noun, const Tensor& indices,
                                      const IndexRule& rule) {

@@ -3,9 +3,9 @@
 
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
+#include <spool/core/layout.h>
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/math.h>
-#include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/loss/detail/shared.h>
 #include <spool/ops/reduce/reduce.h>
 
@@ -103,7 +103,7 @@ void check_probabilities(const Tensor& x) {
   fail(
       "binary_cross_entropy: the probability {} at position {} is outside [0, 1]; for logits use "
       "binary_cross_entropy_with_logits",
-      view(packed(p), {}, {}, first).item<double>(), position_of(first, p.shape()));
+      view(packed(p), {}, {}, first).item<double>(), unravel_index(first, p.shape()));
 }
 
 Tensor pointwise_loss(const char* op, PointwiseLoss kind, const Tensor& predictions,

@@ -84,9 +84,8 @@ std::optional<Factor> read_in_place(const Tensor& x, bool adjoint, const Shape& 
 Tensor repack(const Tensor& x, const Shape& shape) {
   const std::int64_t last = x.rank() - 1;
   const bool is_one_matrix = find_batch_stride(x, shape) == 0;
-  Shape full = is_one_matrix ? Shape::filled(last - 1, 1) : shape.sub(0, shape.rank() - 2);
-  full.push_back(x.shape()[last - 1]);
-  full.push_back(x.shape()[last]);
+  const Shape batch = is_one_matrix ? Shape::filled(last - 1, 1) : batch_of(shape);
+  const Shape full = matrices_shape(batch, x.size(-2), x.size(-1));
   const Tensor source = is_one_matrix ? view(x, full, x.strides()) : broadcast_view(x, full);
   if (is_complex(x.dtype()) || x.strides()[last - 1] != 1) return copy_of(source);
 
@@ -185,10 +184,8 @@ void check_dtype(std::string_view op, std::string_view name, const Tensor& x) {
 
 Shape product_shape(Matrices a, Matrices b) {
   if (a.tensor.rank() == 2 && b.tensor.rank() == 2) return {a.rows(), b.columns()};
-  Shape shape = broadcast_shapes("matmul", batch_of(a.tensor), batch_of(b.tensor));
-  shape.push_back(a.rows());
-  shape.push_back(b.columns());
-  return shape;
+  const Shape batch = broadcast_shapes("matmul", batch_of(a.tensor), batch_of(b.tensor));
+  return matrices_shape(batch, a.rows(), b.columns());
 }
 
 /// x with all its axes but the last merged into one.

@@ -91,7 +91,6 @@ std::vector<CsrMatrix> unstack(const CsrMatrix& batch) {
   std::vector<std::int64_t> sizes(batch.size(0));
   for (std::int64_t b = 0; b < batch.size(0); ++b) sizes[b] = batch.nnz(b);
   std::vector<CsrMatrix> members;
-  if (sizes.empty()) return members;
   for (const Tensor& values : split(batch.values(), sizes)) {
     members.emplace_back(member(batch.pattern(), std::ssize(members)), values);
   }
@@ -108,8 +107,7 @@ CsrMatrix member(const CsrMatrix& batch, std::int64_t index) {
 CsrMatrix repeat(const CsrMatrix& s, std::int64_t count) {
   check_defined("repeat", "the input", s);
   const CsrPattern pattern = repeat(s.pattern(), count);
-  return CsrMatrix(pattern,
-                   reshape(clone(broadcast_to(s.values(), {count, s.nnz()})), {pattern.nnz()}));
+  return CsrMatrix(pattern, flatten(clone(broadcast_to(s.values(), {count, s.nnz()}))));
 }
 
 CsrMatrix block_diagonal(const CsrMatrix& batch) {

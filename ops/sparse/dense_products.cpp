@@ -3,6 +3,7 @@
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/detail/factory.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/detail/entries.h>
@@ -33,9 +34,7 @@ Tensor interleaved(const Tensor& x) {
 Tensor compute_spmm(const CsrView& pattern, const Tensor& values, const Tensor& dense) {
   const SparseKernels& kernels = sparse_kernels(dense.device());
   const Shape shape{dense.size(0), pattern.rows, dense.size(2)};
-  if (shape.numel() == 0 || values.numel() == 0) {
-    return zeros(shape, {.dtype = dense.dtype(), .device = dense.device()});
-  }
+  if (shape.numel() == 0 || values.numel() == 0) return zeros(shape, like(dense, {}));
   Tensor y = allocate(shape, dense);
   if (!is_complex(dense.dtype())) {
     kernels.spmm(y, pattern, packed(values), with_packed_rows(dense));
@@ -50,9 +49,7 @@ Tensor compute_spmm(const CsrView& pattern, const Tensor& values, const Tensor& 
 }
 
 Tensor compute_sddmm(const CsrPattern& pattern, const Tensor& a, const Tensor& b) {
-  if (pattern.nnz() == 0 || a.size(2) == 0) {
-    return zeros({pattern.nnz()}, {.dtype = a.dtype(), .device = a.device()});
-  }
+  if (pattern.nnz() == 0 || a.size(2) == 0) return zeros({pattern.nnz()}, like(a, {}));
   const auto dots = [&](const Tensor& left, const Tensor& right) {
     Tensor y = allocate({pattern.nnz()}, left);
     sparse_kernels(y.device())

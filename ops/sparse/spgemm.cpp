@@ -99,9 +99,7 @@ Shape product_shape(const char* op, const CsrPattern& a, const CsrPattern& b,
   const bool keeps_a = options.a == Transform::none;
   const bool keeps_b = options.b == Transform::none;
   check_inner_sizes(op, a.shape(), b.shape(), a.size(keeps_a ? -1 : -2), b.size(keeps_b ? -2 : -1));
-  batch.push_back(a.size(keeps_a ? -2 : -1));
-  batch.push_back(b.size(keeps_b ? -1 : -2));
-  return batch;
+  return matrices_shape(batch, a.size(keeps_a ? -2 : -1), b.size(keeps_b ? -1 : -2));
 }
 
 /// The patterns of the factors after their transforms, with equal copies_of.

@@ -53,9 +53,8 @@ Tensor solve_for_rhs(std::string_view op, const Shape& matrices, const Tensor& b
   }
   if (b.rank() == 1) return squeeze(solve_for_rhs(op, matrices, unsqueeze(b, 1), solve), -1);
   if (matrices.rank() > 2) {
-    Shape shape = broadcast_shapes(op, batch_of(matrices), batch_of(b.shape()));
-    shape.push_back(n);
-    shape.push_back(b.size(-1));
+    const Shape batch = broadcast_shapes(op, batch_of(matrices), batch_of(b));
+    const Shape shape = matrices_shape(batch, n, b.size(-1));
     return solve(shape == b.shape() ? b : broadcast_to(b, shape));
   }
   if (b.rank() == 2) return solve(b);

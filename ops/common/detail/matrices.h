@@ -11,6 +11,13 @@ namespace spool::detail {
 inline Shape batch_of(const Shape& matrices) { return matrices.sub(0, matrices.rank() - 2); }
 inline Shape batch_of(const Tensor& matrices) { return batch_of(matrices.shape()); }
 
+/// [batch..., rows, columns]
+inline Shape matrices_shape(Shape batch, std::int64_t rows, std::int64_t columns) {
+  batch.push_back(rows);
+  batch.push_back(columns);
+  return batch;
+}
+
 /// x is set and has at least two axes.
 inline void check_two_axes(std::string_view op, const Tensor& x) {
   check_defined(op, "the input", x);

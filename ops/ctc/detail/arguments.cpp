@@ -64,9 +64,7 @@ void write_row(const CtcTargetRows& rows, int64_t b, std::span<const int64_t> la
 }  // namespace
 
 Tensor time_first(const Tensor& x, bool time_major) {
-  if (time_major) return alias(x);
-  const Strides& strides = x.strides();
-  return view(x, {x.size(1), x.size(0), x.size(2)}, {strides[1], strides[0], strides[2]});
+  return time_major ? alias(x) : permuted_view(x, {1, 0, 2});
 }
 
 Tensor with_adjacent_classes(const Tensor& x) { return x.strides().back() == 1 ? x : packed(x); }

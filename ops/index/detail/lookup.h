@@ -18,9 +18,6 @@ struct CheckedIndices {
 CheckedIndices check_indices(const char* op, const char* noun, const Tensor& indices,
                              const IndexRule& rule);
 
-/// The position of the element that comes `flat`-th in row-major order.
-Shape position_of(std::int64_t flat, const Shape& shape);
-
 /// The row-major positions, as int64, at which a boolean mask is true. Waits for the device.
 Tensor find_true(const Tensor& mask);
 

@@ -11,14 +11,10 @@
 namespace spool::detail {
 namespace {
 
-std::int64_t block_size(const Shape& values, std::int64_t copies) {
-  return copies == 0 ? 0 : values.numel() / copies;
-}
-
 Tensor take(const Tensor& values, const Tensor& positions, std::int64_t copies) {
   Tensor y = allocate({copies * positions.numel()}, values);
   if (y.numel() > 0) {
-    const Lookup lookup{copies, block_size(values.shape(), copies), positions.numel(), 1, false};
+    const Lookup lookup{copies, values.numel() / copies, positions.numel(), 1, false};
     backend(y.device()).index.take(y, packed(values), positions, lookup);
   }
   return y;
@@ -34,7 +30,7 @@ struct PickOp {
 
   Tensor forward(const Tensor& values) const { return take(values, positions, copies); }
   void vjp(Backward& tape) const {
-    const std::int64_t size = block_size(tape.input(0).shape, copies);
+    const std::int64_t size = copies == 0 ? 0 : tape.input(0).shape.numel() / copies;
     tape.set(0, place(tape.grad(), positions, size, copies));
   }
 };
@@ -123,7 +119,7 @@ Tensor fold_groups(SegmentFold fold, const Tensor& values, const Grouping& group
   Tensor y = allocate({copies * grouping.groups()}, values);
   const Segments segments{copies, grouping.groups(), grouping.group_of.numel(),
                           grouping.offsets.data<std::int64_t>(),
-                          grouping.order.defined() ? grouping.order.data<std::int64_t>() : nullptr};
+                          data_or_null<std::int64_t>(grouping.order)};
   if (y.numel() > 0) sparse_kernels(y.device()).fold(fold, y, packed(values), segments);
   return y;
 }
