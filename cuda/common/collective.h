@@ -1,8 +1,9 @@
-// Reductions across a warp or a block, in a fixed order.
+// Reductions and scans across a warp or a block, in a fixed order.
 #pragma once
 
 #include <cuda_runtime.h>
 
+#include <cmath>
 #include <cstring>
 
 #include <spool/cuda/common/launch.h>
@@ -23,6 +24,14 @@ struct Plus {
   template <class T>
   __device__ T operator()(T a, T b) const {
     return a + b;
+  }
+};
+
+/// The larger operand, or the one that is not NaN.
+struct Larger {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return fmax(a, b);
   }
 };
 
@@ -47,6 +56,16 @@ __device__ T block_reduce(T value, Combine combine = {}) {
   value = of_warp[0];
   for (unsigned warp = 1; warp < blockDim.x / warp_size; ++warp) {
     value = combine(value, of_warp[warp]);
+  }
+  return value;
+}
+
+/// The sum of `value` over this lane and the earlier ones. The whole warp must call it.
+template <class T>
+__device__ T warp_scan(T value) {
+  for (unsigned distance = 1; distance < warp_size; distance *= 2) {
+    const T earlier = __shfl_up_sync(whole_warp, value, distance);
+    if (threadIdx.x % warp_size >= distance) value += earlier;
   }
   return value;
 }

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include <spool/core/device.h>
@@ -37,6 +38,12 @@ void launch(Device device, void (*kernel)(Params...), dim3 grid, dim3 block, con
 /// Blocks for `count` items at `per_block` each, capped at what a grid holds: loop over the rest.
 inline unsigned blocks_for(std::int64_t count, std::int64_t per_block = block_size) {
   return static_cast<unsigned>(std::min<std::int64_t>(ceil_div(count, per_block), 1 << 22));
+}
+
+/// The least power of two that reaches `count`, which is not negative, or `limit` if that is less.
+inline int lanes_for(std::int64_t count, int limit = warp_size) {
+  return static_cast<int>(
+      std::bit_ceil(static_cast<unsigned>(std::min<std::int64_t>(count, limit))));
 }
 
 /// For grid-stride loops: `for (auto i = grid_index(); i < count; i += grid_size())`.

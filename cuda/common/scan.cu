@@ -2,8 +2,9 @@
 // GPU idle, slices are cut into parts, and each part starts from the sum of the earlier parts'
 // totals.
 #include <spool/core/raw.h>
+#include <spool/cuda/common/access.h>
+#include <spool/cuda/common/collective.h>
 #include <spool/cuda/common/scan.h>
-#include <spool/cuda/common/teams.h>
 #include <spool/ops/reduce/detail/reducers.h>
 
 namespace spool::detail::cuda {
@@ -106,8 +107,7 @@ void scan_slices(const Tensor& out, const Tensor& x, const AxisSplit& split, boo
                  bool reverse) {
   const Device device = x.device();
   // With enough columns, neighbouring threads take one each, and need no shuffles.
-  const int lanes =
-      split.inner < 8 ? power_of_two_for(ceil_div(split.size, loads_in_flight), warp_size) : 1;
+  const int lanes = split.inner < 8 ? lanes_for(ceil_div(split.size, loads_in_flight)) : 1;
   const std::int64_t slices = split.outer * split.inner;
   const std::int64_t wanted_parts = std::max<std::int64_t>(
       std::int64_t{2048} * multiprocessor_count(device) / (slices * lanes), 1);

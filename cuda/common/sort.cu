@@ -60,11 +60,7 @@ __device__ std::int64_t sum_before(std::int64_t value) {
   __shared__ std::int64_t of_warp[warps];
   const unsigned lane = threadIdx.x % warp_size;
   const unsigned warp = threadIdx.x / warp_size;
-  std::int64_t sum = value;
-  for (unsigned distance = 1; distance < warp_size; distance *= 2) {
-    const std::int64_t earlier = __shfl_up_sync(whole_warp, sum, distance);
-    if (lane >= distance) sum += earlier;
-  }
+  std::int64_t sum = warp_scan(value);
   if (lane == warp_size - 1) of_warp[warp] = sum;
   __syncthreads();
   for (unsigned other = 0; other < warp; ++other) sum += of_warp[other];

@@ -23,12 +23,6 @@ constexpr int team_pack(std::int64_t element_bytes) {
   return static_cast<int>(std::min<std::int64_t>(16 / element_bytes, 8));
 }
 
-/// The least power of two that reaches `count`, or `limit` if that is less.
-inline int power_of_two_for(std::int64_t count, int limit) {
-  return static_cast<int>(
-      std::bit_ceil(static_cast<unsigned>(std::min<std::int64_t>(count, limit))));
-}
-
 /// One thread's view of its team's slice, or of the block's part of that slice.
 template <int LargestBlock>
 struct Member {
@@ -151,12 +145,11 @@ class Teams {
     const int most_threads = loads / LargestBlock >= 8 ? LargestBlock : block_size;
     if (slab.inner == 1 || slab.size_stride <= slab.inner_stride) {
       // Eight members fill a memory transaction. More join once each has a batch of loads.
-      team_size_ =
-          std::max(power_of_two_for(loads, 8), power_of_two_for(ceil_div(loads, 4), most_threads));
+      team_size_ = std::max(lanes_for(loads, 8), lanes_for(ceil_div(loads, 4), most_threads));
       threads_ = std::max(team_size_, block_size);
     } else {
-      const int abreast = power_of_two_for(slab.inner, warp_size);
-      team_size_ = power_of_two_for(ceil_div(loads, 8), most_threads / abreast);
+      const int abreast = lanes_for(slab.inner);
+      team_size_ = lanes_for(ceil_div(loads, 8), most_threads / abreast);
       threads_ = std::max(team_size_ * abreast, block_size);
       spacing_ = threads_ / team_size_;
     }

@@ -39,13 +39,7 @@ struct ShortTable {
 /// The piece, of `count`, that holds `column`.
 template <class Table>
 __device__ int find_piece(const Table& table, int count, int64_t column) {
-  int first = 0;
-  while (count > 1) {
-    const int half = count / 2;
-    if (table[first + half].start <= column) first += half;
-    count -= half;
-  }
-  return first;
+  return last_where(count, [&](int piece) { return table[piece].start <= column; });
 }
 
 /// A thread issues all of its loads before its first store, to keep enough bytes in flight.

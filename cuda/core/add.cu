@@ -93,10 +93,8 @@ __global__ void sum_runs_kernel(SortedRows<T, N> sorted, std::int64_t items, Pac
     if (begin > 0 && sorted.row_at(begin - 1) == row) continue;
     const std::int64_t end = sorted.end_of_run(begin, row);
 
-    Pack<T, N> result = out[row * columns + column];
-    typename SortedRows<T, N>::Sum sum;
-#pragma unroll
-    for (int i = 0; i < N; ++i) sum.lane[i] = Compute<T>(result.lane[i]);
+    const Pack<T, N> before = out[row * columns + column];
+    auto sum = convert_lanes<Compute<T>>(before.lane);
 
     const std::int64_t first_chunk = ((begin - 1) >> bits) + 1;
     const std::int64_t end_chunk = end >> bits;
@@ -110,9 +108,7 @@ __global__ void sum_runs_kernel(SortedRows<T, N> sorted, std::int64_t items, Pac
     }
     sorted.add_values(sum, begin, end, column);
 
-#pragma unroll
-    for (int i = 0; i < N; ++i) result.lane[i] = T(sum.lane[i]);
-    out[row * columns + column] = result;
+    out[row * columns + column] = convert_lanes<T>(sum.lane);
   }
 }
 
@@ -164,14 +160,11 @@ void CudaCore::refresh(const Tensor& master, const Tensor& rounded) const {
 
 void CudaCore::add_rows(const Tensor& out, const Tensor& rows, const Tensor& values) const {
   const std::int64_t width = values.numel() / rows.numel() * (is_complex(out.dtype()) ? 2 : 1);
-  dispatch<Floats>(real_dtype(out.dtype()), [&]<class T>() {
-    constexpr int pack = widest_pack<T>;
-    if (width % pack == 0 && is_aligned(out.raw_data()) && is_aligned(values.raw_data())) {
-      add_sorted_rows<T, pack>(out, rows, values, width);
-    } else {
-      add_sorted_rows<T, 1>(out, rows, values, width);
-    }
-  });
+  const DType dtype = real_dtype(out.dtype());
+  const bool is_wide = width * size_of(dtype) % 16 == 0 && is_aligned(out.raw_data()) &&
+                       is_aligned(values.raw_data());
+  dispatch_pack<Floats>(dtype, is_wide,
+                        [&]<class T, int N>() { add_sorted_rows<T, N>(out, rows, values, width); });
 }
 
 }  // namespace spool::detail::cuda

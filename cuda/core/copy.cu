@@ -62,11 +62,7 @@ void cast_through_wide_type(const Tensor& out, const Tensor& in) {
   auto* kernel = cast_kernel<std::int64_t, Int64Sources>;
   if (in.dtype() == DType::uint64) kernel = cast_kernel<std::uint64_t, Types<std::uint64_t>>;
   if (is_differentiable(in.dtype())) kernel = cast_kernel<Complex<double>, Differentiables>;
-  for_each_part(Transfer(out, in), [&](const Transfer& part) {
-    const Walk walk(part);
-    launch(part.device, kernel, blocks_for(walk.count()), block_size, walk, out.dtype(),
-           in.dtype());
-  });
+  launch_walks(Transfer(out, in), kernel, block_size, out.dtype(), in.dtype());
 }
 
 }  // namespace

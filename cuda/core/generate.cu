@@ -17,18 +17,6 @@ __global__ void fill_kernel(const __grid_constant__ Walk walk, Word word) {
   }
 }
 
-void fill_with(const std::byte* pattern, const Transfer& transfer) {
-  dispatch_word(transfer.out_size, [&]<class Word>() {
-    Word word;
-    std::memcpy(&word, pattern, sizeof word);
-    for_each_part(transfer, [&](const Transfer& part) {
-      const Walk walk(part);
-      launch(part.device, fill_kernel<Word>, blocks_for(walk.count(), loads_per_block), block_size,
-             walk, word);
-    });
-  });
-}
-
 template <class T>
 __global__ void sequence_kernel(T* out, std::int64_t count, T start, T step) {
   for (auto i = grid_index(); i < count; i += grid_size()) {
@@ -74,7 +62,11 @@ void CudaCore::fill(const Tensor& out, const Scalar& value) const {
 
   for_bulk_and_rest(Transfer(out, out), [&](Transfer transfer) {
     transfer.join_widest();
-    fill_with(pattern, transfer);
+    dispatch_word(transfer.out_size, [&]<class Word>() {
+      Word word;
+      std::memcpy(&word, pattern, sizeof word);
+      launch_walks(transfer, fill_kernel<Word>, loads_per_block, word);
+    });
   });
 }
 

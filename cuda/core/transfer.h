@@ -108,12 +108,13 @@ __global__ void walk_kernel(const __grid_constant__ Walk walk, Step step) {
   }
 }
 
-template <class Step>
-void run_walk(const Transfer& transfer, Step step) {
+/// Queues `kernel(walk, args...)` for each part of the transfer.
+template <class... Params, class... Args>
+void launch_walks(const Transfer& transfer, void (*kernel)(Walk, Params...), int per_block,
+                  const Args&... args) {
   for_each_part(transfer, [&](const Transfer& part) {
     const Walk walk(part);
-    launch(part.device, walk_kernel<Step>, blocks_for(walk.count(), loads_per_block), block_size,
-           walk, step);
+    launch(part.device, kernel, blocks_for(walk.count(), per_block), block_size, walk, args...);
   });
 }
 
@@ -178,7 +179,7 @@ void run(const Transfer& transfer, Step step) {
       const Tiling tiling(part, *axis);
       launch(part.device, tile_kernel<Step>, tiling.tiles(), block_size, tiling, step);
     } else {
-      run_walk(part, step);
+      launch_walks(part, walk_kernel<Step>, loads_per_block, step);
     }
   });
 }
@@ -203,7 +204,8 @@ void run_packed(const Transfer& whole) {
   constexpr int count = std::min(widest_pack<typename Step::In>, widest_pack<typename Step::Out>);
   for_bulk_and_rest(whole, [](Transfer transfer) {
     if (transfer.join_elements(count)) {
-      run_walk(transfer, Packed<Step, count, updates>{});
+      using Joined = Packed<Step, count, updates>;
+      launch_walks(transfer, walk_kernel<Joined>, loads_per_block, Joined{});
     } else {
       run(transfer, Step{});
     }

@@ -59,7 +59,7 @@ __device__ CtcNormalizer<T> normalize_logits(const T* logits, int64_t classes) {
     total *= exp(before - peak);
     for (const T logit : pack.lane) total += exp(logit - peak);
   }
-  const T highest = warp_reduce(peak, [](T a, T b) { return fmax(a, b); });
+  const T highest = warp_reduce(peak, Larger());
   total = warp_reduce(total * exp(peak - highest));
   return {highest, total > 0 ? total : T(NAN)};
 }
@@ -192,15 +192,14 @@ void solve(const CtcSolution& solution, const CtcProblem& problem) {
   const Tensor normalizers = has_gradient ? solution.normalizers : per_frame(2);
   const Tensor emissions = per_frame(2 * targets.most_slots);
   const Tensor entries = has_gradient ? per_frame(8 * (targets.longest + 1)) : Tensor();
-  const Lattices<T> lattices{
-      targets,
-      scores.batch,
-      scores.frames,
-      problem.from_logits,
-      solution.losses.data<T>(),
-      static_cast<CtcNormalizer<T>*>(normalizers.raw_data()),
-      static_cast<Scaled<T>*>(emissions.raw_data()),
-      has_gradient ? static_cast<StatePair<T>*>(entries.raw_data()) : nullptr};
+  const Lattices<T> lattices{targets,
+                             scores.batch,
+                             scores.frames,
+                             problem.from_logits,
+                             solution.losses.data<T>(),
+                             static_cast<CtcNormalizer<T>*>(normalizers.raw_data()),
+                             static_cast<Scaled<T>*>(emissions.raw_data()),
+                             data_or_null<StatePair<T>>(entries)};
 
   launch_per_frame(
       problem.scores,

@@ -17,13 +17,6 @@ constexpr int long_sweep_threads = 512;
 /// Exponents stay exact if their common part is taken out this often.
 constexpr int steps_between_shifts = 64;
 
-struct Larger {
-  template <class T>
-  __device__ T operator()(T a, T b) const {
-    return fmax(a, b);
-  }
-};
-
 /// The state of one block's sweep. All its threads must call each function that is not const.
 template <class T>
 class Sweep {

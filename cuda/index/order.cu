@@ -2,7 +2,6 @@
 // a tournament, in which each piece of the row sends its best k to the next round. A full sort of
 // long rows uses the radix sort.
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 
 #include <spool/core/raw.h>
@@ -26,7 +25,7 @@ struct Round {
       : rows(row_count),
         entrants(entrant_count),
         count(wanted),
-        width(static_cast<int>(std::bit_ceil<unsigned>(std::min<int64_t>(entrants, most_slots)))),
+        width(lanes_for(entrants, most_slots)),
         slots(std::max(width, 2 * block_size)),
         pieces(ceil_div(entrants, width)),
         winners((pieces - 1) * count + std::min(count, entrants - (pieces - 1) * width)) {}

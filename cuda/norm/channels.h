@@ -185,8 +185,7 @@ void finalize_channels(Device device, std::int64_t channels, const Tensor& parti
                        const Finalize& finalize) {
   constexpr int threads = 4 * warp_size;
   const std::int64_t parts = partial.defined() ? partial.shape()[1] : 0;
-  int lanes = 1;
-  while (lanes < warp_size && lanes < parts / 4) lanes *= 2;
+  const int lanes = lanes_for(parts / 4);
   launch(device, total_channels<Finalize>, blocks_for(channels, threads / lanes), threads, channels,
          data_or_null<const Sums>(partial), parts, lanes, finalize);
 }

@@ -87,16 +87,8 @@ __device__ void update_pack(const Entry<T, Step>& entry, std::int64_t at,
 
 template <class T, class Step, int Capacity>
 __global__ void update_parameters(const __grid_constant__ Table<T, Step, Capacity> table) {
-  int low = 0;
-  for (int high = table.size; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    if (table.entries[middle].first_block <= blockIdx.x) {
-      low = middle;
-    } else {
-      high = middle;
-    }
-  }
-  const Entry<T, Step> entry = table.entries[low];
+  const auto has_begun = [&](int i) { return table.entries[i].first_block <= blockIdx.x; };
+  const Entry<T, Step> entry = table.entries[last_where(table.size, has_begun)];
   constexpr int width = per_thread<T>;
   const std::int64_t start = std::int64_t{blockIdx.x - entry.first_block} * block_size * width;
   const std::int64_t end = start + std::int64_t{block_size} * width;
@@ -125,16 +117,9 @@ __global__ void find_firsts_in_order(std::int64_t* firsts, const std::int64_t* r
                                      const std::int64_t* order, std::int64_t count) {
   for (auto place = grid_index(); place < count; place += grid_size()) {
     const std::int64_t row = rows[order[place]];
-    std::int64_t low = place > 0 && rows[order[place - 1]] == row ? 0 : place;
-    for (std::int64_t high = place; low < high;) {
-      const std::int64_t middle = (low + high) / 2;
-      if (rows[order[middle]] < row) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    firsts[order[place]] = order[low];
+    const auto is_in_run = [&](std::int64_t back) { return rows[order[place - back]] == row; };
+    const std::int64_t earlier = place > 0 && is_in_run(1) ? last_where(place + 1, is_in_run) : 0;
+    firsts[order[place]] = order[place - earlier];
   }
 }
 

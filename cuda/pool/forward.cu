@@ -92,9 +92,7 @@ struct Mean {
   template <class W>
   __device__ void write(const Operands<T>& to, const W& work, const typename W::Place& place,
                         Compute<T> divisor) const {
-    Pack<T, N> means;
-#pragma unroll
-    for (int i = 0; i < N; ++i) means.lane[i] = static_cast<T>(sums[i] / divisor);
+    const auto means = make_pack<T, N>([&](int i) { return sums[i] / divisor; });
     work.windows(to.windows, place).store(work.window_offset(place.z, place.y, place.x), means);
   }
 };

@@ -11,14 +11,6 @@
 
 namespace spool::detail::cuda {
 
-template <class To, int N, class From>
-__device__ Pack<To, N> convert_lanes(const From (&lanes)[N]) {
-  Pack<To, N> pack;
-#pragma unroll
-  for (int i = 0; i < N; ++i) pack.lane[i] = static_cast<To>(lanes[i]);
-  return pack;
-}
-
 // A Pointer's offsets are unsigned, and are summed before they are added to the address. Otherwise
 // nvcc widens each of them first, and an address costs five instructions in place of two.
 
@@ -69,10 +61,8 @@ struct PlaneLanes {
       }
     }
     __device__ Values load(Offset offset) const {
-      Values values;
-#pragma unroll
-      for (int i = 0; i < count; ++i) values.lane[i] = tensor_[starts_[i] + offset];
-      return values;
+      return make_pack<std::remove_const_t<T>, count>(
+          [&](int i) { return tensor_[starts_[i] + offset]; });
     }
     __device__ void store(Offset offset, const Values& values) const {
 #pragma unroll

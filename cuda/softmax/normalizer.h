@@ -14,15 +14,6 @@ inline constexpr int largest_team = 1024;
 using SliceTeams = Teams<largest_team>;
 using SliceMember = Member<largest_team>;
 
-/// Stores `value(i)` in the i-th of N neighbours.
-template <int N, class T, class Value>
-__device__ void store_each(T* to, const Value& value) {
-  Pack<T, N> pack;
-#pragma unroll
-  for (int i = 0; i < N; ++i) pack.lane[i] = T(value(i));
-  store(to, pack);
-}
-
 template <class Real>
 struct Normalizer {
   Real peak;
@@ -60,7 +51,7 @@ __device__ Normalizer<Compute<T>> normalizer_of(const SliceMember& member, const
     small += subtotal;
     if (ties > 0) ones += ties;
   });
-  rise_to(member.reduce(own_peak, [](Real a, Real b) { return fmax(a, b); }));
+  rise_to(member.reduce(own_peak, Larger()));
   const Real extra_ones = member.reduce(static_cast<Real>(ones)) - 1;
   return {own_peak, member.reduce(static_cast<Real>(small)) + extra_ones};
 }

@@ -1,5 +1,4 @@
 // SpMM and SDDMM. Neighbouring lanes read neighbouring packs of a dense row.
-#include <spool/core/dispatch.h>
 #include <spool/core/summation.h>
 #include <spool/cuda/sparse/kernels.h>
 #include <spool/cuda/sparse/teams.h>
@@ -24,13 +23,6 @@ bool has_wide_rows(const Tensor& x) {
     return x.size(axis) == 1 || x.strides()[axis] % pack == 0;
   };
   return is_aligned(x.raw_data()) && x.size(2) % pack == 0 && is_whole(0) && is_whole(1);
-}
-
-template <class Body>
-void dispatch_pack(DType dtype, bool is_wide, const Body& body) {
-  dispatch<NativeFloats>(dtype, [&]<class T>() {
-    is_wide ? body.template operator()<T, widest_pack<T>>() : body.template operator()<T, 1>();
-  });
 }
 
 /// A team takes a row of the result. 2^across_bits of its lanes lie across the columns, and any
@@ -85,32 +77,24 @@ __global__ void __launch_bounds__(block_size)
     sddmm_kernel(T* __restrict__ out, CsrView pattern, Divisor entries, Divisor rows,
                  const std::int64_t* __restrict__ segment_of, DenseBatch<T> a, DenseBatch<T> b,
                  std::int64_t width, int team_bits) {
-  const int lanes = 1 << team_bits;
-  const int rank = static_cast<int>(threadIdx.x) & (lanes - 1);
-  const int teams = block_size >> team_bits;
   const std::int64_t total = pattern.copies * pattern.entries;
-  for (std::int64_t first = std::int64_t{blockIdx.x} * teams; first < total;
-       first += std::int64_t{gridDim.x} * teams) {
-    const std::int64_t number = first + (threadIdx.x >> team_bits);
+  sum_in_teams(out, total, team_bits, [&](std::int64_t number, LaneTeam team) {
+    std::int64_t copy = number;
+    const std::int64_t entry = entries.take(copy);
+    std::int64_t member = segment_of[entry];
+    const std::int64_t row = rows.take(member);
+    member += copy * pattern.members;
+    const T* x = a.data + member * a.member_stride + row * a.row_stride;
+    const T* y = b.data + member * b.member_stride + pattern.indices[entry] * b.row_stride;
     Sum dot = 0;
-    if (number < total) {
-      std::int64_t copy = number;
-      const std::int64_t entry = entries.take(copy);
-      std::int64_t member = segment_of[entry];
-      const std::int64_t row = rows.take(member);
-      member += copy * pattern.members;
-      const T* x = a.data + member * a.member_stride + row * a.row_stride;
-      const T* y = b.data + member * b.member_stride + pattern.indices[entry] * b.row_stride;
 #pragma unroll 4
-      for (std::int64_t k = std::int64_t{rank} * N; k < width; k += std::int64_t{lanes} * N) {
-        const Pack<T, N> left = load<N>(x + k);
-        const Pack<T, N> right = load<N>(y + k);
-        for (int i = 0; i < N; ++i) dot += left.lane[i] * right.lane[i];
-      }
+    for (auto k = std::int64_t{team.rank} * N; k < width; k += std::int64_t{team.size} * N) {
+      const Pack<T, N> left = load<N>(x + k);
+      const Pack<T, N> right = load<N>(y + k);
+      for (int i = 0; i < N; ++i) dot += left.lane[i] * right.lane[i];
     }
-    dot = warp_reduce(dot, Plus(), lanes);
-    if (number < total && rank == 0) out[number] = static_cast<T>(dot);
-  }
+    return dot;
+  });
 }
 
 }  // namespace
@@ -119,7 +103,7 @@ void LargeKernels::spmm(const Tensor& out, const CsrView& pattern, const Tensor&
                         const Tensor& dense) const {
   if (library::spmm(out, pattern, values, dense)) return;
   const std::int64_t width = dense.size(2);
-  dispatch_pack(out.dtype(), has_wide_rows(dense), [&]<class T, int N>() {
+  dispatch_pack<NativeFloats>(out.dtype(), has_wide_rows(dense), [&]<class T, int N>() {
     const int across = lanes_for(width / N);
     const int along = std::min(lanes_for(pattern.entries / pattern.count / 8), warp_size / across);
     const SegmentSchedule schedule(pattern, across * along, std::int64_t{128} * along);
@@ -135,7 +119,8 @@ void LargeKernels::sddmm(const Tensor& out, const CsrView& pattern, const Tensor
                          const Tensor& a, const Tensor& b) const {
   if (library::sddmm(out, pattern, a, b)) return;
   const std::int64_t width = a.size(2);
-  dispatch_pack(out.dtype(), has_wide_rows(a) && has_wide_rows(b), [&]<class T, int N>() {
+  const bool is_wide = has_wide_rows(a) && has_wide_rows(b);
+  dispatch_pack<NativeFloats>(out.dtype(), is_wide, [&]<class T, int N>() {
     const int lanes = lanes_for(width / N / 4);
     const bool is_long = width > longest_serial_sum * lanes;
     launch(out.device(), is_long ? sddmm_kernel<T, N, Wide<T>> : sddmm_kernel<T, N, T>,

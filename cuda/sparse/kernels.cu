@@ -38,7 +38,7 @@ __global__ void key_kernel(std::int64_t* out, std::int64_t count, const std::int
 
 Tensor make_keys(const Tensor& order, const Tensor& major, std::int64_t scale = 1,
                  const Tensor& minor = {}) {
-  const auto data = [](const Tensor& x) { return x.defined() ? x.data<std::int64_t>() : nullptr; };
+  const auto data = data_or_null<std::int64_t>;
   Tensor keys = allocate(major.shape(), major);
   launch(keys.device(), key_kernel, blocks_for(keys.numel()), block_size, data(keys), keys.numel(),
          data(order), data(major), scale, data(minor));

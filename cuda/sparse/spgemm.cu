@@ -12,10 +12,6 @@ namespace {
 
 constexpr int warps = block_size / warp_size;
 
-struct Least {
-  __device__ int operator()(int a, int b) const { return a < b ? a : b; }
-};
-
 /// A warp's set of columns in a window: a bit for each, and a summary bit for each word of those.
 /// A lane reads the words under one summary, and so a stretch of the window.
 struct ColumnWindow {
@@ -86,7 +82,7 @@ __global__ void __launch_bounds__(block_size)
         for (auto f = begin + (lane & (lanes - 1)); f < end; f += lanes) {
           const int column = b.indices[f];
           if (column - left >= ColumnWindow::width) {
-            next = Least()(next, column);
+            next = std::min(next, column);
             break;
           }
           window.insert(column - left);
@@ -94,15 +90,11 @@ __global__ void __launch_bounds__(block_size)
       }
       __syncwarp();
       const int own = window.count(lane);
-      int through = own;
-      for (int distance = 1; distance < warp_size; distance *= 2) {
-        const int earlier = __shfl_up_sync(whole_warp, through, distance);
-        if (lane >= distance) through += earlier;
-      }
+      const int through = warp_scan(own);
       window.drain(lane, left,
                    indices != nullptr ? indices + offsets[row] + length + through - own : nullptr);
       length += __shfl_sync(whole_warp, through, warp_size - 1);
-      left = warp_reduce(next, Least());
+      left = warp_reduce(next, [](int x, int y) { return std::min(x, y); });
     }
     if (indices == nullptr && lane == 0) offsets[row + 1] = length;
   }
@@ -169,23 +161,14 @@ __global__ void __launch_bounds__(block_size)
 template <class T>
 __global__ void __launch_bounds__(block_size)
     spgemm_gradient_kernel(TypedCsr<T> a, TypedCsr<T> b, TypedCsr<T> c, int team_bits) {
-  const LaneTeam team{1 << team_bits, static_cast<int>(threadIdx.x) & ((1 << team_bits) - 1)};
-  const int teams = block_size >> team_bits;
-  const std::int64_t total = a.copies * a.entries;
-  for (std::int64_t first = std::int64_t{blockIdx.x} * teams; first < total;
-       first += std::int64_t{gridDim.x} * teams) {
-    const std::int64_t number = first + (threadIdx.x >> team_bits);
+  sum_in_teams(a.values, a.copies * a.entries, team_bits, [&](std::int64_t number, LaneTeam team) {
+    const std::int64_t copy = number / a.entries;
+    const std::int64_t e = number - copy * a.entries;
     Wide<T> dot = Wide<T>(0);
-    if (number < total) {
-      const std::int64_t copy = number / a.entries;
-      const std::int64_t e = number - copy * a.entries;
-      const std::int64_t row = a.segment_of(e);
-      for_each_term(a, b, c, copy, row, e, team,
-                    [&](T of_b, std::int64_t at) { dot += convert<Wide<T>>(c.values[at] * of_b); });
-    }
-    const T result = team.reduce(convert<T>(dot));
-    if (number < total && team.rank == 0) a.values[number] = result;
-  }
+    for_each_term(a, b, c, copy, a.segment_of(e), e, team,
+                  [&](T of_b, std::int64_t at) { dot += convert<Wide<T>>(c.values[at] * of_b); });
+    return convert<T>(dot);
+  });
 }
 
 std::int64_t mean_length(const CsrView& pattern) {

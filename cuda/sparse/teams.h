@@ -18,12 +18,6 @@
 
 namespace spool::detail::cuda::sparse {
 
-/// The least power of two that is at least `count`, kept within [1, warp_size].
-inline int lanes_for(std::int64_t count) {
-  return static_cast<int>(
-      std::bit_ceil(static_cast<unsigned>(std::clamp<std::int64_t>(count, 1, warp_size))));
-}
-
 inline int log2_of(int lanes) { return std::countr_zero(static_cast<unsigned>(lanes)); }
 
 struct GreaterOrNan {
@@ -67,6 +61,21 @@ struct LaneTeam {
   int size;
   int rank;
 };
+
+/// 2^team_bits lanes take each i below `count`, and write the sum of their `share(i, team)` to
+/// out[i].
+template <class T, class Share>
+__device__ void sum_in_teams(T* out, std::int64_t count, int team_bits, const Share& share) {
+  const LaneTeam team{1 << team_bits, static_cast<int>(threadIdx.x) & ((1 << team_bits) - 1)};
+  const int teams = block_size >> team_bits;
+  using Sum = decltype(share(count, team));
+  for (std::int64_t first = std::int64_t{blockIdx.x} * teams; first < count;
+       first += std::int64_t{gridDim.x} * teams) {
+    const std::int64_t i = first + (threadIdx.x >> team_bits);
+    const Sum sum = team.reduce(i < count ? share(i, team) : Sum(0));
+    if (i < count && team.rank == 0) out[i] = static_cast<T>(sum);
+  }
+}
 
 struct BlockTeam {
   /// Its segments may be any length.
