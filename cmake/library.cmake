@@ -42,7 +42,7 @@ target_link_libraries(spool PRIVATE
   spool::amd spool::metis dlpack::dlpack
   Threads::Threads ${CMAKE_DL_LIBS} OpenMP::OpenMP_CXX)
 spool_warnings(spool)
-spool_precompile(spool PRIVATE ${SPOOL_STANDARD_HEADERS} <mutex> <ostream> <fmt/format.h>
+target_precompile_headers(spool PRIVATE ${SPOOL_STANDARD_HEADERS} <mutex> <ostream> <fmt/format.h>
   <spool/autograd/op.h> <spool/core/check.h>)
 # Its dependencies and the threads that it starts keep pointers to its code, so dlclose must leave it.
 target_link_options(spool PRIVATE LINKER:-z,nodelete)

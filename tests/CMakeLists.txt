@@ -53,7 +53,7 @@ spool_warnings(spool_test_support)
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(spool_test_header OBJECT ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 target_link_libraries(spool_test_header PRIVATE spool_test_support)
-spool_precompile(spool_test_header PRIVATE ${SPOOL_STANDARD_HEADERS} <complex> <filesystem>
+target_precompile_headers(spool_test_header PRIVATE ${SPOOL_STANDARD_HEADERS} <complex> <filesystem>
   <fstream> <random> <sstream> <thread> <fmt/format.h> <spool/spool.h> support/testing.h)
 
 if(SPOOL_EMULATOR)
@@ -97,10 +97,11 @@ foreach(source ${sources})
     target_link_libraries(test_${name} PRIVATE hwy::hwy)
   endif()
   spool_warnings(test_${name})
+  # The precompiled header suits neither OpenMP's flags nor Highway's changes of target.
   if(name STREQUAL threads)
     target_link_libraries(test_${name} PRIVATE OpenMP::OpenMP_CXX)
-  else()
-    spool_precompile(test_${name} REUSE_FROM spool_test_header)
+  elseif(NOT name STREQUAL simd_math)
+    target_precompile_headers(test_${name} REUSE_FROM spool_test_header)
   endif()
 
   set(devices ${SPOOL_TEST_DEVICES})

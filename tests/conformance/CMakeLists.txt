@@ -8,7 +8,7 @@ add_executable(spool_conformance main.cpp case.cpp compare.cpp run.cpp ${adapter
 target_link_libraries(spool_conformance PRIVATE
   spool_test_device spool_test_options CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
 spool_warnings(spool_conformance)
-spool_precompile(spool_conformance PRIVATE ${SPOOL_STANDARD_HEADERS} <nlohmann/json.hpp>)
+target_precompile_headers(spool_conformance PRIVATE ${SPOOL_STANDARD_HEADERS} <nlohmann/json.hpp>)
 
 file(STRINGS expected_ops.txt ops)
 list(JOIN ops , ops)

@@ -36,7 +36,8 @@ set(kernel_checks -fsanitize=alignment,bounds -fno-sanitize-recover=all)
 target_compile_options(cuda_emulator INTERFACE ${kernel_checks})
 target_link_options(cuda_emulator INTERFACE ${kernel_checks})
 spool_warnings(cuda_emulator)
-spool_precompile(cuda_emulator PRIVATE ${SPOOL_STANDARD_HEADERS} <complex> <mutex> <random>)
+target_precompile_headers(cuda_emulator PRIVATE ${SPOOL_STANDARD_HEADERS} <complex> <mutex>
+  <random>)
 
 # The CUDA back end built for the host, as a module that tests load in place of the real one.
 add_library(spool_cuda_emulated MODULE ${SPOOL_CUDA_SOURCES})
@@ -49,7 +50,7 @@ target_compile_options(spool_cuda_emulated PRIVATE -O1)
 target_link_libraries(spool_cuda_emulated PRIVATE spool spool_build_id cuda_emulator)
 target_link_options(spool_cuda_emulated PRIVATE LINKER:--no-undefined)
 spool_warnings(spool_cuda_emulated)
-spool_precompile(spool_cuda_emulated PRIVATE ${SPOOL_STANDARD_HEADERS} <cuda_runtime.h>)
+target_precompile_headers(spool_cuda_emulated PRIVATE ${SPOOL_STANDARD_HEADERS} <cuda_runtime.h>)
 
 add_executable(spool_emulator_tests
   selftest/kernels_test.cpp

@@ -21,7 +21,7 @@ target_link_libraries(spool_distributed
   PUBLIC spool
   PRIVATE fmt::fmt MPI::MPI_CXX Threads::Threads ${CMAKE_DL_LIBS})
 spool_warnings(spool_distributed)
-spool_precompile(spool_distributed PRIVATE ${SPOOL_STANDARD_HEADERS} <fmt/format.h>)
+target_precompile_headers(spool_distributed PRIVATE ${SPOOL_STANDARD_HEADERS} <fmt/format.h>)
 
 add_dependencies(spool_libraries spool_distributed)
 install(TARGETS spool_distributed EXPORT spool)
