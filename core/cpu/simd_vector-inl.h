@@ -44,6 +44,9 @@ struct Vector {
     return hn::IfThenElse(holds.raw, a.raw, b.raw);
   }
 
+  SPOOL_LANEWISE Vector fma(Vector a, Vector b, Vector c) {
+    return hn::MulAdd(a.raw, b.raw, c.raw);
+  }
   SPOOL_LANEWISE Vector abs(Vector x) { return hn::Abs(x.raw); }
   SPOOL_LANEWISE Vector copysign(Vector size, Vector sign) {
     return hn::CopySign(size.raw, sign.raw);

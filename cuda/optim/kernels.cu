@@ -39,23 +39,8 @@ struct Table {
   int size;
 };
 
-template <class Real>
-__device__ void update(const SgdStep<Real>& step, Real& w, Real g, Real& b, Real& /*unused*/) {
-  if (step.decay != 0) g += step.decay * w;
-  if (step.momentum != 0) {
-    b = step.momentum * b + g;
-    g = step.nesterov ? g + step.momentum * b : b;
-  }
-  w -= step.rate * g;
-}
-
-template <class Real>
-__device__ void update(const AdamStep<Real>& step, Real& w, Real g, Real& m, Real& v) {
-  if (step.decay != 0) g += step.decay * w;
-  m += step.gain1 * (g - m);
-  v = step.beta2 * v + step.gain2 * g * g;
-  w = step.shrink * w - step.rate * (m / (step.root_scale * std::sqrt(v) + step.eps));
-}
+using std::fma, std::sqrt;
+#include <spool/ops/optim/detail/steps-inl.h>
 
 template <int N, class T, class Step>
 __device__ void update_pack(const Entry<T, Step>& entry, std::int64_t at,
@@ -71,13 +56,15 @@ __device__ void update_pack(const Entry<T, Step>& entry, std::int64_t at,
     auto master = load<N>(entry.master + at);
     for (int i = 0; i < N; ++i) {
       master.lane[i] = refreshed(master.lane[i], values.lane[i]);
-      update<Real>(entry.step, master.lane[i], gradient.lane[i], first.lane[i], second.lane[i]);
+      update<Real, Real>(entry.step, master.lane[i], gradient.lane[i], first.lane[i],
+                         second.lane[i]);
       values.lane[i] = T(master.lane[i]);
     }
     store<N>(entry.master + at, master);
   } else {
     for (int i = 0; i < N; ++i) {
-      update<Real>(entry.step, values.lane[i], gradient.lane[i], first.lane[i], second.lane[i]);
+      update<Real, Real>(entry.step, values.lane[i], gradient.lane[i], first.lane[i],
+                         second.lane[i]);
     }
   }
   store<N>(entry.values + at, values);

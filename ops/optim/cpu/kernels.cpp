@@ -15,11 +15,15 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include <spool/core/cpu/simd_vector-inl.h>
+
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
+
+#include <spool/ops/optim/detail/steps-inl.h>
 
 template <class Real>
 struct Arrays {
@@ -29,44 +33,19 @@ struct Arrays {
   Real* second;
 };
 
-/// The average of a dead unit's gradient decays to a subnormal number and sticks there, which
-/// makes every later step many times slower on some processors.
-template <class D, class V>
-HWY_INLINE V flush_subnormal(D d, V x) {
-  const V least = hn::Set(d, std::numeric_limits<hn::TFromD<D>>::min());
-  return hn::IfThenZeroElse(hn::Lt(hn::Abs(x), least), x);
-}
-
-template <class D, class Real>
-HWY_INLINE void update_lanes(D d, const SgdStep<Real>& step, const Arrays<Real>& arrays,
-                             std::int64_t i) {
-  const auto w = hn::LoadU(d, arrays.values + i);
-  auto g = hn::LoadU(d, arrays.gradient + i);
-  if (step.decay != 0) g = hn::MulAdd(hn::Set(d, step.decay), w, g);
-  if (arrays.first != nullptr) {
-    const auto momentum = hn::Set(d, step.momentum);
-    const auto b = hn::MulAdd(momentum, hn::LoadU(d, arrays.first + i), g);
-    hn::StoreU(flush_subnormal(d, b), d, arrays.first + i);
-    g = step.nesterov ? hn::MulAdd(momentum, b, g) : b;
-  }
-  hn::StoreU(hn::NegMulAdd(hn::Set(d, step.rate), g, w), d, arrays.values + i);
-}
-
-template <class D, class Real>
-HWY_INLINE void update_lanes(D d, const AdamStep<Real>& step, const Arrays<Real>& arrays,
-                             std::int64_t i) {
-  const auto w = hn::LoadU(d, arrays.values + i);
-  auto g = hn::LoadU(d, arrays.gradient + i);
-  auto m = hn::LoadU(d, arrays.first + i);
-  auto v = hn::LoadU(d, arrays.second + i);
-  if (step.decay != 0) g = hn::MulAdd(hn::Set(d, step.decay), w, g);
-  m = flush_subnormal(d, hn::MulAdd(hn::Set(d, step.gain1), hn::Sub(g, m), m));
-  v = hn::MulAdd(hn::Mul(hn::Set(d, step.gain2), g), g, hn::Mul(hn::Set(d, step.beta2), v));
-  const auto size = hn::MulAdd(hn::Set(d, step.root_scale), hn::Sqrt(v), hn::Set(d, step.eps));
-  const auto shrunk = hn::Mul(hn::Set(d, step.shrink), w);
-  hn::StoreU(m, d, arrays.first + i);
-  hn::StoreU(v, d, arrays.second + i);
-  hn::StoreU(hn::NegMulAdd(hn::Set(d, step.rate), hn::Div(m, size), shrunk), d, arrays.values + i);
+template <class D, class Step, class Real>
+HWY_INLINE void update_lanes(D d, const Step& step, const Arrays<Real>& arrays, std::int64_t i) {
+  using V = simd::Vector<D>;
+  V w = hn::LoadU(d, arrays.values + i);
+  V first = arrays.first != nullptr ? hn::LoadU(d, arrays.first + i) : hn::Zero(d);
+  V second = arrays.second != nullptr ? hn::LoadU(d, arrays.second + i) : hn::Zero(d);
+  update(step, w, V(hn::LoadU(d, arrays.gradient + i)), first, second);
+  // The average of a dead unit's gradient decays to a subnormal number and sticks there, which
+  // makes every later step many times slower on some processors.
+  first = choose(abs(first) < std::numeric_limits<Real>::min(), 0, first);
+  hn::StoreU(w.raw, d, arrays.values + i);
+  if (arrays.first != nullptr) hn::StoreU(first.raw, d, arrays.first + i);
+  if (arrays.second != nullptr) hn::StoreU(second.raw, d, arrays.second + i);
 }
 
 /// The arguments are copies, so that the compiler knows that the stores do not alias them.

@@ -38,9 +38,7 @@ struct Updates {
   std::span<const RowUpdate> by_rows;
 };
 
-/// The numbers in a step, as the kernels use them:
-///
-///   g += decay * w;  b = momentum * b + g;  w -= rate * (nesterov ? g + momentum * b : b)
+/// The numbers in a step, as the formulas of steps-inl.h use them.
 template <class Real>
 struct SgdStep {
   Real rate;
@@ -49,8 +47,6 @@ struct SgdStep {
   bool nesterov;
 };
 
-///   g += decay * w;  m += gain1 * (g - m);  v = beta2 * v + gain2 * g * g
-///   w = shrink * w - rate * m / (root_scale * sqrt(v) + eps)
 template <class Real>
 struct AdamStep {
   Real rate;
