@@ -5,7 +5,6 @@
 #include <spool/autograd/basic_ops.h>
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
-#include <spool/autograd/widen.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>
 

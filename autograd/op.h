@@ -45,6 +45,7 @@
 #include <utility>
 #include <vector>
 
+#include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/rule.h>
 #include <spool/core/op_scope.h>
@@ -208,6 +209,15 @@ auto compose(OpLabel label, std::initializer_list<std::reference_wrapper<const T
   auto result = body();
   if (scope.is_active()) inspect_op(label, tensors_in(result), {inputs.begin(), inputs.end()});
   return result;
+}
+
+constexpr bool is_half(DType dtype) { return compute_dtype(dtype) != dtype; }
+
+/// x in its compute_dtype, on the tape; an unset tensor stays unset. An op on 16-bit floats
+/// computes in float32 and rounds once, in its derivative too, so one that takes several kernels
+/// widens its inputs and converts its result back.
+inline Tensor widened(const Tensor& x) {
+  return x.defined() && is_half(x.dtype()) ? astype(x, DType::float32) : x;
 }
 
 /// Throws, naming `op`, if recording is on and `destination` or its base needs a gradient, or if

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -10,7 +11,6 @@
 
 #include <spool/core/device.h>
 #include <spool/core/dtype.h>
-#include <spool/core/observed.h>
 #include <spool/core/ref.h>
 #include <spool/core/shape.h>
 #include <spool/core/storage.h>
@@ -21,6 +21,11 @@ class Tensor;
 struct RowSparse;
 
 namespace detail {
+
+/// The number of tracers and inspectors in the process. core/op_scope.h describes them.
+extern std::atomic<int> observer_count;
+
+inline bool is_observed() { return observer_count.load(std::memory_order_relaxed) != 0; }
 
 /// The part of a tape node that a tensor needs in order to own it.
 struct TapeLink : Counted {

@@ -3,7 +3,6 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
-#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
 #include <spool/ops/ctc/ctc.h>

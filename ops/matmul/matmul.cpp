@@ -6,7 +6,6 @@
 #include <utility>
 
 #include <spool/autograd/op.h>
-#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/kernels.h>
 #include <spool/core/layout.h>

@@ -8,7 +8,6 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/autograd/recompute.h>
-#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/core/raw.h>

@@ -8,7 +8,6 @@
 #include <spool/autograd/backward.h>
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
-#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>

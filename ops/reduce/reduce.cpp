@@ -7,7 +7,6 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
-#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>

@@ -6,7 +6,6 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
-#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/ops/elementwise/detail/map.h>

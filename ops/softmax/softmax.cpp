@@ -1,7 +1,6 @@
 #include <spool/ops/softmax/softmax.h>
 
 #include <spool/autograd/op.h>
-#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/ops/softmax/detail/op.h>
 

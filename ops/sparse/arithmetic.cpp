@@ -1,7 +1,6 @@
 // Sums and elementwise products. The arithmetic itself is that of the dense tensors of values.
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
-#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>

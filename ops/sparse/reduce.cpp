@@ -3,7 +3,6 @@
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
-#include <spool/autograd/widen.h>
 #include <spool/core/check.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>

@@ -6,7 +6,7 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/leaf.h>
-#include <spool/autograd/widen.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
 #include <spool/core/raw.h>

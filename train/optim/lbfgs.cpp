@@ -7,7 +7,7 @@
 #include <spool/autograd/basic_ops.h>
 #include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
-#include <spool/autograd/widen.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/core/raw.h>

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include <spool/autograd/widen.h>
+#include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/core/raw.h>

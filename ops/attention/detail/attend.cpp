@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include <spool/autograd/widen.h>
+#include <spool/autograd/op.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/create/detail/factory.h>
 #include <spool/ops/elementwise/activation.h>

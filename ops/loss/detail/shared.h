@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include <spool/autograd/widen.h>
+#include <spool/autograd/op.h>
 #include <spool/core/operand.h>
 #include <spool/core/raw.h>
 #include <spool/ops/loss/detail/kernels.h>
