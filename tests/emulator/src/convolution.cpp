@@ -77,7 +77,7 @@ void accumulate(const Convolution& problem, T* x, T* w, T* y, bool backwards) {
 
     // In the backward-data pass the patch collects a gradient, and so starts at zero.
     for (int64_t p = 0; p < positions; ++p) {
-      const bool reads = problem.pass != Pass::backward_data && sources[p] != in_padding;
+      const bool reads = problem.pass != ConvolutionPass::backward_data && sources[p] != in_padding;
       patch[p] = reads ? x_plane[sources[p]] : T{};
     }
     const int64_t first_output = channel / group_inputs * group_outputs;
@@ -85,15 +85,15 @@ void accumulate(const Convolution& problem, T* x, T* w, T* y, bool backwards) {
       T& weight = w[(output * group_inputs + channel % group_inputs) * tap_count + tap];
       T* y_plane = y + (sample * outputs + output) * positions;
       const T factor = weight;
-      if (problem.pass == Pass::forward) {
+      if (problem.pass == ConvolutionPass::forward) {
         for (int64_t p = 0; p < positions; ++p) y_plane[p] += factor * patch[p];
-      } else if (problem.pass == Pass::backward_data) {
+      } else if (problem.pass == ConvolutionPass::backward_data) {
         for (int64_t p = 0; p < positions; ++p) patch[p] += factor * y_plane[p];
       } else {
         weight += std::transform_reduce(patch.begin(), patch.end(), y_plane, T{});
       }
     }
-    if (problem.pass != Pass::backward_data) continue;
+    if (problem.pass != ConvolutionPass::backward_data) continue;
     for (int64_t p = 0; p < positions; ++p) {
       if (sources[p] != in_padding) x_plane[sources[p]] += patch[p];
     }
@@ -134,14 +134,14 @@ class Dense {
 template <class T>
 void convolve_in(const Convolution& problem, const ConvolutionData& data) {
   const bool tf32 = problem.window.allows_tf32;
-  Dense<T> x(problem.x, data.x, problem.pass == Pass::backward_data, tf32);
-  Dense<T> w(problem.w, data.w, problem.pass == Pass::backward_filter, tf32);
-  Dense<T> y(problem.y, data.y, problem.pass == Pass::forward, tf32);
+  Dense<T> x(problem.x, data.x, problem.pass == ConvolutionPass::backward_data, tf32);
+  Dense<T> w(problem.w, data.w, problem.pass == ConvolutionPass::backward_filter, tf32);
+  Dense<T> y(problem.y, data.y, problem.pass == ConvolutionPass::forward, tf32);
   accumulate(problem, x.values(), w.values(), y.values(), data.sum_backwards);
   switch (problem.pass) {
-    case Pass::forward: return y.write_back(data.alpha, data.beta);
-    case Pass::backward_data: return x.write_back(data.alpha, data.beta);
-    case Pass::backward_filter: return w.write_back(data.alpha, data.beta);
+    case ConvolutionPass::forward: return y.write_back(data.alpha, data.beta);
+    case ConvolutionPass::backward_data: return x.write_back(data.alpha, data.beta);
+    case ConvolutionPass::backward_filter: return w.write_back(data.alpha, data.beta);
   }
 }
 

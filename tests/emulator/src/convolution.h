@@ -28,10 +28,10 @@ struct Window {
 };
 
 /// These write y, x and w respectively, and read the other two.
-enum class Pass { forward, backward_data, backward_filter };
+enum class ConvolutionPass { forward, backward_data, backward_filter };
 
 struct Convolution {
-  Pass pass;
+  ConvolutionPass pass;
   Layout x;
   Layout w;
   Layout y;

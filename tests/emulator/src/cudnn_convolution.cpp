@@ -17,14 +17,14 @@ struct Algorithm {
 
 /// In the order of listing: a caller that ignores determinism, status or accuracy picks a wrong
 /// one.
-std::vector<Algorithm> algorithms_for(Pass pass) {
-  if (pass == Pass::forward) {
+std::vector<Algorithm> algorithms_for(ConvolutionPass pass) {
+  if (pass == ConvolutionPass::forward) {
     return {{CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD, true, true, true},
             {CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM, true, true},
             {CUDNN_CONVOLUTION_FWD_ALGO_DIRECT, true, false},
             {CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, true, true}};
   }
-  if (pass == Pass::backward_data) {
+  if (pass == ConvolutionPass::backward_data) {
     return {{CUDNN_CONVOLUTION_BWD_DATA_ALGO_0, false, true},
             {CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT, true, false},
             {CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD, true, true, true},
@@ -37,7 +37,7 @@ std::vector<Algorithm> algorithms_for(Pass pass) {
           {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1, true, true}};
 }
 
-Algorithm supported_algorithm(Pass pass, int id) {
+Algorithm supported_algorithm(ConvolutionPass pass, int id) {
   for (const Algorithm& algorithm : algorithms_for(pass)) {
     if (algorithm.id == id && algorithm.supported) return algorithm;
   }
@@ -55,7 +55,7 @@ bool computes_in(cudaDataType data, cudaDataType compute) {
   return compute == CUDA_R_32F || (data == CUDA_R_16F && compute == CUDA_R_16F);
 }
 
-Convolution describe(Pass pass, cudnnHandle_t handle, cudnnTensorDescriptor_t x,
+Convolution describe(ConvolutionPass pass, cudnnHandle_t handle, cudnnTensorDescriptor_t x,
                      cudnnFilterDescriptor_t w, cudnnConvolutionDescriptor_t conv,
                      cudnnTensorDescriptor_t y) {
   CudnnHandles<cudnnContext>::get(handle);
@@ -132,8 +132,8 @@ cudnnStatus_t cudnnGetConvolutionForwardAlgorithm_v7(
     cudnnConvolutionDescriptor_t conv, cudnnTensorDescriptor_t y_desc, int requested, int* returned,
     cudnnConvolutionFwdAlgoPerf_t* results) {
   return cudnn_call(__func__, [&] {
-    list_algorithms(describe(Pass::forward, handle, x_desc, w_desc, conv, y_desc), requested,
-                    returned, results);
+    list_algorithms(describe(ConvolutionPass::forward, handle, x_desc, w_desc, conv, y_desc),
+                    requested, returned, results);
   });
 }
 
@@ -142,8 +142,8 @@ cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(
     cudnnConvolutionDescriptor_t conv, cudnnTensorDescriptor_t y_desc,
     cudnnConvolutionFwdAlgo_t algorithm, size_t* bytes) {
   return cudnn_call(__func__, [&] {
-    output(bytes) =
-        workspace_needed(describe(Pass::forward, handle, x_desc, w_desc, conv, y_desc), algorithm);
+    output(bytes) = workspace_needed(
+        describe(ConvolutionPass::forward, handle, x_desc, w_desc, conv, y_desc), algorithm);
   });
 }
 
@@ -155,7 +155,7 @@ cudnnStatus_t cudnnConvolutionForward(cudnnHandle_t handle, const void* alpha,
                                       size_t workspace_bytes, const void* beta,
                                       cudnnTensorDescriptor_t y_desc, void* y) {
   return cudnn_call(__func__, [&] {
-    submit(handle, describe(Pass::forward, handle, x_desc, w_desc, conv, y_desc),
+    submit(handle, describe(ConvolutionPass::forward, handle, x_desc, w_desc, conv, y_desc),
            {algorithm, alpha, beta, x, w, y, workspace, workspace_bytes});
   });
 }
@@ -165,8 +165,9 @@ cudnnStatus_t cudnnGetConvolutionBackwardDataAlgorithm_v7(
     cudnnConvolutionDescriptor_t conv, cudnnTensorDescriptor_t dx_desc, int requested,
     int* returned, cudnnConvolutionBwdDataAlgoPerf_t* results) {
   return cudnn_call(__func__, [&] {
-    list_algorithms(describe(Pass::backward_data, handle, dx_desc, w_desc, conv, dy_desc),
-                    requested, returned, results);
+    list_algorithms(
+        describe(ConvolutionPass::backward_data, handle, dx_desc, w_desc, conv, dy_desc), requested,
+        returned, results);
   });
 }
 
@@ -176,7 +177,8 @@ cudnnStatus_t cudnnGetConvolutionBackwardDataWorkspaceSize(
     cudnnConvolutionBwdDataAlgo_t algorithm, size_t* bytes) {
   return cudnn_call(__func__, [&] {
     output(bytes) = workspace_needed(
-        describe(Pass::backward_data, handle, dx_desc, w_desc, conv, dy_desc), algorithm);
+        describe(ConvolutionPass::backward_data, handle, dx_desc, w_desc, conv, dy_desc),
+        algorithm);
   });
 }
 
@@ -188,7 +190,7 @@ cudnnStatus_t cudnnConvolutionBackwardData(cudnnHandle_t handle, const void* alp
                                            size_t workspace_bytes, const void* beta,
                                            cudnnTensorDescriptor_t dx_desc, void* dx) {
   return cudnn_call(__func__, [&] {
-    submit(handle, describe(Pass::backward_data, handle, dx_desc, w_desc, conv, dy_desc),
+    submit(handle, describe(ConvolutionPass::backward_data, handle, dx_desc, w_desc, conv, dy_desc),
            {algorithm, alpha, beta, dx, w, dy, workspace, workspace_bytes});
   });
 }
@@ -198,8 +200,9 @@ cudnnStatus_t cudnnGetConvolutionBackwardFilterAlgorithm_v7(
     cudnnConvolutionDescriptor_t conv, cudnnFilterDescriptor_t dw_desc, int requested,
     int* returned, cudnnConvolutionBwdFilterAlgoPerf_t* results) {
   return cudnn_call(__func__, [&] {
-    list_algorithms(describe(Pass::backward_filter, handle, x_desc, dw_desc, conv, dy_desc),
-                    requested, returned, results);
+    list_algorithms(
+        describe(ConvolutionPass::backward_filter, handle, x_desc, dw_desc, conv, dy_desc),
+        requested, returned, results);
   });
 }
 
@@ -209,7 +212,8 @@ cudnnStatus_t cudnnGetConvolutionBackwardFilterWorkspaceSize(
     cudnnConvolutionBwdFilterAlgo_t algorithm, size_t* bytes) {
   return cudnn_call(__func__, [&] {
     output(bytes) = workspace_needed(
-        describe(Pass::backward_filter, handle, x_desc, dw_desc, conv, dy_desc), algorithm);
+        describe(ConvolutionPass::backward_filter, handle, x_desc, dw_desc, conv, dy_desc),
+        algorithm);
   });
 }
 
@@ -219,7 +223,8 @@ cudnnStatus_t cudnnConvolutionBackwardFilter(
     cudnnConvolutionBwdFilterAlgo_t algorithm, void* workspace, size_t workspace_bytes,
     const void* beta, cudnnFilterDescriptor_t dw_desc, void* dw) {
   return cudnn_call(__func__, [&] {
-    submit(handle, describe(Pass::backward_filter, handle, x_desc, dw_desc, conv, dy_desc),
+    submit(handle,
+           describe(ConvolutionPass::backward_filter, handle, x_desc, dw_desc, conv, dy_desc),
            {algorithm, alpha, beta, x, dw, dy, workspace, workspace_bytes});
   });
 }
