@@ -1,17 +1,10 @@
 #include <spool/autograd/fingerprint.h>
 
 #include <bit>
-#include <utility>
 
 #include <spool/autograd/node.h>
 
 namespace spool::detail {
-
-Fingerprint::Fingerprint() : outer_(std::exchange(innermost, this)) {}
-
-Fingerprint::~Fingerprint() { innermost = outer_; }
-
-void Fingerprint::add_op(const char* name) { digest.add(name); }
 
 // An input that needs a gradient is known by its place in the graph.
 void Fingerprint::add_input(const Tensor& x) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cstdint>
+#include <utility>
 
 #include <spool/core/digest.h>
 #include <spool/core/scalar.h>
@@ -12,16 +12,16 @@ namespace spool::detail {
 /// written to.
 class Fingerprint {
  public:
-  Fingerprint();
+  Fingerprint() : outer_(std::exchange(innermost, this)) {}
   Fingerprint(const Fingerprint&) = delete;
   Fingerprint& operator=(const Fingerprint&) = delete;
-  ~Fingerprint();
+  ~Fingerprint() { innermost = outer_; }
 
   /// This thread's innermost, or null.
   static Fingerprint* current() { return innermost; }
 
   /// An op, and then its inputs, its number operands and the tensors that it saves.
-  void add_op(const char* name);
+  void add_op(const char* name) { digest.add(name); }
   void add_input(const Tensor& x);
   void add_number(const Scalar& number);
   void add_saved(const Tensor& x);

@@ -2,8 +2,8 @@
 #include <spool/autograd/basic_ops.h>
 #include <spool/autograd/convert.h>
 #include <spool/autograd/leaf.h>
-#include <spool/autograd/op.h>
 #include <spool/core/check.h>
+#include <spool/core/numbers.h>
 #include <spool/core/raw.h>
 
 namespace spool {

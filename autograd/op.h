@@ -48,6 +48,7 @@
 #include <spool/autograd/convert.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/rule.h>
+#include <spool/core/numbers.h>
 #include <spool/core/op_scope.h>
 
 namespace spool::detail {
@@ -210,8 +211,6 @@ auto compose(OpLabel label, std::initializer_list<std::reference_wrapper<const T
   if (scope.is_active()) inspect_op(label, tensors_in(result), {inputs.begin(), inputs.end()});
   return result;
 }
-
-constexpr bool is_half(DType dtype) { return compute_dtype(dtype) != dtype; }
 
 /// x in its compute_dtype, on the tape; an unset tensor stays unset. An op on 16-bit floats
 /// computes in float32 and rounds once, in its derivative too, so one that takes several kernels

@@ -54,6 +54,8 @@ struct Complex {
 template <class T>
 concept HalfPrecision = std::same_as<T, Float16> || std::same_as<T, BFloat16>;
 
+constexpr bool is_half(DType dtype) { return compute_dtype(dtype) != dtype; }
+
 /// The C++ counterpart of compute_dtype.
 template <class T>
 using Compute = std::conditional_t<HalfPrecision<T>, float, T>;

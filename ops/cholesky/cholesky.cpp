@@ -5,7 +5,6 @@
 
 #include <cmath>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>

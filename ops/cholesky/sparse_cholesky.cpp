@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>

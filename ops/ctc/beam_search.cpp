@@ -6,7 +6,6 @@
 #include <unordered_map>
 #include <vector>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/cpu/parallel.h>

@@ -1,7 +1,6 @@
 #include <array>
 #include <limits>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>

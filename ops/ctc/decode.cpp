@@ -1,7 +1,6 @@
 // Greedy decoding and forced alignment.
 #include <limits>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/create/detail/factory.h>

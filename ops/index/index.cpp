@@ -2,7 +2,6 @@
 
 #include <memory>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/kernels.h>

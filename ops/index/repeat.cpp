@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>

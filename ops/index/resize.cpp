@@ -8,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/autograd/recompute.h>
 #include <spool/core/check.h>

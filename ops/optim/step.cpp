@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <tuple>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include <spool/autograd/backward.h>
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>

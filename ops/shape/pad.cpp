@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/ops/common/detail/matrices.h>

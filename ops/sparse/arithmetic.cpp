@@ -1,5 +1,4 @@
 // Sums and elementwise products. The arithmetic itself is that of the dense tensors of values.
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>

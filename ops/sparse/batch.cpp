@@ -1,5 +1,4 @@
 // Joining matrices into batches and block diagonals, and taking batches apart.
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>

@@ -3,7 +3,6 @@
 
 #include <ostream>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>

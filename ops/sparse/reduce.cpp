@@ -1,7 +1,6 @@
 // Reductions over the stored entries, and softmax.
 #include <optional>
 
-#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/ops/elementwise/math.h>

@@ -1,7 +1,6 @@
 // The dtypes in which elementwise ops compute.
 #pragma once
 
-#include <spool/autograd/op.h>
 #include <spool/ops/elementwise/detail/kernels.h>
 
 namespace spool::detail {
