@@ -191,6 +191,7 @@ Plan zip(std::vector<Plan> inputs) {
   }
   const auto open = [](const Stage& stage, const Epoch& epoch) {
     std::vector<CursorPtr> cursors;
+    cursors.reserve(stage.inputs.size());
     for (const Plan& input : stage.inputs) cursors.push_back(input->open(epoch));
     return make_cursor(epoch, [sources = std::move(cursors)] {
       Items items;
