@@ -35,6 +35,7 @@
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/math.h>
+#include <spool/ops/elementwise/special.h>
 #include <spool/ops/index/index.h>
 #include <spool/ops/index/mask.h>
 #include <spool/ops/index/repeat.h>
@@ -60,3 +61,4 @@
 #include <spool/transforms/derivatives.h>
 #include <spool/transforms/gradcheck.h>
 #include <spool/transforms/scan.h>
+#include <spool/transforms/sparse_derivatives.h>

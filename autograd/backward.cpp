@@ -1,9 +1,8 @@
 #include <spool/autograd/backward.h>
 
-#include <algorithm>
-
 #include <spool/autograd/basic_ops.h>
 #include <spool/autograd/grad_mode.h>
+#include <spool/autograd/leaf.h>
 #include <spool/autograd/pass.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
@@ -56,16 +55,12 @@ std::vector<Tensor> checked_seeds(std::string_view op, TensorList outputs, Tenso
 std::vector<Tensor> gradients(TensorList outputs, TensorList seeds, TensorList inputs,
                               const GradOptions& options) {
   const GradMode mode(options.create_graph);
-  // Nothing older than every input leads to one, so the pass need not look at that part of the
-  // tape.
-  std::uint64_t oldest = UINT64_MAX;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].defined()) fail("grad: input {} is an unset tensor", i);
     if (!inputs[i].requires_grad()) fail("grad: input {} does not require a gradient", i);
-    oldest = std::min(oldest, node_of(inputs[i])->order);
   }
   BackwardPass pass(outputs, seeds, options.retain_graph || options.create_graph,
-                    std::max<std::uint64_t>(oldest, 1));
+                    floor_for(inputs));
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!options.allow_unused && !pass.reaches(inputs[i])) {
       fail("grad: the output does not depend on input {}; allow_unused permits that", i);

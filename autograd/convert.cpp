@@ -11,6 +11,7 @@ using namespace detail;
 namespace {
 
 struct CopyOp {
+  static constexpr Linearity linearity = Linearity::linear;
   const char* name;
   DType dtype;
   Device device;
@@ -20,6 +21,7 @@ struct CopyOp {
   static void vjp(Backward& tape) {
     tape.set(0, to(astype(tape.grad(), tape.input(0).dtype), tape.input(0).device));
   }
+  static void sparsity(Sparsity& pattern) { pattern.add_elementwise(); }
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include <spool/autograd/basic_ops.h>
 #include <spool/autograd/custom_op.h>
 #include <spool/autograd/layout_trial.h>
 #include <spool/autograd/op.h>
@@ -47,6 +48,12 @@ class TapeWatch final : Inspector {
     if (outer_ != nullptr) outer_->inspect(values, origin, inputs);
   }
   void notice_escape() const override { was_left_ = true; }
+  void notice_op(TensorList results, TensorList inputs) const override {
+    if (outer_ != nullptr) outer_->notice_op(results, inputs);
+  }
+  void notice_shape_from(const Tensor& values) const override {
+    if (outer_ != nullptr) outer_->notice_shape_from(values);
+  }
 
   ExposedOps one_by_one_;
   const Inspector* outer_;
@@ -57,10 +64,15 @@ class TapeWatch final : Inspector {
 
 class CustomOp {
  public:
-  CustomOp(std::string op, TensorList inputs, CustomFunction rule)
-      : state_(std::make_shared<State>(std::move(op), std::move(rule))) {
+  CustomOp(std::string op, TensorList inputs, CustomFunction backward, CustomFunction tangent)
+      : state_(std::make_shared<State>(std::move(op), std::move(backward), std::move(tangent))) {
     name = state_->name.c_str();
-    for (const Tensor& input : inputs) state_->may_need.push_back(is_recorded(input));
+    for (const Tensor& input : inputs) {
+      state_->may_need.push_back(is_recorded(input));
+      if (!state_->tangent) continue;
+      std::optional<TensorType>& type = state_->input_types.emplace_back();
+      if (can_have_gradient(input)) type = {input.shape(), input.dtype(), input.device()};
+    }
   }
 
   /// The function's results, and then what it saved.
@@ -106,8 +118,7 @@ class CustomOp {
   }
 
   void vjp(Backward& tape) const {
-    Context context(name);
-    for (std::size_t i = 0; i < by_products; ++i) context.save(LayoutTrial::input(tape.saved(i)));
+    Context context = context_of(tape);
     for (std::size_t i = 0; i < tape.input_count(); ++i) context.needed_.push_back(tape.needs(i));
 
     std::vector<Tensor> received;
@@ -117,12 +128,7 @@ class CustomOp {
       received.push_back(is_on_tape ? LayoutTrial::gradient(traceable(tape.grad(output++)))
                                     : Tensor());
     }
-    std::optional<TapeWatch> watch;
-    // gradcheck can do better than an error: it shows which second derivative is wrong.
-    if (grad_enabled() && !LayoutTrial::is_running()) watch.emplace();
-    const std::vector<Tensor> gradients = state_->rule(context, received);
-    const bool has_left_tape = watch && watch->was_left();
-    watch.reset();
+    const auto [gradients, has_left_tape] = run_watched(state_->backward, context, received);
     if (gradients.size() != tape.input_count()) {
       fail<Error>("{}: backward returned {} gradients for {} inputs", name, gradients.size(),
                   tape.input_count());
@@ -135,13 +141,21 @@ class CustomOp {
     }
   }
 
+  void jvp(std::span<Forward> directions) const {
+    if (!state_->tangent) return transpose_vjp(directions);
+    for (Forward& direction : directions) apply_tangent_rule(direction);
+  }
+
   const char* name;
   std::size_t by_products = 0;
 
  private:
   struct State {
     std::string name;
-    CustomFunction rule;
+    CustomFunction backward;
+    CustomFunction tangent;
+    /// If there is a tangent rule: the type of each input that can have a tangent.
+    std::vector<std::optional<TensorType>> input_types = {};
     std::vector<bool> may_need = {};    ///< For each input: whether its gradient may be asked for.
     std::vector<bool> is_on_tape = {};  ///< For each of the function's results.
   };
@@ -153,13 +167,55 @@ class CustomOp {
     return alias(gradient).set_requires_grad(true);
   }
 
+  Context context_of(Rule& rule) const {
+    Context context(name);
+    for (std::size_t i = 0; i < by_products; ++i) context.save(LayoutTrial::input(rule.saved(i)));
+    return context;
+  }
+
+  /// The rule's results, and whether it left the tape while recording was on.
+  static std::pair<std::vector<Tensor>, bool> run_watched(const CustomFunction& rule,
+                                                          Context& context,
+                                                          const std::vector<Tensor>& given) {
+    std::optional<TapeWatch> watch;
+    // gradcheck can do better than an error: it shows which second derivative is wrong.
+    if (grad_enabled() && !LayoutTrial::is_running()) watch.emplace();
+    std::vector<Tensor> results = rule(context, given);
+    return {std::move(results), watch && watch->was_left()};
+  }
+
+  void apply_tangent_rule(Forward& direction) const {
+    Context context = context_of(direction);
+    std::vector<Tensor> given = direction.tangents();
+    for (std::size_t i = 0; i < given.size(); ++i) {
+      context.needed_.push_back(given[i].defined());
+      const std::optional<TensorType>& type = state_->input_types[i];
+      if (type) given[i] = given[i].defined() ? contiguous(given[i]) : constant("zeros", *type, 0);
+    }
+    const auto [tangents, has_left_tape] = run_watched(state_->tangent, context, given);
+    if (tangents.size() != state_->is_on_tape.size()) {
+      fail<Error>("{}: the tangent rule returned {} tangents for {} outputs", name, tangents.size(),
+                  state_->is_on_tape.size());
+    }
+    const bool is_untraced = grad_enabled() && (has_left_tape || saves_intermediate_);
+    for (std::size_t i = 0, output = 0; i < tangents.size(); ++i) {
+      if (!state_->is_on_tape[i]) continue;
+      const Tensor& tangent = tangents[i];
+      if (tangent.defined()) {
+        direction.add(is_untraced ? direction.without_derivative(tangent) : tangent, output);
+      }
+      ++output;
+    }
+  }
+
   std::shared_ptr<State> state_;
   bool saves_intermediate_ = false;
 };
 
 std::vector<Tensor> run_custom_op(std::string name, TensorList inputs,
-                                  const CustomFunction& forward, CustomFunction backward) {
-  CustomOp op(std::move(name), inputs, std::move(backward));
+                                  const CustomFunction& forward, CustomFunction backward,
+                                  CustomFunction tangent) {
+  CustomOp op(std::move(name), inputs, std::move(backward), std::move(tangent));
   std::vector<Tensor> results = apply(op, inputs, forward);
   results.resize(results.size() - op.by_products);
   return results;

@@ -14,7 +14,7 @@ namespace detail {
 class CustomOp;
 }
 
-/// What the two halves of a custom op share.
+/// What the functions of a custom op share.
 class Context {
  public:
   /// In forward: keeps tensors for backward, after any saved before.
@@ -23,7 +23,8 @@ class Context {
   /// The tensors kept, in order.
   const Tensor& saved(std::size_t index) const;
   const std::vector<Tensor>& saved() const { return saved_; }
-  /// In forward, whether that input's gradient may be asked for; in backward, whether it is.
+  /// In forward, whether that input's gradient may be asked for; in backward, whether it is; in a
+  /// tangent rule, whether the input moves.
   bool needs_grad(std::size_t input) const;
 
  private:
@@ -37,8 +38,10 @@ class Context {
 
 namespace detail {
 using CustomFunction = std::function<std::vector<Tensor>(Context&, const std::vector<Tensor>&)>;
+/// `tangent` may be empty.
 std::vector<Tensor> run_custom_op(std::string name, TensorList inputs,
-                                  const CustomFunction& forward, CustomFunction backward);
+                                  const CustomFunction& forward, CustomFunction backward,
+                                  CustomFunction tangent);
 }  // namespace detail
 
 /// Runs `forward` unrecorded, and puts one op on the tape whose derivative is `backward`:
@@ -52,18 +55,34 @@ std::vector<Tensor> run_custom_op(std::string name, TensorList inputs,
 /// The op can be differentiated again if backward uses spool's ops, or other custom ops, on saved
 /// inputs and outputs. A second derivative throws if forward saves another floating tensor, or if
 /// backward reads the elements of its tensors, detaches them or turns recording off.
-template <class Forward, class Derivative>
-auto custom_op(std::string name, TensorList inputs, Forward forward, Derivative backward) {
+///
+/// jvp transposes a backward that can be differentiated. Any other op needs a tangent rule:
+///
+///   Tensor tangent(Context&, const std::vector<Tensor>& input_tangents);
+///
+/// It is given one tangent for each input, which is zeros for one that is held fixed and unset for
+/// integers. It returns what forward does, with an unset tensor where a tangent is zero.
+template <class Forward, class Derivative, class Tangent = std::nullptr_t>
+auto custom_op(std::string name, TensorList inputs, Forward forward, Derivative backward,
+               Tangent tangent = nullptr) {
   using Tensors = std::vector<Tensor>;
   if constexpr (std::is_same_v<std::invoke_result_t<Forward&, Context&, const Tensors&>, Tensors>) {
-    return detail::run_custom_op(std::move(name), inputs, std::move(forward), std::move(backward));
+    return detail::run_custom_op(std::move(name), inputs, std::move(forward), std::move(backward),
+                                 std::move(tangent));
   } else {
+    detail::CustomFunction listed_tangent;
+    if constexpr (!std::is_null_pointer_v<Tangent>) {
+      listed_tangent = [rule = std::move(tangent)](Context& context, const Tensors& dx) mutable {
+        return Tensors{rule(context, dx)};
+      };
+    }
     return detail::run_custom_op(
         std::move(name), inputs,
         [&](Context& context, const Tensors& x) { return Tensors{forward(context, x)}; },
         [rule = std::move(backward)](Context& context, const Tensors& gradients) mutable {
           return Tensors{rule(context, gradients[0])};
-        })[0];
+        },
+        std::move(listed_tangent))[0];
   }
 }
 

@@ -24,6 +24,12 @@ struct AddOp {
     tape.set(0, tape.grad());
     tape.set(1, tape.grad());
   }
+  static void jvp(Forward& direction) {
+    for (const Tensor& tangent : direction.tangents()) {
+      if (tangent.defined()) direction.add(tangent);
+    }
+  }
+  static void sparsity(Sparsity& pattern) { pattern.add_elementwise(); }
 };
 
 Tensor zeroed(const Shape& shape, DType dtype, Device device) {
@@ -163,6 +169,30 @@ struct GradientSum::TermsOp {
           if (tape.needs(input)) tape.set(input, astype(gradient, tape.input(input).dtype));
           ++input;
         });
+  }
+
+  /// Reading each term's subset of the sum's positions tells where its elements went.
+  void sparsity(Sparsity& pattern) const {
+    const TensorType& type = pattern.output(0);
+    std::vector<RowSparse> terms;
+    std::size_t input = 0;
+    bool varies = false;
+    layout.walk(
+        positions_in(type.shape, type.device),
+        [&](const Part& part, const Tensor& whole) {
+          varies = varies || pattern.varies(part.subset->indices());
+          return part.subset->read(whole);
+        },
+        [&](const GradientSum& /*inner*/, const Tensor& positions) {
+          const Tensor& sets = pattern.tangent(input++);
+          if (!sets.defined()) return;
+          const Shape flat{sets.numel()};
+          terms.push_back({view(packed(positions), flat), view(packed(sets), flat), flat});
+        });
+    if (varies) return pattern.add_dense();
+    const RowSparse all = join(terms);
+    const Tensor sets = view(all.values, {1, all.values.numel(), 1});
+    pattern.add(view(pattern.scatter(sets, {}, all.rows, type.shape.numel()), type.shape));
   }
 };
 

@@ -26,6 +26,8 @@ class Subset : public Counted {
   virtual void scatter_add(const Tensor& whole, const Tensor& part) const;
   /// Whether one element may be read several times.
   virtual bool may_repeat() const { return false; }
+  /// The tensor that says which elements are read, if there is one.
+  virtual Tensor indices() const { return {}; }
 };
 
 /// The gradients that have arrived for one tensor. It stays row-sparse while they all are, and

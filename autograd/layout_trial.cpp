@@ -12,6 +12,7 @@ constinit thread_local const LayoutTrial* current_trial = nullptr;
 /// A copy of x with these strides, followed by memory for as many elements again. The filler is
 /// harmless to a kernel that reads it by mistake: a valid index, or a number inside most domains.
 struct RestrideOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr const char* name = "copy";
   static constexpr Role role = Role::moves;
   Strides strides;
@@ -29,6 +30,7 @@ struct RestrideOp {
     return y;
   }
   static void vjp(Backward& tape) { tape.set(0, tape.grad()); }
+  static void jvp(Forward& direction) { direction.add(direction.tangent()); }
 };
 
 /// x with its own strides. A broadcast x has less memory than elements, so it is moved.

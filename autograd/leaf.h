@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <mutex>
 #include <vector>
 
@@ -14,6 +15,9 @@ class Leaf final : public Node {
   Leaf() : Node("a leaf", 0) {}
   /// A leaf has no rule.
   void vjp(Backward& /*tape*/) override {}
+
+  /// No node of a lower order can depend on it.
+  const std::uint64_t birth = next_order();
 
   /// Adds a pass's gradient, which is not empty, and empties it.
   void accumulate(GradientSum& gradient);
@@ -44,5 +48,18 @@ class Leaf final : public Node {
   std::uint32_t dense_version_ = 0;
   std::uint32_t sparse_version_ = 0;
 };
+
+/// An order above the birth of every leaf so far, and at most that of any later node or leaf.
+inline std::uint64_t mark_tape() { return Node::take_order() + 1; }
+
+/// The lowest order that a node on a path to one of `variables` can have. They need a gradient.
+inline std::uint64_t floor_for(TensorList variables) {
+  std::uint64_t floor = UINT64_MAX;
+  for (const Tensor& variable : variables) {
+    const Node* node = node_of(variable);
+    floor = std::min(floor, node->is_leaf() ? static_cast<const Leaf*>(node)->birth : node->order);
+  }
+  return floor;
+}
 
 }  // namespace spool::detail

@@ -9,7 +9,7 @@
 namespace spool::detail {
 namespace {
 
-std::atomic<std::uint64_t> next_order = 1;
+std::atomic<std::uint64_t> order_counter = 1;
 
 }  // namespace
 
@@ -24,7 +24,11 @@ Node::Node(const char* op, std::uint64_t position) : name(op), order(position) {
 
 Node::~Node() = default;
 
-Node::Node(const char* op) : Node(op, next_order.fetch_add(1, std::memory_order_relaxed)) {}
+Node::Node(const char* op) : Node(op, take_order()) {}
+
+std::uint64_t Node::take_order() { return order_counter.fetch_add(1, std::memory_order_relaxed); }
+
+std::uint64_t Node::next_order() { return order_counter.load(std::memory_order_relaxed); }
 
 void Node::add_outputs(TensorList results) {
   for (const Tensor& result : results) {

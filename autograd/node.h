@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include <spool/core/operand.h>
@@ -13,7 +15,9 @@
 namespace spool::detail {
 
 class Backward;
+class Forward;
 class Node;
+class Sparsity;
 
 /// One output of a node: where a tensor's gradient goes. Empty if it needs none.
 struct Edge {
@@ -36,12 +40,25 @@ struct Hook {
   std::function<Tensor(const Tensor&)> function;
 };
 
+/// What forward mode knows of a node's outputs, for one call of jvp.
+struct NodeTangents {
+  std::uint64_t level;          ///< See TangentLevel.
+  std::vector<Tensor> outputs;  ///< Unset where a tangent is zero.
+  /// Why there are none. It is thrown only if the function's result depends on this node.
+  std::exception_ptr failure;
+};
+
 class Node : public TapeLink {
  public:
   ~Node() override;
 
   /// Sends the gradients of the outputs on to the inputs.
   virtual void vjp(Backward& tape) = 0;
+  /// Sends the tangents of the inputs on to the outputs, in one or more directions, all of which
+  /// have tangents for the same inputs. By default it transposes `vjp`.
+  virtual void jvp(std::span<Forward> directions);
+  /// Says which elements of the inputs each element of the outputs can depend on. By default, all.
+  virtual void sparsity(Sparsity& pattern);
 
   /// Keeps tensors or Operands for the rule, which reads them by position from its Backward. Any
   /// may be an output of this node, or unset. Tensors that a rule needs go here and not into its
@@ -85,6 +102,10 @@ class Node : public TapeLink {
   void release_saved();
 
   bool is_leaf() const { return order == 0; }
+  /// The order of the next node to be made.
+  static std::uint64_t next_order();
+  /// The same, which no node then gets.
+  static std::uint64_t take_order();
 
   const char* name;
   /// Greater than that of every input's node, and 0 for a leaf.
@@ -92,6 +113,10 @@ class Node : public TapeLink {
   SmallVector<Edge, 2> inputs;
   SmallVector<TensorType, 1> outputs;
   std::vector<Hook> hooks;
+  /// Null outside forward mode.
+  std::unique_ptr<std::vector<NodeTangents>> tangents;
+  /// Whether forward mode has dropped its inputs and saved tensors.
+  bool is_cut = false;
   bool is_once_differentiable = false;
   bool accepts_row_sparse = false;
 

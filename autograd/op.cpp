@@ -37,6 +37,7 @@ bool overlaps_itself(const Shape& shape, const Strides& strides) {
 
 void inspect_op(OpLabel op, TensorList results, std::vector<Tensor> inputs) {
   if (inspector() == nullptr) return;
+  inspector()->notice_op(results, inputs);
   // What an in-place op has overwritten no longer tells what came in.
   for (std::size_t i = 0; i < std::min(results.size(), inputs.size()); ++i) {
     if (inputs[i].is(results[i])) inputs[i] = Tensor();

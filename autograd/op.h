@@ -29,6 +29,11 @@
 //   by_products          How many of the last results are only for the rule. They get no gradient
 //                        and are not checked.
 //   role                 See Role. Without one, the op computes.
+//   jvp(direction)       Its tangent rule, which reads what `save` kept. It may take a span of
+//                        directions instead, to serve them together. Without one, `vjp` is
+//                        transposed, which costs about two more passes through the op.
+//   sparsity(pattern)    Its rule for sparsity patterns. Without one, the op counts as dense.
+//   linearity            See Linearity, which gives those two rules defaults.
 //
 // Whatever may change between two calls is an input and not a member. Tensors, which may be unset,
 // Operands and lists of tensors become the node's inputs, in order. The tape ignores any other
@@ -46,8 +51,10 @@
 #include <vector>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/forward_mode.h>
 #include <spool/autograd/grad_mode.h>
 #include <spool/autograd/rule.h>
+#include <spool/autograd/sparsity.h>
 #include <spool/core/numbers.h>
 #include <spool/core/op_scope.h>
 
@@ -100,6 +107,24 @@ TensorList tensors_in(const Result& result) {
   }
 }
 
+enum class Linearity : std::uint8_t {
+  none,
+  /// Linear. If it has one input, its tangent rule is the op itself.
+  linear,
+  /// Linear, and each element of a result is a copy of one of the inputs', or zero. Its tangent
+  /// rule takes int64 too, and so is its rule for sparsity patterns.
+  selection,
+};
+
+template <class Op>
+inline constexpr Linearity linearity_of = [] {
+  if constexpr (requires { Op::linearity; }) return Op::linearity;
+  return Linearity::none;
+}();
+
+template <class Op, class... Inputs>
+decltype(auto) apply(Op&& op, Inputs&&... inputs);
+
 /// An op's name and role.
 struct OpLabel {
   OpLabel(const char* op, Role its_role = Role::computes) : name(op), role(its_role) {}
@@ -151,9 +176,38 @@ class OpNode final : public Node {
     node->inputs.reserve(count);
     (for_each_operand(inputs, [node](const auto& x) { node->add_input(x); }), ...);
     if constexpr (requires { &Op::save; }) node->op_.save(*node, result, inputs...);
+    if (forward_mode.is_on()) [[unlikely]] {
+      push_tangents(*node);
+    }
   }
 
   void vjp(Backward& tape) override { op_.vjp(tape); }
+
+  void jvp(std::span<Forward> directions) override {
+    if constexpr (requires { op_.jvp(directions); }) {
+      op_.jvp(directions);
+    } else if constexpr (requires { op_.jvp(directions[0]); }) {
+      for (Forward& direction : directions) op_.jvp(direction);
+    } else if constexpr (linearity_of<Op> != Linearity::none) {
+      for (Forward& direction : directions) {
+        const auto result = detail::apply(op_, direction.tangent());
+        std::size_t output = 0;
+        for (const Tensor& tangent : tensors_in(result)) direction.add(tangent, output++);
+      }
+    } else {
+      transpose_vjp(directions);
+    }
+  }
+
+  void sparsity(Sparsity& pattern) override {
+    if constexpr (requires { op_.sparsity(pattern); }) {
+      op_.sparsity(pattern);
+    } else if constexpr (linearity_of<Op> == Linearity::selection) {
+      jvp({static_cast<Forward*>(&pattern), 1});
+    } else {
+      pattern.add_dense();
+    }
+  }
 
  private:
   explicit OpNode(const Op& op) : Node(op.name), op_(op) {}

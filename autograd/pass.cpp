@@ -2,6 +2,7 @@
 #include <queue>
 
 #include <spool/autograd/convert.h>
+#include <spool/autograd/forward_mode.h>
 #include <spool/autograd/leaf.h>
 #include <spool/autograd/pass.h>
 #include <spool/autograd/rule.h>
@@ -61,6 +62,7 @@ void BackwardPass::discover(TensorList outputs, std::uint64_t floor) {
     const Pending next = queue.top();
     queue.pop();
     if (steps_.empty() || steps_.back().node != next.node) {
+      if (next.node->is_cut) fail_as_cut(*next.node);
       steps_.push_back({next.node, slot_count, static_cast<std::uint32_t>(edges_.size())});
       slot_count += next.node->outputs.size();
       for (const Edge& input : next.node->inputs) follow(input.node(), input.output);

@@ -3,6 +3,7 @@
 #include <spool/autograd/recompute.h>
 
 #include <spool/autograd/fingerprint.h>
+#include <spool/autograd/forward_mode.h>
 #include <spool/autograd/pass.h>
 #include <spool/autograd/rule.h>
 #include <spool/core/check.h>
@@ -31,12 +32,6 @@ struct Replay {
   int own_threads = thread_count();
 };
 
-/// Marks the present end of the tape.
-struct Mark final : Node {
-  Mark() : Node("a mark") {}
-  void vjp(Backward& /*tape*/) override {}
-};
-
 /// One recorded call of a function.
 struct Call {
   // A random state of its own keeps other threads' draws from falling between the function's.
@@ -59,7 +54,7 @@ struct Call {
     return result.requires_grad() && node_of(result)->order >= start;
   }
 
-  std::uint64_t start = Mark().order;
+  std::uint64_t start = Node::next_order();
   Tensors results;
   /// The results that the call's own ops recorded.
   Tensors roots;
@@ -150,7 +145,9 @@ class RecomputeNode final : public Node {
 }  // namespace
 
 Tensors run_recomputed(Segment segment, const Tensors& inputs) {
-  if (!grad_enabled()) return segment(inputs);
+  // Forward mode and the search for a sparsity pattern need each op's own node.
+  const bool is_followed = inspector() != nullptr && inspector()->follows_inner_ops();
+  if (!grad_enabled() || forward_mode.is_on() || is_followed) return segment(inputs);
   const RandomState before = random_state();
   Call call(segment, inputs, before);
   if (Fingerprint* outer = Fingerprint::current()) outer->digest.add(call.digest);

@@ -2,6 +2,7 @@
 #include <string>
 
 #include <spool/autograd/basic_ops.h>
+#include <spool/autograd/forward_mode.h>
 #include <spool/autograd/rule.h>
 #include <spool/core/check.h>
 #include <spool/core/op_scope.h>
@@ -16,7 +17,7 @@ class Barrier final : public Node {
   explicit Barrier(const char* op) : Node("a gradient"), op_(op) {}
 
   void vjp(Backward& /*tape*/) override {
-    fail<Error>(
+    fail<NoDerivative>(
         "backward: {} can be differentiated only once, since its backward computes, reads or "
         "detaches values off the tape",
         op_);
@@ -66,19 +67,38 @@ std::string describe_gradient(const Node& node, std::size_t input) {
 
 }  // namespace
 
+const Tensor& Rule::saved(std::size_t index) {
+  const Tensor& tensor = node_.saved(index);
+  if (node_.saved_output(index) < 0 || !grad_enabled()) return tensor;
+  const Tensor& output = saved_outputs_.emplace_front(alias(tensor));
+  body_of(output).node = Ref<TapeLink>::share(&node_);
+  body_of(output).output = node_.saved_output(index);
+  return output;
+}
+
+Tensor Rule::behind_barrier(const Tensor& result, TensorList received) const {
+  Tensor barred = alias(result);
+  auto* barrier = new Barrier(node_.name);
+  barrier->add_outputs({&barred, 1});
+  for (const Edge& edge : node_.inputs) barrier->inputs.emplace_back(edge);
+  for (const Tensor& given : received) barrier->add_input(given);
+  if (forward_mode.is_on()) push_tangents(*barrier);
+  return barred;
+}
+
 Backward::Backward(Node& node, GradientSum* received, GradientSum* const* targets)
-    : node_(node), received_(received), targets_(targets) {
+    : Rule(node), received_(received), targets_(targets) {
   for (std::size_t i = 0; i < node.outputs.size(); ++i) grads_.emplace_back();
   if (node.accepts_row_sparse && received[0].is_sparse()) sparse_ = received[0].take_sparse();
 }
 
 void Backward::run() {
-  const OpScope scope(node_.name, Role::computes, Phase::backward);
-  forbids_derivative_ = node_.is_once_differentiable && grad_enabled();
-  if (!forbids_derivative_) return node_.vjp(*this);
+  const OpScope scope(node().name, Role::computes, Phase::backward);
+  forbids_derivative_ = node().is_once_differentiable && grad_enabled();
+  if (!forbids_derivative_) return node().vjp(*this);
   take_all_grads();
   const NoGrad unrecorded;
-  node_.vjp(*this);
+  node().vjp(*this);
 }
 
 void Backward::take_all_grads() {
@@ -105,46 +125,37 @@ const Tensor& Backward::grad(std::size_t output) {
   } else if (output == 0 && sparse_grad() != nullptr) {
     gradient = densify(sparse_);
   } else {
-    gradient = constant("zeros", node_.outputs[output], 0);
+    gradient = constant("zeros", node().outputs[output], 0);
   }
   return gradient;
-}
-
-const Tensor& Backward::saved(std::size_t index) {
-  const Tensor& tensor = node_.saved(index);
-  if (node_.saved_output(index) < 0 || !grad_enabled()) return tensor;
-  const Tensor& output = saved_outputs_.emplace_front(alias(tensor));
-  body_of(output).node = Ref<TapeLink>::share(&node_);
-  body_of(output).output = node_.saved_output(index);
-  return output;
 }
 
 [[gnu::always_inline]] inline void Backward::check_type(std::size_t input, const Shape& shape,
                                                         const Tensor& values) const {
   const TensorType& type = this->input(input);
   if (shape != type.shape || values.dtype() != type.dtype || values.device() != type.device) {
-    fail_as_mistyped(node_, input, type, shape, values);
+    fail_as_mistyped(node(), input, type, shape, values);
   }
 }
 
 void Backward::set(std::size_t input, Tensor gradient) {
   if (!needs(input) || !gradient.defined()) return;
   check_type(input, gradient.shape(), gradient);
-  if (is_observed()) inspect_gradient(node_, input, gradient);
+  if (is_observed()) inspect_gradient(node(), input, gradient);
   if (forbids_derivative_) {
     const GradMode recorded(true);
     targets_[input]->add(without_derivative(gradient));
   } else {
     targets_[input]->add(std::move(gradient));
   }
-  if (is_observed()) inspect_sum(node_, input, *targets_[input]);
+  if (is_observed()) inspect_sum(node(), input, *targets_[input]);
 }
 
 void Backward::set(std::size_t input, RowSparse gradient) {
   if (!needs(input)) return;
   if (forbids_derivative_) return set(input, densify(gradient));
   check_type(input, gradient.shape, gradient.values);
-  if (is_observed()) inspect_gradient(node_, input, gradient.values);
+  if (is_observed()) inspect_gradient(node(), input, gradient.values);
   targets_[input]->add(std::move(gradient));
 }
 
@@ -157,23 +168,18 @@ void Backward::set(std::size_t input, GradientSum gradient) {
   } else {
     targets_[input]->add(this->input(input), nullptr, std::move(gradient));
   }
-  if (is_observed()) inspect_sum(node_, input, *targets_[input]);
+  if (is_observed()) inspect_sum(node(), input, *targets_[input]);
 }
 
 void Backward::pass_back(std::unique_ptr<const Subset> subset, std::size_t output) {
   if (received_[output].empty()) return;
   targets_[0]->add(input(0), std::move(subset), std::exchange(received_[output], {}));
-  if (is_observed()) inspect_sum(node_, 0, *targets_[0]);
+  if (is_observed()) inspect_sum(node(), 0, *targets_[0]);
 }
 
 Tensor Backward::without_derivative(const Tensor& gradient) {
-  Tensor result = alias(gradient);
   take_all_grads();
-  auto* barrier = new Barrier(node_.name);
-  barrier->add_outputs({&result, 1});
-  for (const Edge& edge : node_.inputs) barrier->inputs.emplace_back(edge);
-  for (const Tensor& received : grads_) barrier->add_input(received);
-  return result;
+  return behind_barrier(gradient, std::span(grads_.begin(), grads_.size()));
 }
 
 }  // namespace spool::detail

@@ -33,14 +33,18 @@ void report_escape(const Tensor& x) {
 }
 
 void OpScope::open(const char* op, Role role, Phase phase) {
-  if (is_inside_op) return;
+  if (is_inside_op) {
+    is_active_ = thread_inspector != nullptr && thread_inspector->follows_inner_ops();
+    return;
+  }
+  if (thread_inspector != nullptr) thread_inspector->notice_start(op);
   if (role != Role::views) tracer_ = tracer();
   if (tracer_ != nullptr) tracer_->enter(op, phase);
-  is_active_ = true;
-  is_inside_op = true;
+  is_active_ = is_outermost_ = is_inside_op = true;
 }
 
 void OpScope::close() const noexcept {
+  if (!is_outermost_) return;
   is_inside_op = false;
   if (tracer_ != nullptr) tracer_->leave();
 }

@@ -47,6 +47,15 @@ struct Inspector {
   /// Code outside any op has read or detached a tensor that needs a gradient, or has computed with
   /// it while recording was off.
   virtual void notice_escape() const {}
+
+  /// Whether it is also shown the ops inside other ops and inside rules.
+  virtual bool follows_inner_ops() const { return false; }
+  /// An outermost op, or the rule of one, is about to run.
+  virtual void notice_start(const char* /*op*/) const {}
+  /// An op of any role has run.
+  virtual void notice_op(TensorList /*results*/, TensorList /*inputs*/) const {}
+  /// The shape or the sparse pattern of a result is being decided by these values.
+  virtual void notice_shape_from(const Tensor& /*values*/) const {}
 };
 
 extern std::atomic<Tracer*> installed_tracer;
@@ -88,6 +97,7 @@ class OpScope {
   [[gnu::cold]] void close() const noexcept;
 
   bool is_active_ = false;
+  bool is_outermost_ = false;
   Tracer* tracer_ = nullptr;
 };
 

@@ -1,4 +1,4 @@
-// Derivatives of a function as values, built on `grad`.
+// Derivatives of a function as values.
 //
 // The function is given its own handles to the inputs, so they need no gradient and are left as
 // they are. It is called once. An input of an integer or boolean dtype is passed through, and its
@@ -36,12 +36,14 @@ struct JvpResult {
 };
 
 /// The output, and its derivative along `tangents`: one for each input, unset for one that is held
-/// fixed. It differentiates a backward pass, so every op must have a second derivative.
+/// fixed. This is forward mode: one pass, which keeps no tape unless create_graph is set. A
+/// function that calls `grad` or `backward` itself does need one, and is started again with it.
 JvpResult jvp(const TensorFunction& function, TensorList inputs, TensorList tangents,
               const DerivativeOptions& options = {});
 
 /// For each input, a tensor with the output's axes and then that input's. It takes a backward pass
-/// for each element of the output. Real dtypes only: for complex ones use jvp or vjp.
+/// for each element of the output or, if they are fewer, a tangent for each of the inputs'. Real
+/// dtypes only: for complex ones use jvp or vjp.
 std::vector<Tensor> jacobian(const TensorFunction& function, TensorList inputs,
                              const DerivativeOptions& options = {});
 

@@ -1,4 +1,4 @@
-// Checks gradients against central finite differences.
+// Checks gradients against central finite differences, and tangents against the gradients.
 #pragma once
 
 #include <cstdint>

@@ -83,12 +83,18 @@ struct BlockExecutor {
   }
 
   template <class T>
-  __device__ void subtract_herk(Block<T> c, Block<T> a) const {
-    each_lower(c.rows, c.rows, [&](int i, int j) {
+  __device__ void subtract_outer(Block<T> c, Block<T> a, Block<T> b, Part part) const {
+    each(c.rows, c.columns, [&](int i, int j) {
+      if (part == Part::lower && i < j) return;
       T sum(0);
-      for (int p = 0; p < a.columns; ++p) sum += a(i, p) * conjugate(a(j, p));
+      for (int p = 0; p < a.columns; ++p) sum += a(i, p) * conjugate(b(j, p));
       c(i, j) += -sum;
     });
+  }
+
+  template <class T>
+  __device__ void subtract_herk(Block<T> c, Block<T> a) const {
+    subtract_outer(c, a, a, Part::lower);
   }
 
   template <class T>

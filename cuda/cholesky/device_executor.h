@@ -99,15 +99,18 @@ struct DeviceExecutor {
     gemm(c, a, adjoint, b, false);
   }
 
-  void subtract_herk(Block<T> c, Block<T> a) const {
+  void subtract_outer(Block<T> c, Block<T> a, Block<T> b, Part part) const {
+    if (part == Part::all) return gemm(c, a, false, b, true);
     // Strips that are wide enough to fill the device skip most of the upper triangle.
     constexpr std::int64_t strip = 2048;
-    for (std::int64_t begin = 0; begin < c.rows; begin += strip) {
-      const std::int64_t end = std::min(begin + strip, c.rows);
+    for (std::int64_t begin = 0; begin < c.columns; begin += strip) {
+      const std::int64_t end = std::min(begin + strip, c.columns);
       gemm(c.row_range(begin, c.rows).column_range(begin, end), a.row_range(begin, c.rows), false,
-           a.row_range(begin, end), true);
+           b.row_range(begin, end), true);
     }
   }
+
+  void subtract_herk(Block<T> c, Block<T> a) const { subtract_outer(c, a, a, Part::lower); }
 
   void subtract_hemm(Block<T> c, Block<T> s, Block<T> b) const {
     each_lower(s.rows, s.rows, Mirror<T>{s});

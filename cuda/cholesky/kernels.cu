@@ -5,7 +5,7 @@
 #include <spool/cuda/backend.h>
 #include <spool/cuda/cholesky/block_executor.h>
 #include <spool/cuda/cholesky/device_executor.h>
-#include <spool/ops/cholesky/detail/steps.h>
+#include <spool/ops/cholesky/detail/multifrontal.h>
 
 namespace spool::detail::cuda {
 namespace {

@@ -17,12 +17,6 @@ namespace {
 
 using std::int64_t;
 
-/// Whole warps for `count` items, up to a block.
-unsigned block_size_for(int64_t count) {
-  return static_cast<unsigned>(
-      std::min<int64_t>(ceil_div(count, warp_size) * warp_size, block_size));
-}
-
 /// `best` and `moves` have room for each sample to be the longest.
 template <class T>
 __global__ void find_best_paths(CtcPathRows<T> out, CtcFrames<T> log_probs, CtcTargetRows targets,

@@ -30,7 +30,7 @@ constexpr Family family_of = [] {
   using namespace fn;
   if (F::is_predicate) return Family::predicate;
   if (is_among<F, Remainder, FloorDivide, Pow, Sin, Cos, Tan, Asin, Acos, Atan, Atan2, Hypot, Sinh,
-               Cosh, Log2, Log10> ||
+               Cosh, Log2, Log10, Lgamma, Polygamma, Erfc, Erfinv, LogNdtr> ||
       (ComplexNumber<T> && is_among<F, Exp, Log, Sqrt, Tanh>)) {
     return Family::outlined;
   }

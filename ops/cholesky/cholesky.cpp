@@ -66,6 +66,7 @@ struct TriangularSolveOp {
     const std::int64_t unread = options.unit_diagonal ? 1 : 0;
     tape.set(0, options.lower ? tril(whole, -unread) : triu(whole, unread));
   }
+  static void sparsity(Sparsity& pattern) { pattern.add_by_member(2); }
 };
 
 Tensor trsm(const Tensor& a, const Tensor& b, const TriangularSolveOptions& options) {
@@ -136,6 +137,7 @@ struct CholeskyOp {
   void vjp(Backward& tape) const {
     tape.set(0, gradient_of_factor(tape.saved(0), tape.grad(), form));
   }
+  static void sparsity(Sparsity& pattern) { pattern.add_by_member(2); }
 };
 
 CholeskyOp::Results factor(const char* op, const Tensor& a, const CholeskyOptions& options,

@@ -15,6 +15,7 @@
 #include <spool/ops/cholesky/detail/analysis/analysis.h>
 #include <spool/ops/cholesky/detail/shared.h>
 #include <spool/ops/cholesky/detail/singularity.h>
+#include <spool/ops/cholesky/detail/sweeps.h>
 #include <spool/ops/cholesky/detail/symmetry.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
@@ -34,24 +35,6 @@ struct detail::Factorization {
 namespace {
 
 using namespace detail;
-
-// Gradients for A.
-
-/// What CholeskyKernels::reverse gives.
-struct ReverseSweepOp {
-  static constexpr const char* name = "reverse sweep";
-  CholeskyPlan plan;
-
-  Tensor forward(const Tensor& panels, const Tensor& seed = {}) const {
-    Tensor result = allocate({plan.pattern().nnz()}, panels);
-    if (result.numel() > 0) {
-      cholesky_kernels(panels.device())
-          .reverse(analysis_of(plan).schedule, panels, seed.defined() ? packed(seed) : seed,
-                   result);
-    }
-    return result;
-  }
-};
 
 /// The gradient for the stored values, from that for the whole Hermitian matrix at their places.
 Tensor for_stored_values(const CholeskyPlan& plan, CholeskyGradient form, const Tensor& hermitian) {
@@ -154,37 +137,26 @@ struct HalfSolveOp {
   }
 };
 
-// Functions of the factor whose gradients go to A's values. The other inputs have no graph.
-
+/// The gradient goes straight to A's values. The panels are no input, and only a higher derivative
+/// follows their graph.
 struct LogdetOp {
-  static constexpr const char* name = "the logdet of a sparse cholesky";
+  static constexpr const char* name = "logdet";
   CholeskyPlan plan;
   CholeskyGradient form;
 
-  static Tensor forward(const Tensor& /*values*/, const Tensor& pivots, const Tensor& /*panels*/) {
+  static Tensor forward(const Tensor& /*values*/, const Tensor& pivots,
+                        const Factorization& /*f*/) {
     return 2 * sum(log(pivots), {.axes = -1});
   }
   static void save(Node& node, const Tensor& /*y*/, const Tensor& /*values*/,
-                   const Tensor& /*pivots*/, const Tensor& panels) {
-    node.save(panels).once_differentiable();
+                   const Tensor& /*pivots*/, const Factorization& f) {
+    node.save(f.panels);
   }
   void vjp(Backward& tape) const {
-    const CsrMatrix inverse(plan.pattern(), apply(ReverseSweepOp{plan}, tape.saved(0)));
+    const CsrMatrix inverse(plan.pattern(), reverse_sweep(plan, tape.saved(0)));
     const Tensor& g = tape.grad();
     const CsrMatrix scaled = inverse * (g.rank() == 0 ? g : reshape(g, {g.numel(), 1, 1}));
     tape.set(0, for_stored_values(plan, form, scaled.values()));
-  }
-};
-
-struct SelectedInverseOp {
-  static constexpr const char* name = "selected_inverse";
-  CholeskyPlan plan;
-
-  Tensor forward(const Tensor& /*values*/, const Tensor& panels) const {
-    return ReverseSweepOp{plan}.forward(panels);
-  }
-  static void vjp(Backward& /*tape*/) {
-    fail<Error>("backward: selected_inverse has no derivative; detach it, or use solve");
   }
 };
 
@@ -276,11 +248,14 @@ struct FactorOp {
     return {panels, pivots, ratios};
   }
   static void save(Node& node, const Results& results, const Tensor& /*values*/) {
-    node.save(results[0]).once_differentiable();
+    node.save(results[0]);
   }
   void vjp(Backward& tape) const {
-    const Tensor hermitian = apply(ReverseSweepOp{plan}, tape.saved(0), tape.grad());
-    tape.set(0, for_stored_values(plan, form, hermitian));
+    tape.set(0, for_stored_values(plan, form, reverse_sweep(plan, tape.saved(0), tape.grad())));
+  }
+  void jvp(Forward& direction) const {
+    const Tensor hermitian = for_stored_values(plan, form, direction.tangent());
+    direction.add(tangent_sweep(plan, direction.saved(0), hermitian));
   }
 };
 
@@ -368,14 +343,21 @@ Tensor solve_l_adjoint(const SparseCholesky& f, const Tensor& z) {
 Tensor logdet(const SparseCholesky& f) {
   const Factorization& state = state_of("logdet", f);
   return compose("logdet", {state.pivots}, [&] {
-    return apply(LogdetOp{state.plan, state.form}, state.values, state.pivots, alias(state.panels));
+    return apply(LogdetOp{state.plan, state.form}, state.values, state.pivots, state);
   });
 }
 
 CsrMatrix selected_inverse(const SparseCholesky& f) {
   const Factorization& state = state_of("selected_inverse", f);
-  return CsrMatrix(state.plan.pattern(),
-                   apply(SelectedInverseOp{state.plan}, state.values, alias(state.panels)));
+  return compose("selected_inverse", {state.pivots}, [&] {
+    return CsrMatrix(state.plan.pattern(), reverse_sweep(state.plan, state.panels));
+  });
+}
+
+SparseCholesky detach(const SparseCholesky& f) {
+  const Factorization& state = state_of("detach", f);
+  return SparseCholesky(std::make_shared<Factorization>(
+      Factorization{state.plan, state.form, Tensor(), detach(state.panels), state.pivots}));
 }
 
 }  // namespace spool

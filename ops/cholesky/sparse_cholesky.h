@@ -2,7 +2,7 @@
 //
 // A is [N, N] or [B, N, N], and is the Hermitian matrix with the stored lower triangle. With P for
 // the permutation, so that (P b)[i] = b[p[i]], its factor is the L with L adjoint(L) = P A P^T.
-// Gradients are for A's stored values; nothing of size N x N is ever formed.
+// Derivatives, of any order, are for A's stored values; nothing of size N x N is ever formed.
 #pragma once
 
 #include <memory>
@@ -32,7 +32,7 @@ class SparseCholesky {
   const CholeskyPlan& plan() const;
   Tensor permutation() const { return plan().permutation(); }
   /// A copy of L, which stores exactly the entries that the elimination can fill. The plan finds
-  /// that pattern on the first call. Differentiable once.
+  /// that pattern on the first call.
   CsrMatrix l() const;
 
   /// For spool's own use.
@@ -62,18 +62,20 @@ CholeskyAttempt<SparseCholesky> try_cholesky(const CsrMatrix& a,
 // A right-hand side has A's dtype, and is a vector [N] or has K columns, [..., N, K]. A single
 // matrix serves any batch of them, and a single one of them any batch of matrices.
 
-/// The x for which A x = b. Differentiable to any order.
+/// The x for which A x = b.
 Tensor solve(const SparseCholesky& f, const Tensor& b);
 /// The two halves of `solve`: inverse(L) P b, and P^T inverse(adjoint(L)) z. If z is standard
-/// normal, the second has covariance inverse(A). Differentiable once by A.
+/// normal, the second has covariance inverse(A).
 Tensor solve_l(const SparseCholesky& f, const Tensor& b);
 Tensor solve_l_adjoint(const SparseCholesky& f, const Tensor& z);
 
-/// The real log-determinant of A, [] or [B]. Differentiable once.
+/// The real log-determinant of A, [] or [B].
 Tensor logdet(const SparseCholesky& f);
 
-/// The entries of inverse(A) on A's pattern, whose `diagonal` is therefore that of the inverse. It
-/// has no gradient, and a backward pass that reaches it throws.
+/// The entries of inverse(A) on A's pattern, whose `diagonal` is therefore that of the inverse.
 CsrMatrix selected_inverse(const SparseCholesky& f);
+
+/// The same factor, with no graph.
+SparseCholesky detach(const SparseCholesky& f);
 
 }  // namespace spool

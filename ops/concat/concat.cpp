@@ -7,8 +7,10 @@
 #include <string_view>
 #include <vector>
 
+#include <spool/autograd/basic_ops.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
+#include <spool/core/function_ref.h>
 #include <spool/core/raw.h>
 #include <spool/core/tensor.h>
 #include <spool/ops/concat/detail/kernels.h>
@@ -162,6 +164,7 @@ void pass_back_pieces(Backward& tape, const char* op, int64_t axis,
 }
 
 struct SplitOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr const char* name = "split";
   static constexpr Role role = Role::views;
   int64_t axis;
@@ -180,6 +183,7 @@ struct SplitOp {
 };
 
 struct UnstackOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr const char* name = "unstack";
   static constexpr Role role = Role::views;
   int64_t axis;
@@ -197,7 +201,20 @@ struct UnstackOp {
   void vjp(Backward& tape) const { pass_back_pieces(tape, name, axis, stack); }
 };
 
+/// The tangents of all the inputs, with zeros of `shape_of(input)` for those that have none.
+std::vector<Tensor> all_tangents(const Forward& direction,
+                                 FunctionRef<Shape(std::size_t)> shape_of) {
+  std::vector<Tensor> tangents = direction.tangents();
+  const Tensor model = *std::ranges::find_if(tangents, &Tensor::defined);
+  const Tensor zero = constant("zeros", {{}, model.dtype(), model.device()}, 0);
+  for (std::size_t i = 0; i < tangents.size(); ++i) {
+    if (!tangents[i].defined()) tangents[i] = broadcast_view(zero, shape_of(i));
+  }
+  return tangents;
+}
+
 struct ConcatOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr const char* name = "concat";
   static constexpr Role role = Role::moves;
   Shape shape;
@@ -214,9 +231,18 @@ struct ConcatOp {
       set_each(tape, apply(inverse, tape.grad()));
     }
   }
+  void jvp(Forward& direction) const {
+    const auto shape_of = [&](std::size_t input) {
+      Shape part = shape;
+      part[inverse.axis] = inverse.sizes[input];
+      return part;
+    };
+    direction.add(detail::apply(*this, all_tangents(direction, shape_of)));
+  }
 };
 
 struct StackOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr const char* name = "stack";
   static constexpr Role role = Role::moves;
   Shape shape;
@@ -224,6 +250,11 @@ struct StackOp {
 
   Tensor forward(TensorList tensors) const { return side_by_side(tensors, axis, shape); }
   void vjp(Backward& tape) const { set_each(tape, apply(UnstackOp{axis}, tape.grad())); }
+  void jvp(Forward& direction) const {
+    Shape part = shape;
+    part.erase(axis);
+    direction.add(detail::apply(*this, all_tangents(direction, [&](std::size_t) { return part; })));
+  }
 };
 
 }  // namespace

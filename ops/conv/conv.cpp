@@ -7,6 +7,7 @@
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
 #include <spool/ops/common/detail/matrices.h>
+#include <spool/ops/common/detail/window_sparsity.h>
 #include <spool/ops/conv/detail/kernels.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
@@ -69,6 +70,31 @@ struct ConvOp {
                apply(ConvOp{passes[input], conv}, others.x, others.weight, others.y, Tensor()));
     }
     if (tape.needs(3)) tape.set(3, flatten(sum_to(known.result(pass), conv.bias_shape(pass))));
+  }
+  void jvp(Forward& direction) const {
+    for (std::size_t input = 0; input < 3; ++input) {
+      if (!direction.has_tangent(input)) continue;
+      Tensor factors[] = {direction.saved(0), direction.saved(1), direction.saved(2)};
+      factors[input] = direction.tangent(input);
+      direction.add(apply(*this, factors[0], factors[1], factors[2], Tensor()));
+    }
+    if (direction.has_tangent(3)) add_bias(direction);
+  }
+  /// All channels count as mixed, whatever the groups.
+  void sparsity(Sparsity& pattern) const {
+    if (pass == ConvPass::weight_gradient) return pattern.add_dense();
+    const bool is_adjoint = pass == ConvPass::input_gradient;
+    if (const Tensor& images = pattern.tangent(is_adjoint ? 2 : 0); images.defined()) {
+      Shape pixels = images.shape();
+      pixels[conv.window.layout == Layout::channels_first ? 1 : pixels.rank() - 1] = 1;
+      pattern.add(unite_windows(pattern, pattern.unite(images, pixels), conv.window, is_adjoint));
+    }
+    if (pattern.has_tangent(1)) pattern.add(pattern.unite(pattern.tangent(1), {}));
+    if (pattern.has_tangent(3)) add_bias(pattern);
+  }
+  void add_bias(Forward& direction) const {
+    const Tensor bias = reshape(direction.tangent(3), conv.bias_shape(pass));
+    direction.add(broadcast_to(bias, result_shape(pass, conv)));
   }
 };
 

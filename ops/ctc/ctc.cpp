@@ -4,10 +4,13 @@
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/ctc/ctc.h>
 #include <spool/ops/ctc/detail/arguments.h>
+#include <spool/ops/ctc/detail/curvature.h>
 #include <spool/ops/ctc/detail/kernels.h>
 #include <spool/ops/elementwise/arithmetic.h>
+#include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/csr.h>
 
@@ -39,15 +42,48 @@ struct CtcLoss {
   }
 };
 
+/// The gradient, from the by-products of CtcLossOp, which have no graph.
 struct CtcBackwardOp : CtcLoss {
-  Tensor forward(const Tensor& g, const Tensor& scores, const Tensor& table, const Tensor& losses,
-                 const Tensor& normalizers, const Tensor& posteriors) const {
+  /// The scores, the table, and the three tensors of a CtcSolution.
+  using Kept = std::array<Tensor, 5>;
+
+  Tensor forward(const Tensor& g, const Tensor& /*logits*/, const Kept& kept) const {
+    const auto& [scores, table, losses, normalizers, posteriors] = kept;
     Tensor dx = allocate(time_first(scores, time_major).shape(), scores);
     if (dx.numel() > 0) {
       kernels_for(dx).loss_backward(time_first(dx, time_major), packed(g),
                                     {losses, normalizers, posteriors}, problem(scores, table));
     }
     return dx;
+  }
+  static void save(Node& node, const Tensor& /*dx*/, const Tensor& g, const Tensor& logits,
+                   const Kept& kept) {
+    for (const Tensor& x : kept) node.save(x);
+    node.save(logits, g);
+  }
+  void vjp(Backward& tape) const {
+    const Kept kept = kept_by(tape);
+    const auto& [scores, table, losses, normalizers, posteriors] = kept;
+    const Tensor& logits = tape.saved(kept.size());
+    if (tape.needs(0)) {
+      const Tensor slopes = apply(*this, ones_like(losses), logits, kept);
+      tape.set(0, sum(slopes * tape.grad(), {.axes = {time_major ? 0 : 1, 2}}));
+    }
+    if (tape.needs(1)) {
+      const SolvedBatch batch{logits,
+                              time_major,
+                              from_logits,
+                              {table, longest, most_slots},
+                              {losses, normalizers, posteriors}};
+      tape.set(1, hessian_times(batch, tape.grad(), tape.saved(kept.size() + 1)));
+    }
+  }
+
+  /// What a node saved first.
+  static Kept kept_by(const Rule& rule) {
+    Kept kept;
+    for (std::size_t i = 0; i < kept.size(); ++i) kept[i] = rule.node().saved(i);
+    return kept;
   }
 };
 
@@ -69,14 +105,14 @@ struct CtcLossOp : CtcLoss {
     kernels_for(logits).loss(solution, problem(scores, table));
     return {solution.losses, scores, solution.normalizers, solution.posteriors};
   }
-  static void save(Node& node, const Results& results, const Tensor& /*logits*/,
-                   const Tensor& table) {
+  static void save(Node& node, const Results& results, const Tensor& logits, const Tensor& table) {
     const auto& [losses, scores, normalizers, posteriors] = results;
-    node.save(scores, table, losses, normalizers, posteriors).once_differentiable();
+    node.save(scores, table, losses, normalizers, posteriors, logits);
   }
   void vjp(Backward& tape) const {
-    tape.set(0, apply(CtcBackwardOp{*this}, tape.grad(), tape.saved(0), tape.saved(1),
-                      tape.saved(2), tape.saved(3), tape.saved(4)));
+    const CtcBackwardOp::Kept kept = CtcBackwardOp::kept_by(tape);
+    const Tensor logits = grad_enabled() ? tape.saved(kept.size()) : Tensor();
+    tape.set(0, apply(CtcBackwardOp{*this}, tape.grad(), logits, kept));
   }
 };
 
@@ -94,11 +130,19 @@ struct CudnnCtcLossOp : CtcLoss {
     if (!has_gradient) return {losses};
     return {losses, gradient, unsqueeze(logical_and(used_frames(frames), losses != infinity), 2)};
   }
-  static void save(Node& node, const Results& results, const Tensor& /*logits*/,
-                   const Tensor& /*table*/, const CheckedFrames& /*frames*/) {
-    node.save(results[1], results[2]).once_differentiable();
+  static void save(Node& node, const Results& results, const Tensor& logits, const Tensor& table,
+                   const CheckedFrames& /*frames*/) {
+    node.save(results[1], results[2], logits, table);
   }
   void vjp(Backward& tape) const {
+    if (grad_enabled()) {  // cuDNN leaves nothing from which to find a higher derivative.
+      const Tensor& logits = tape.saved(2);
+      const Tensor table = to(tape.saved(3), logits.device());
+      const auto [losses, scores, normalizers, posteriors] =
+          apply(CtcLossOp{*this}, alias(logits), table);
+      const CtcBackwardOp::Kept kept{scores, table, losses, normalizers, posteriors};
+      return tape.set(0, apply(CtcBackwardOp{*this}, tape.grad(), logits, kept));
+    }
     const Tensor dx = where(tape.saved(1), tape.saved(0) * unsqueeze(tape.grad(), 1), 0);
     tape.set(0, time_major ? dx : transpose(dx, 0, 1));
   }

@@ -41,9 +41,9 @@ struct CtcLossOptions {
 /// [B], in the dtype of the logits: for each sample, -log of the total probability of the paths of
 /// one class a frame that give its labels once repeats are merged and blanks then removed.
 ///
-/// The gradient is minus each class's posterior, plus its softmax if from_logits. It cannot be
-/// differentiated again. A sample with no such path has loss +inf and gradient 0. Both are NaN for
-/// a sample that reads NaN or +inf, or that has a frame with no finite logit.
+/// The gradient is minus each class's posterior, plus its softmax if from_logits. It can be
+/// differentiated to any order. A sample with no such path has loss +inf and derivatives 0. They
+/// are NaN for a sample that reads NaN or +inf, or that has a frame with no finite logit.
 Tensor ctc_loss(const Tensor& logits, const Tensor& labels, const Tensor& logit_lengths,
                 const Tensor& label_lengths, const CtcLossOptions& options = {});
 

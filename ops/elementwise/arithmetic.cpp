@@ -1,6 +1,5 @@
 #include <spool/ops/elementwise/arithmetic.h>
 
-#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/detail/map.h>
 
 namespace spool {
@@ -15,12 +14,6 @@ Tensor with_conjugate(const Operand& x, const F& f) {
   if (x.tensor() != nullptr) return is_complex(x.tensor()->dtype()) ? f(conj(*x.tensor())) : f(x);
   const Scalar& number = x.scalar();
   return is_complex(number.dtype()) ? f(Complex<double>(number.real(), -number.imag())) : f(x);
-}
-
-/// A number as a tensor of rank 0 like `model`, for rules that must apply functions to it.
-Tensor as_tensor(const Operand& operand, const Tensor& model) {
-  if (operand.tensor() != nullptr) return astype(*operand.tensor(), model.dtype());
-  return full({}, operand.scalar(), {.dtype = model.dtype(), .device = model.device()});
 }
 
 struct AddOp : MapOp {

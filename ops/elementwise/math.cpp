@@ -13,11 +13,6 @@ using namespace detail;
 
 namespace {
 
-Tensor unary(const char* op, Function function, const Tensor& x, Keep keep,
-             Tensor (*rule)(Gradient g, In kept)) {
-  return apply_unary(UnaryOp{{op, function}, keep, rule}, x);
-}
-
 DType checked_dtype(const char* op, const Tensor& x) {
   check_defined(op, "the input", x);
   return x.dtype();
@@ -40,6 +35,7 @@ Tensor part_view(const Tensor& z, std::int64_t part) {
 }
 
 struct PartOp {
+  static constexpr Linearity linearity = Linearity::linear;
   static constexpr Role role = Role::views;
   const char* name;
   std::int64_t part;
@@ -50,10 +46,12 @@ struct PartOp {
     const Tensor zero = zeros({}, {.dtype = g.dtype(), .device = g.device()});
     tape.set(0, part == 0 ? make_complex(g, zero) : make_complex(zero, g));
   }
+  static void sparsity(Sparsity& pattern) { pattern.add_elementwise(); }
 };
 
 /// The imaginary part of a real tensor.
 struct ZeroPartOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr const char* name = "imag";
   static constexpr Role role = Role::moves;
 
@@ -76,6 +74,7 @@ struct MakeComplexOp {
     if (tape.needs(0)) set_summed(tape, 0, real(tape.grad()));
     if (tape.needs(1)) set_summed(tape, 1, imag(tape.grad()));
   }
+  static void sparsity(Sparsity& pattern) { pattern.add_elementwise(); }
 };
 
 struct SquareOp : MapOp {

@@ -88,6 +88,7 @@ struct AddAtIntoOp {
 };
 
 struct TakeOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr Role role = Role::moves;
   const char* name;
   Shape shape;
@@ -111,6 +112,12 @@ struct TakeOp {
     node.save(indices);
   }
   void vjp(Backward& tape) const;
+  void jvp(Forward& direction) const {
+    direction.add(apply(TakeOp{name, shape, lookup}, direction.tangent(), direction.saved(0)));
+  }
+  void sparsity(Sparsity& pattern) const {
+    pattern.varies(pattern.saved(0)) ? pattern.add_dense() : jvp(pattern);
+  }
 };
 
 class Taken final : public Subset {
@@ -124,6 +131,7 @@ class Taken final : public Subset {
     apply(AddAtIntoOp{op_.name, op_.lookup}, whole, indices_, part);
   }
   bool may_repeat() const override { return true; }
+  Tensor indices() const override { return indices_; }
 
  private:
   TakeOp op_;
@@ -167,6 +175,21 @@ struct AddAtOp {
       tape.set(2, apply(TakeOp{name, tape.input(2).shape, lookup}, tape.grad(), tape.saved(0)));
     }
     tape.set(0, tape.grad());
+  }
+  void jvp(Forward& direction) const {
+    if (!direction.has_tangent(2)) return direction.add(direction.tangent(0));
+    direction.add(apply(*this, direction.tangent(0), direction.saved(0), direction.tangent(2)));
+  }
+  void sparsity(Sparsity& pattern) const {
+    if (pattern.has_tangent(0)) pattern.add(pattern.tangent(0));
+    if (!pattern.has_tangent(2)) return;
+    const Tensor& indices = pattern.saved(0);
+    const Tensor& sets = pattern.tangent(2);
+    if (pattern.varies(indices)) return pattern.add(pattern.unite(sets, {}));
+    const Tensor targets =
+        TakeOp{name, sets.shape(), lookup}.forward(positions_in(shape, sets.device()), indices);
+    pattern.add(view(
+        pattern.scatter(reshape(sets, {1, sets.numel(), 1}), {}, targets, shape.numel()), shape));
   }
 };
 

@@ -40,7 +40,10 @@ void check_mask(const char* op, const Tensor& x, const Tensor& mask) {
 
 }  // namespace
 
-Tensor detail::find_true(const Tensor& mask) { return apply(FindTrueOp(), mask); }
+Tensor detail::find_true(const Tensor& mask) {
+  if (inspector() != nullptr) inspector()->notice_shape_from(mask);
+  return apply(FindTrueOp(), mask);
+}
 
 Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
   check_mask("masked_fill", x, mask);

@@ -106,6 +106,7 @@ CsrMap upload(const Taps& taps, int64_t size, const Tensor& model) {
 
 /// The map along one axis, to `size` cells.
 struct ResampleOp {
+  static constexpr Linearity linearity = Linearity::linear;
   static constexpr const char* name = "resize";
   int64_t axis;
   int64_t size;

@@ -125,6 +125,11 @@ struct CrossEntropyOp : CrossEntropy {
     tape.set(0, apply(CrossEntropyBackwardOp{*this}, tape.grad(), tape.saved(0), tape.saved(1),
                       tape.saved(2), tape.saved_operand(3)));
   }
+  void sparsity(Sparsity& pattern) const {
+    if (reduction != Reduction::none) return pattern.add_dense();
+    const std::int64_t axis = class_axis(pattern.tangent());
+    pattern.add(squeeze(AlongAxis{axis}.unions(pattern, pattern.tangent()), axis));
+  }
 };
 
 /// factors * log_probs, with 0 * -inf taken as 0.

@@ -93,6 +93,9 @@ struct PointwiseOp : Pointwise {
     if (tape.needs(1)) tape.set(1, tape.grad() * slope() * slope_for_target(kind, x, targets));
     if (tape.needs(0)) tape.set(0, apply(PointwiseBackwardOp{*this}, tape.grad(), x, targets));
   }
+  void sparsity(Sparsity& pattern) const {
+    reduction == Reduction::none ? pattern.add_elementwise() : pattern.add_dense();
+  }
 };
 
 void check_probabilities(const Tensor& x) {

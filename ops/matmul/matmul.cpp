@@ -13,6 +13,8 @@
 #include <spool/core/summation.h>
 #include <spool/core/tensor.h>
 #include <spool/ops/common/detail/matrices.h>
+#include <spool/ops/concat/detail/directions.h>
+#include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/matmul/detail/kernels.h>
 #include <spool/ops/reduce/reduce.h>
@@ -209,6 +211,8 @@ struct MatmulOp {
     node.save_factors(a, b);
   }
   void vjp(Backward& tape) const;
+  void jvp(std::span<Forward> directions) const;
+  void sparsity(Sparsity& pattern) const;
 };
 
 Tensor multiply_matrices(const char* op, Matrices a, Matrices b, const Tensor& bias = {}) {
@@ -246,6 +250,44 @@ void MatmulOp::vjp(Backward& tape) const {
                           : multiply_to(shape, {left, !a_adjoint}, {grad, false}));
   }
   if (tape.needs(2)) tape.set(2, sum_to(grad, tape.input(2).shape));
+}
+
+/// The products of each direction's tangent of one factor with the other factor, stacked.
+Tensor multiply_tangents(const MatmulOp& op, std::span<Forward> directions, std::size_t factor) {
+  Forward& first = directions[0];
+  const Tensor& other = first.saved(1 - factor);
+  Shape shape = first.tangent(factor).shape();
+  while (shape.rank() < other.rank()) shape.insert(0, 1);
+  const Tensor tangents = stack_tangents(directions, factor, shape);
+  if (factor == 0) return apply(op, tangents, other, Tensor());
+  if (directions.size() == 1 || other.rank() > 2) return apply(op, other, tangents, Tensor());
+  // On the left, the directions become more rows of one product.
+  const Tensor left = op.b_adjoint ? tangents : adjoint(tangents);
+  return adjoint(multiply_matrices(op.name, {left, false}, {other, !op.a_adjoint}));
+}
+
+void MatmulOp::jvp(std::span<Forward> directions) const {
+  const Forward& first = directions[0];
+  Tensor total;
+  for (const std::size_t i : {0, 1, 2}) {
+    if (!first.has_tangent(i)) continue;
+    const Tensor term = i < 2 ? multiply_tangents(*this, directions, i)
+                              : stack_tangents(directions, i, first.output(0).shape);
+    total = total.defined() ? total + term : term;
+  }
+  add_stacked(directions, total);
+}
+
+void MatmulOp::sparsity(Sparsity& pattern) const {
+  for (const std::size_t i : {0, 1}) {
+    if (!pattern.has_tangent(i)) continue;
+    const Tensor& given = pattern.tangent(i);
+    const Tensor sets = (i == 0 ? a_adjoint : b_adjoint) ? transpose(given) : given;
+    Shape lines = sets.shape();
+    lines[lines.rank() - 1 - i] = 1;
+    pattern.add(pattern.unite(sets, lines));
+  }
+  if (pattern.has_tangent(2)) pattern.add(pattern.tangent(2));
 }
 
 /// An operand of matmul as matrices, with a vector lying along `vector_axis` of them.

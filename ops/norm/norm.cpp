@@ -170,6 +170,22 @@ struct NormOp : Normalization {
       tape.set(i, astype(gradients[i], type.dtype));
     }
   }
+
+  void sparsity(Sparsity& pattern) const {
+    const Shape whole{split.outer, split.size, split.inner};
+    const auto add = [&](const Tensor& sets) {
+      pattern.add(reshape(broadcast_to(sets, whole), pattern.output(0).shape));
+    };
+    const Shape channels{split.size, 1};
+    if (pattern.has_tangent(0)) {
+      const Tensor sets = reshape(pattern.tangent(0), whole);
+      const Shape groups = over == Over::layer ? Shape{split.outer, 1, 1} : channels;
+      add(over == Over::running ? sets : pattern.unite(sets, groups));
+    }
+    for (const std::size_t parameter : {1, 2}) {
+      if (pattern.has_tangent(parameter)) add(reshape(pattern.tangent(parameter), channels));
+    }
+  }
 };
 
 void check_input(std::string_view op, const Tensor& x, double eps) {

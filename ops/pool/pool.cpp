@@ -8,6 +8,7 @@
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
+#include <spool/ops/common/detail/window_sparsity.h>
 #include <spool/ops/pool/detail/kernels.h>
 
 namespace spool {
@@ -85,9 +86,16 @@ struct Pooling {
   Shape result_shape() const {
     return is_adjoint ? pool.input_shape() : pool.output_shape(pool.channels);
   }
+  /// Max pooling may choose any tap of a window.
+  void sparsity(Sparsity& pattern) const {
+    if (pool.adaptive) return pattern.add_dense();
+    pattern.add(unite_windows(pattern, pattern.tangent(), pool, is_adjoint));
+  }
 };
 
 struct AverageOp : Pooling {
+  static constexpr Linearity linearity = Linearity::linear;
+
   Tensor forward(const Tensor& x) const {
     Tensor y = allocate(result_shape(), x);
     const auto kernel = is_adjoint ? &PoolKernels::spread : &PoolKernels::average;
@@ -109,6 +117,9 @@ struct AtTapsOp : Pooling {
   }
   void vjp(Backward& tape) const {
     tape.set(0, apply(AtTapsOp{adjoint()}, tape.grad(), tape.saved(0)));
+  }
+  void jvp(Forward& direction) const {
+    direction.add(apply(*this, direction.tangent(), direction.saved(0)));
   }
 };
 
@@ -135,6 +146,7 @@ struct MaxPoolOp : Pooling {
     node.save(results[2]);
   }
   void vjp(Backward& tape) const { AtTapsOp{*this}.vjp(tape); }
+  void jvp(Forward& direction) const { AtTapsOp{*this}.jvp(direction); }
 };
 
 enum class Indices { omit, give };

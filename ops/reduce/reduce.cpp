@@ -75,6 +75,8 @@ ReducedAxes ordered_axes(const char* op, const Tensor& x, const ReduceOptions& o
 }
 
 struct SumOp : FoldOp {
+  static constexpr Linearity linearity = Linearity::linear;
+
   void vjp(Backward& tape) const {
     const Tensor& g = tape.grad();
     tape.set(0, broadcast_to(g.rank() == 0 ? g : reshape(g, axes.kept), tape.input(0).shape));
@@ -82,6 +84,8 @@ struct SumOp : FoldOp {
 };
 
 struct MeanOp : FoldOp {
+  static constexpr Linearity linearity = Linearity::linear;
+
   void vjp(Backward& tape) const {
     tape.set(0, broadcast_to(divided(tape.grad(), axes.kept, divisor), tape.input(0).shape));
   }
@@ -122,6 +126,7 @@ struct ExtremeOp : FoldOp {
 };
 
 struct CumsumOp {
+  static constexpr Linearity linearity = Linearity::linear;
   static constexpr const char* name = "cumsum";
   std::int64_t axis;
   bool exclusive;
@@ -140,6 +145,11 @@ struct CumsumOp {
   }
   void vjp(Backward& tape) const {
     tape.set(0, apply(CumsumOp{axis, exclusive, !reverse}, tape.grad()));
+  }
+  void sparsity(Sparsity& pattern) const {
+    Shape lines = pattern.tangent().shape();
+    lines[axis] = 1;
+    pattern.add(pattern.unite(pattern.tangent(), lines));
   }
 };
 

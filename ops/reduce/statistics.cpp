@@ -182,6 +182,9 @@ struct LogSumExpOp {
     tape.set(0, apply(LogSumExpBackwardOp{along}, tape.grad(), tape.saved(0), tape.saved(1),
                       tape.saved(2)));
   }
+  static void sparsity(Sparsity& pattern) {
+    pattern.add(pattern.unite(pattern.tangent(), pattern.output(0).shape));
+  }
 };
 
 }  // namespace

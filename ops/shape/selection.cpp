@@ -38,6 +38,7 @@ struct PickDiagonal {
 
 /// x with the picked elements replaced by `update`, or by zeros if that is unset.
 struct SliceUpdateOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr const char* name = "slice_update";
   static constexpr Role role = Role::moves;
   PickSlice pick;
@@ -55,6 +56,12 @@ struct SliceUpdateOp {
     // A copy, since in a long chain of updates a view would keep each whole gradient alive.
     if (tape.needs(1)) tape.set(1, clone(apply(ViewOp<PickSlice>{name, pick}, tape.grad())));
     if (tape.needs(0)) tape.set(0, apply(*this, tape.take_grad(), Tensor()));
+  }
+  void jvp(Forward& direction) const {
+    const Tensor& update = direction.tangent(1);
+    direction.add(direction.has_tangent(0)
+                      ? apply(*this, direction.tangent(0), update)
+                      : apply(EmbedOp<PickSlice>{name, direction.output(0).shape, pick}, update));
   }
 };
 

@@ -92,6 +92,7 @@ class Reshaped final : public Subset {
 };
 
 struct ReshapeOp {
+  static constexpr Linearity linearity = Linearity::selection;
   const char* name;
   Shape shape;
   Role role;
@@ -108,6 +109,7 @@ struct ReshapeOp {
     }
     tape.set(0, reshaped(name, tape.grad(), tape.input(0).shape));
   }
+  void jvp(Forward& direction) const { direction.add(reshaped(name, direction.tangent(), shape)); }
 };
 
 /// `shape` has as many elements as x.
@@ -131,6 +133,7 @@ struct PermuteOp : ViewOp<PickPermuted> {
 };
 
 struct BroadcastOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr const char* name = "broadcast_to";
   static constexpr Role role = Role::views;
   Shape shape;
@@ -140,6 +143,7 @@ struct BroadcastOp {
 };
 
 struct FlipOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr const char* name = "flip";
   static constexpr Role role = Role::moves;
   Shape axes;

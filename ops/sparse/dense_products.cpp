@@ -3,6 +3,7 @@
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/raw.h>
+#include <spool/ops/concat/detail/directions.h>
 #include <spool/ops/create/detail/factory.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
@@ -80,6 +81,8 @@ struct SpmmOp {
     node.save_factors(values, dense);
   }
   void vjp(Backward& tape) const;
+  void jvp(std::span<Forward> directions) const;
+  void sparsity(Sparsity& sparsity) const;
 };
 
 /// SDDMM: at each entry (i, j), row i of a [B, M, K] times row j of b [B, N, K].
@@ -95,6 +98,20 @@ struct SddmmOp {
     if (tape.needs(0)) tape.set(0, apply(SpmmOp{pattern, false}, tape.grad(), conj(tape.saved(1))));
     if (tape.needs(1)) tape.set(1, apply(SpmmOp{pattern, true}, tape.grad(), conj(tape.saved(0))));
   }
+  void jvp(Forward& direction) const {
+    if (direction.has_tangent(0))
+      direction.add(apply(*this, direction.tangent(0), direction.saved(1)));
+    if (direction.has_tangent(1))
+      direction.add(apply(*this, direction.saved(0), direction.tangent(1)));
+  }
+  void sparsity(Sparsity& sparsity) const {
+    for (const std::size_t i : {0, 1}) {
+      const Tensor& sets = sparsity.tangent(i);
+      if (!sets.defined()) continue;
+      const Tensor rows = squeeze(sparsity.unite(sets, {sets.size(0), sets.size(1), 1}), 2);
+      sparsity.add(i == 0 ? spread_along_rows(rows, pattern) : spread_along_columns(rows, pattern));
+    }
+  }
 };
 
 void SpmmOp::vjp(Backward& tape) const {
@@ -104,6 +121,40 @@ void SpmmOp::vjp(Backward& tape) const {
     tape.set(0, apply(SddmmOp{pattern}, is_transposed ? x : g, is_transposed ? g : x));
   }
   if (tape.needs(1)) tape.set(1, apply(SpmmOp{pattern, !is_transposed}, conj(tape.saved(0)), g));
+}
+
+void SpmmOp::jvp(std::span<Forward> directions) const {
+  for (Forward& direction : directions) {
+    if (!direction.has_tangent(0)) continue;
+    direction.add(apply(*this, direction.tangent(0), direction.saved(1)));
+  }
+  Forward& first = directions[0];
+  if (!first.has_tangent(1)) return;
+  if (directions.size() == 1) return first.add(apply(*this, first.saved(0), first.tangent(1)));
+  // The directions become more columns of one product.
+  const Tensor tangents = stack_tangents(directions, 1, first.tangent(1).shape());
+  const Tensor product = apply(*this, first.saved(0), flatten(permute(tangents, {1, 2, 3, 0}), 2));
+  Shape shape = first.output(0).shape;
+  shape.push_back(std::ssize(directions));
+  add_stacked(directions, permute(reshape(product, shape), {3, 0, 1, 2}));
+}
+
+void SpmmOp::sparsity(Sparsity& sparsity) const {
+  const Structure& structure = structure_of(pattern);
+  const std::int64_t copies = copies_of(pattern);
+  const Grouping results = is_transposed ? by_column(structure) : by_row(structure);
+  const Shape& shape = sparsity.output(0).shape;
+  if (sparsity.varies(stacked_columns(structure))) return sparsity.add_dense();
+  if (sparsity.has_tangent(0)) {
+    const Tensor rows = unite_groups(sparsity, sparsity.tangent(0), results, copies);
+    sparsity.add(reshape(rows, {shape[0], shape[1], 1}));
+  }
+  if (const Tensor& sets = sparsity.tangent(1); sets.defined() && sets.numel() > 0) {
+    const Tensor sources = is_transposed ? stacked_rows(structure) : stacked_columns(structure);
+    const Tensor blocks = reshape(sets, {copies, -1, shape[2]});
+    sparsity.add(
+        view(sparsity.scatter(blocks, sources, results.group_of, results.groups()), shape));
+  }
 }
 
 /// The transformed operand with a batch axis, and transposed again unless `along_rows`.

@@ -84,6 +84,9 @@ struct GroupMaxOp {
     const Tensor winners = sum_groups(astype(wins, values.dtype()), grouping, copies);
     tape.set(0, where(wins, spread(tape.grad() / maximum(winners, 1), grouping, copies), 0));
   }
+  void sparsity(Sparsity& pattern) const {
+    pattern.add(unite_groups(pattern, pattern.tangent(), grouping, copies));
+  }
 };
 
 Tensor greatest(const char* op, const Tensor& x, const Reduction& plan) {
@@ -104,6 +107,10 @@ struct Rows {
   Tensor sums(const Tensor& x) const {
     const Grouping rows = by_row(structure_of(pattern));
     return spread(sum_groups(x, rows, copies_of(pattern)), rows, copies_of(pattern));
+  }
+  Tensor unions(Sparsity& sparsity, const Tensor& sets) const {
+    const Grouping rows = by_row(structure_of(pattern));
+    return spread(unite_groups(sparsity, sets, rows, copies_of(pattern)), rows, copies_of(pattern));
   }
 };
 

@@ -61,6 +61,27 @@ struct SpgemmOp {
       tape.set(slot, spgemm(patterns, known, slot));
     }
   }
+  void jvp(Forward& direction) const {
+    for (const std::size_t slot : {slot_a, slot_b, slot_c}) {
+      if (!direction.has_tangent(slot)) continue;
+      Values known{direction.saved(slot_a), direction.saved(slot_b), direction.saved(slot_c)};
+      known[slot] = direction.tangent(slot);
+      direction.add(detail::apply(*this, known));
+    }
+  }
+  /// An entry depends on a row of the left factor, and on a column of b or of its transpose.
+  void sparsity(Sparsity& sparsity) const {
+    const Structure& result = structure_of(patterns[unknown]);
+    const std::int64_t copies = copies_of(patterns[unknown]);
+    for (const std::size_t slot : {slot_a, slot_b, slot_c}) {
+      if (!sparsity.has_tangent(slot)) continue;
+      const Structure& factor = structure_of(patterns[slot]);
+      const Grouping lines =
+          slot == slot_b && unknown == slot_c ? by_column(factor) : by_row(factor);
+      const Tensor unions = unite_groups(sparsity, sparsity.tangent(slot), lines, copies);
+      sparsity.add(spread(unions, slot == slot_b ? by_column(result) : by_row(result), copies));
+    }
+  }
 };
 
 Tensor spgemm(const Patterns& patterns, const Values& values, std::size_t unknown) {

@@ -3,6 +3,12 @@
 
 #include "support/testing.h"
 
+#include <spool/ops/elementwise/math.h>
+#include <spool/ops/reduce/reduce.h>
+#include <spool/ops/shape/shape.h>
+#include <spool/transforms/derivatives.h>
+#include <spool/transforms/sparse_derivatives.h>
+
 namespace spool::test {
 namespace {
 
@@ -92,6 +98,35 @@ void check_precision(const Sample& sample, const Precision& precision) {
   }
 }
 
+/// The op's rules for sparsity patterns and for many tangents at once, by one real input at a time.
+void check_matrices(const Sample& sample, const Tensors& inputs) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i].defined() || !is_floating(inputs[i].dtype())) continue;
+    INFO("the matrices of derivatives by input " << i);
+    const auto function = [&](const Tensor& x) {
+      Tensors given = inputs;
+      given[i] = reshape(x, inputs[i].shape());
+      const Tensor y = sample.op(given);
+      return flatten(astype(real(y) + imag(y), x.dtype()));
+    };
+    const Tensor x = flatten(inputs[i]);
+    const Tensor leaf = as_leaf(x);
+    const Tensor y = function(leaf);
+    if (!y.requires_grad()) continue;
+    const Tensor seed = normal(y.shape(), y.dtype());
+    const Tensor direction = normal(x.shape(), x.dtype());
+    const Tensor gradient = grad(y, {leaf}, {.seed = seed})[0];
+    const Tensor matrix = to_dense(sparse_jacobian(function, x));
+    CHECK_THAT(sum(matrix * unsqueeze(seed, 1), {.axes = 0}), close_to(gradient, 1e-9));
+    if (sample.order < 2) continue;
+    const auto energy = [&](const Tensor& at) { return sum(seed * square(function(at))); };
+    const Tensor product =
+        hvp([&](const Tensors& in) { return energy(in[0]); }, {x}, {direction})[0];
+    CHECK_THAT(sum(to_dense(sparse_hessian(energy, x)) * direction, {.axes = 1}),
+               close_to(product, 1e-8));
+  }
+}
+
 void check_derivatives(const Sample& sample) {
   const Tensors inputs = each(sample.inputs, [](const Tensor& x) { return to(x, device()); });
   const std::int64_t rows = sample.op(inputs).numel();
@@ -102,9 +137,11 @@ void check_derivatives(const Sample& sample) {
   // With no elements there is no derivative, and check_precision has seen the gradients' shapes.
   if (rows == 0 || columns == 0) return;
   const std::int64_t most_in_full = device().is_cpu() ? 300 : 24;
-  CHECK_THAT(
-      gradcheck(sample.op, inputs, {.order = sample.order, .fast = rows + columns > most_in_full}),
-      testing::passes());
+  const GradcheckResult result =
+      gradcheck(sample.op, inputs, {.order = sample.order, .fast = rows + columns > most_in_full});
+  CHECK_THAT(result, testing::passes());
+  CHECK_THAT(result.report(), !Catch::Contains("tangents were not checked"));
+  if (rows + columns <= most_in_full) check_matrices(sample, inputs);
 }
 
 /// With no cache, each emulated tensor is a new block of its exact size: its ends are guarded, and

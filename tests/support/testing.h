@@ -96,8 +96,9 @@ struct Sample {
 };
 
 /// On the test device: compares the op with the reference in double, single and half precision, on
-/// contiguous and on scrambled inputs; runs gradcheck in double, in full if the sample is small;
-/// and compares the gradients in every precision and layout with the CPU's in double.
+/// contiguous and on scrambled inputs; runs gradcheck in double, in full and with the sparse
+/// Jacobian and Hessian if the sample is small; and compares the gradients in every precision and
+/// layout with the CPU's in double.
 void check_op(const Sample& sample);
 
 }  // namespace spool::test

@@ -1,4 +1,5 @@
 #include <spool/autograd/backward.h>
+#include <spool/ops/create/create.h>
 #include <spool/transforms/detail/lenient_grad.h>
 
 namespace spool::detail {
@@ -23,6 +24,16 @@ std::vector<Tensor> lenient_grad(TensorList outputs, TensorList seeds, TensorLis
   auto next = found.begin();
   for (const Tensor& variable : variables) {
     results.push_back(variable.requires_grad() ? *next++ : Tensor());
+  }
+  return results;
+}
+
+std::vector<Tensor> grad_or_zeros(TensorList outputs, TensorList seeds, TensorList variables,
+                                  bool create_graph) {
+  std::vector<Tensor> results = lenient_grad(outputs, seeds, variables, create_graph);
+  for (std::size_t i = 0; i < variables.size(); ++i) {
+    if (variables[i].requires_grad() && !results[i].defined())
+      results[i] = zeros_like(variables[i]);
   }
   return results;
 }

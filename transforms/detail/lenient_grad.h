@@ -10,5 +10,8 @@ namespace spool::detail {
 /// a variable that is unset, needs no gradient or is not reached is unset.
 std::vector<Tensor> lenient_grad(TensorList outputs, TensorList seeds, TensorList variables,
                                  bool create_graph);
+/// The same, with zeros for a variable that is not reached.
+std::vector<Tensor> grad_or_zeros(TensorList outputs, TensorList seeds, TensorList variables,
+                                  bool create_graph);
 
 }  // namespace spool::detail

@@ -6,7 +6,7 @@
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
 #include <spool/ops/cholesky/cpu/thread_executor.h>
-#include <spool/ops/cholesky/detail/steps.h>
+#include <spool/ops/cholesky/detail/multifrontal.h>
 
 namespace spool::detail::cpu {
 namespace {

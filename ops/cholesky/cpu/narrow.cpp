@@ -125,10 +125,11 @@ void subtract_gemm(Block<T> c, Block<T> a, Block<T> b) {
 }
 
 template <class T>
-void subtract_syrk(Block<T> c, Block<T> a) {
+void subtract_outer(Block<T> c, Block<T> a, Block<T> b, Part part) {
   for (std::int64_t j = 0; j < c.columns; j += tile_columns) {
-    update_columns<false>(tile_columns_from(c, j).row_range(j, c.rows), a.row_range(j, c.rows),
-                          Multipliers<T>{&a(j, 0), a.pitch, 1});
+    const std::int64_t top = part == Part::lower ? j : 0;
+    update_columns<false>(tile_columns_from(c, j).row_range(top, c.rows), a.row_range(top, c.rows),
+                          Multipliers<T>{&b(j, 0), b.pitch, 1});
   }
 }
 
@@ -165,7 +166,7 @@ void potrf(Block<T> a) {
 }
 
 template <class T>
-constexpr cpu::NarrowKernels<T> all_kernels{potrf<T>, trsm_right<T>, subtract_syrk<T>,
+constexpr cpu::NarrowKernels<T> all_kernels{potrf<T>, trsm_right<T>, subtract_outer<T>,
                                             subtract_gemm<T>};
 cpu::AllNarrowKernels narrow_kernels() { return {all_kernels<float>, all_kernels<double>}; }
 

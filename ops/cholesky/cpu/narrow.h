@@ -12,7 +12,7 @@ template <class T>
 struct NarrowKernels {
   void (*potrf)(Block<T> a);
   void (*trsm_right)(Block<T> b, Block<T> l, bool adjoint);
-  void (*subtract_syrk)(Block<T> c, Block<T> a);
+  void (*subtract_outer)(Block<T> c, Block<T> a, Block<T> b, Part part);
   void (*subtract_gemm)(Block<T> c, Block<T> a, Block<T> b);
 };
 

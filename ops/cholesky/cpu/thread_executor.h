@@ -98,7 +98,7 @@ class ThreadExecutor {
   void subtract_herk(Block<T> c, Block<T> a) const {
     if (a.empty()) return;
     if (!ComplexNumber<T> && a.rows * a.columns <= narrow_size) {
-      return narrow_.subtract_syrk(c, a);
+      return narrow_.subtract_outer(c, a, a, Part::lower);
     }
     const std::int64_t n = a.rows;
     const auto subtract_columns = [&](std::int64_t begin, std::int64_t end) {
@@ -111,6 +111,22 @@ class ThreadExecutor {
     // The first columns of a triangle are the longest.
     for_each_strip(n, n * n / 2 * a.columns, subtract_columns,
                    [](double work) { return 1 - std::sqrt(1 - work); });
+  }
+
+  void subtract_outer(Block<T> c, Block<T> a, Block<T> b, Part part) const {
+    if (c.empty() || a.empty()) return;
+    if (!ComplexNumber<T> && a.rows * a.columns <= narrow_size) {
+      return narrow_.subtract_outer(c, a, b, part);
+    }
+    if (part == Part::all || c.columns <= serial_width) return blas_gemm(c, a, false, b, true);
+    // Halving leaves most of a triangle in large rectangles.
+    const std::int64_t half = c.columns / 32 * 16;
+    const Block<T> lower_rows = c.row_range(half, c.rows);
+    const Block<T> a_below = a.row_range(half, c.rows);
+    subtract_outer(c.square(0, half), a.row_range(0, half), b.row_range(0, half), part);
+    blas_gemm(lower_rows.column_range(0, half), a_below, false, b.row_range(0, half), true);
+    subtract_outer(lower_rows.column_range(half, c.columns), a_below, b.row_range(half, c.columns),
+                   part);
   }
 
   void subtract_hemm(Block<T> c, Block<T> s, Block<T> b) const {

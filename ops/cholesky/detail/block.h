@@ -10,6 +10,7 @@
 //   trsm_right(b, l, adjoint)        b = b L^-1, or b L^-H
 //   subtract_gemm(c, a, b, adj)      c -= a b, or a^H b
 //   subtract_herk(c, a)              c -= a a^H; syrk for a real a
+//   subtract_outer(c, a, b, part)    c -= a b^H; gemmt if only the lower part is wanted
 //   subtract_hemm(c, s, b)           c -= s b, for a Hermitian s; symm for a real s
 //
 // Only the lower triangle of a Hermitian block is read, and the upper may be overwritten.
@@ -46,6 +47,9 @@ SPOOL_HOST_DEVICE auto real_part(T x) {
 
 template <class T>
 using RealOf = decltype(real_part(T()));
+
+/// Which elements of a result are wanted. The others may be overwritten.
+enum class Part : std::uint8_t { all, lower };
 
 /// A view of a column-major matrix.
 template <class T>

@@ -11,6 +11,9 @@ namespace spool::detail {
 
 using CholeskyTypes = Join<NativeFloats, Complexes>;
 
+/// The products on the factor's pattern that derivative_steps.h describes.
+enum class PanelProduct : std::uint8_t { rank_2k, hermitian };
+
 /// Matrices are column-major. Tensors are contiguous unless stated, not empty, and of one of the
 /// CholeskyTypes. `pivots` and `ratios` are real: the diagonal of L, and the square of each over
 /// the diagonal entry of A that it came from. Both are NaN for a pivot that is not acceptable.
@@ -25,7 +28,7 @@ struct CholeskyKernels {
 
   /// For a sparse factorisation of this much work in all.
   virtual Granularity granularity(double work) const = 0;
-  /// How many temporary elements `factor` and `reverse` allocate.
+  /// How many temporary elements `factor`, or any kernel for its derivatives, allocates.
   virtual std::int64_t workspace_size(const Schedule& schedule) const = 0;
 
   // These tensors hold one block for each of the schedule's copies.
@@ -39,8 +42,15 @@ struct CholeskyKernels {
                      bool adjoint) const = 0;
   /// Takes `seed`, a gradient for the panels, back to the Hermitian gradient at the stored entries
   /// of A. An unset seed stands for that of log det A, and so gives entries of the inverse.
+  /// `whole`, if it is set, gets all of that gradient that lies on the factor's pattern.
   virtual void reverse(const Schedule& schedule, const Tensor& panels, const Tensor& seed,
-                       const Tensor& result) const = 0;
+                       const Tensor& at_entries, const Tensor& whole) const = 0;
+  /// The adjoint of that, which is the tangent of the panels. Either input may be unset, for zeros.
+  virtual void tangent(const Schedule& schedule, const Tensor& panels, const Tensor& at_entries,
+                       const Tensor& whole, const Tensor& result) const = 0;
+  /// All three are stored as panels.
+  virtual void multiply(PanelProduct product, const Schedule& schedule, const Tensor& a,
+                        const Tensor& b, const Tensor& result) const = 0;
 };
 
 inline constexpr std::int64_t most_right_hand_sides = 64;

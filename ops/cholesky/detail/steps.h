@@ -1,6 +1,8 @@
 // The multifrontal algorithms, written once for every Executor of block.h. A step is the work at
 // one supernode; a back end supplies the executors, and runs the steps in the schedule's order.
 //
+// derivative_steps.h has the steps for derivatives.
+//
 // Each front gathers from its children in a fixed order, so results do not depend on timing.
 #pragma once
 
@@ -129,20 +131,6 @@ struct ReadEntry {
   }
 };
 
-template <class T>
-struct WriteEntry {
-  Block<T> panel;
-  const FrontEntry* entries;
-  T* values;
-  SPOOL_HOST_DEVICE void operator()(std::int64_t e, std::int64_t /*j*/) const {
-    const FrontEntry entry = entries[e];
-    const T value = entry.row >= entry.column ? panel(entry.row, entry.column)
-                                              : conjugate(panel(entry.column, entry.row));
-    values[entry.source] = entry.row == entry.column ? T(real_part(value)) : value;
-    if (entry.mirror >= 0) values[entry.mirror] = conjugate(value);
-  }
-};
-
 /// Adds a child's block into its parent's Front or FrontVectors. In reverse, reads it from there.
 template <class T, class Parent, bool is_reverse>
 struct ExtendAdd {
@@ -158,31 +146,21 @@ struct ExtendAdd {
   }
 };
 
-/// Half of the gradient for a panel: of `seed`, or else of 2 sum(log(diagonal(L))).
-template <class T>
-struct HalfSeed {
-  Block<T> half;
-  Block<T> l;
-  const T* seed;
-  SPOOL_HOST_DEVICE void operator()(std::int64_t i, std::int64_t j) const {
-    if (seed != nullptr) {
-      half(i, j) = seed[i + j * l.pitch] * T(0.5);
-    } else {
-      half(i, j) = i == j ? T(1 / real_part(l(i, i))) : T(0);
-    }
-  }
-};
-
-template <class T>
-struct NegateAdjoint {
-  Block<T> to;
-  Block<T> from;
-  SPOOL_HOST_DEVICE void operator()(std::int64_t i, std::int64_t j) const {
-    to(i, j) = -conjugate(from(j, i));
-  }
-};
-
 }  // namespace element
+
+/// Adds the updates of a supernode's children into its front. In reverse, hands them their parts.
+SPOOL_FOR_ANY_EXECUTOR
+template <bool is_reverse, class Executor, class T>
+SPOOL_HOST_DEVICE void extend_add(const Executor& executor, const Visit<T>& visit, Front<T> front,
+                                  const std::int32_t* rows_in_parent) {
+  const Supernode* const nodes = visit.nodes;
+  for (std::int32_t c = nodes[visit.index].first_child; c >= 0; c = nodes[c].next_sibling) {
+    const Supernode& child = nodes[c];
+    executor.each_lower(child.below, child.below,
+                        element::ExtendAdd<T, Front<T>, is_reverse>{
+                            front, visit.update_of(child), rows_in_parent + child.first_row});
+  }
+}
 
 /// A whole dense factorisation.
 SPOOL_FOR_ANY_EXECUTOR
@@ -227,12 +205,7 @@ struct FactorStep {
         node.entries, 1,
         element::ReadEntry<T>{front.panel, entries + node.first_entry, own_copy, checks_symmetry});
     executor.each(node.width, 1, element::SaveDiagonal<T>{top, ratios + first_pivot});
-    for (std::int32_t c = node.first_child; c >= 0; c = visit.nodes[c].next_sibling) {
-      const Supernode& child = visit.nodes[c];
-      executor.each_lower(child.below, child.below,
-                          element::ExtendAdd<T, Front<T>, false>{front, visit.update_of(child),
-                                                                 rows_in_parent + child.first_row});
-    }
+    extend_add<false>(executor, visit, front, rows_in_parent);
     executor.potrf(top);
     executor.each_lower(node.width, node.width,
                         element::CheckPivots<T>{top, ratios + first_pivot, pivots + first_pivot});
@@ -282,139 +255,6 @@ struct SolveStep {
       executor.trsm_left(top, front.top, false);
       executor.subtract_gemm(front.bottom, bottom, front.top, false);
     }
-  }
-};
-
-/// From the roots down: turns the gradients for a front's panel of L and for its update into S,
-/// the Hermitian gradient for the front. With G for half of the panel's gradient,
-///
-///   S21 = (G21 - S22 L21) L11^-1
-///   S11 = L11^-H M L11^-1,  where M is Hermitian and equals L11^H (G11 - S21^H L21) below.
-///
-/// For log det A these are Takahashi's equations, and S is the inverse. A panel of S is needed only
-/// until the children have taken their parts of it, so S is never stored whole.
-template <class T>
-struct ReverseStep {
-  using Element = T;
-  static constexpr Payload payload = matrices;
-  static constexpr std::int64_t payloads = 1;
-  static constexpr bool descends = true;
-
-  Panels<T> factor;
-  Panels<T> seed;  ///< Null for log det A.
-  const FrontEntry* entries;
-  const std::int32_t* rows_in_parent;
-  T* result;
-  std::int64_t result_per_copy;
-
-  SPOOL_FOR_ANY_EXECUTOR
-  template <class Executor>
-  SPOOL_HOST_DEVICE void operator()(const Executor& executor, const Visit<T>& visit) const {
-    const Supernode node = visit.nodes[visit.index];
-    const Block<T> l = factor.of(node, visit.copy);
-    const Block<T> s = packed_block(visit.own + node.scratch, l.rows, l.columns);
-    const Front<T> front{s, visit.update_of(node)};
-
-    const T* const own_seed = seed.data == nullptr ? nullptr : seed.of(node, visit.copy).data;
-    executor.each(s.rows, s.columns, element::HalfSeed<T>{s, l, own_seed});
-    reverse_below(executor, l, s, front.update);
-    // The diagonal block is a dense factorisation, which is undone as a chain of narrow fronts.
-    for (std::int64_t end = node.width; end > 0; end -= strip_width) {
-      const std::int64_t begin = end > strip_width ? end - strip_width : 0;
-      reverse_below(executor, l.square(begin, node.width).column_range(0, end - begin),
-                    s.square(begin, node.width).column_range(0, end - begin),
-                    s.square(end, node.width));
-      reverse_diagonal(executor, l.square(begin, end), s.square(begin, end),
-                       s.data + s.rows * s.columns);
-    }
-
-    executor.each(node.entries, 1,
-                  element::WriteEntry<T>{s, entries + node.first_entry,
-                                         result + visit.copy * result_per_copy});
-    for (std::int32_t c = node.first_child; c >= 0; c = visit.nodes[c].next_sibling) {
-      const Supernode& child = visit.nodes[c];
-      executor.each_lower(child.below, child.below,
-                          element::ExtendAdd<T, Front<T>, true>{front, visit.update_of(child),
-                                                                rows_in_parent + child.first_row});
-    }
-  }
-
-  /// Turns the panel `g` from G11 over G21 into G11 - S21^H L21 over S21.
-  SPOOL_FOR_ANY_EXECUTOR
-  template <class Executor>
-  SPOOL_HOST_DEVICE static void reverse_below(const Executor& executor, Block<T> l, Block<T> g,
-                                              Block<T> s22) {
-    if (s22.empty()) return;
-    const Block<T> l21 = l.row_range(l.columns, l.rows);
-    const Block<T> g21 = g.row_range(l.columns, l.rows);
-    executor.subtract_hemm(g21, s22, l21);
-    executor.trsm_right(g21, l.row_range(0, l.columns), false);
-    executor.subtract_gemm(g.row_range(0, l.columns), g21, l21, true);
-  }
-
-  SPOOL_FOR_ANY_EXECUTOR
-  template <class Executor>
-  SPOOL_HOST_DEVICE static void reverse_diagonal(const Executor& executor, Block<T> l, Block<T> g,
-                                                 T* scratch) {
-    const std::int64_t n = l.rows;
-    const Block<T> minus_m = packed_block(scratch, n, n);
-    executor.each(n * n, 1, element::Clear<T>{minus_m});
-    executor.subtract_gemm(minus_m, l, g, true);
-    executor.each_lower(n, n, Mirror<T>{minus_m});
-    executor.trsm_right(minus_m, l, false);
-    executor.each(n, n, element::NegateAdjoint<T>{g, minus_m});
-    executor.trsm_right(g, l, false);
-  }
-};
-
-/// The sparse kernels of a back end, given `Sweeper::sweep(schedule, step)`, which calls
-/// the step on every supernode of every copy.
-template <class Sweeper>
-struct MultifrontalKernels : CholeskyKernels {
-  void factor(const Schedule& schedule, const CsrOperand& a, bool checks_symmetry,
-              const Tensor& panels, const Tensor& pivots, const Tensor& ratios) const final {
-    dispatch<CholeskyTypes>(panels.dtype(), [&]<class T>() {
-      Sweeper::sweep(schedule, FactorStep<T>{{panels.data<T>(), schedule.factor_size},
-                                             entries_of(schedule),
-                                             schedule.rows_in_parent.data<std::int32_t>(),
-                                             {a.pattern, a.values.data<T>()},
-                                             checks_symmetry,
-                                             pivots.data<RealOf<T>>(),
-                                             ratios.data<RealOf<T>>(),
-                                             schedule.columns});
-    });
-  }
-
-  void solve(const Schedule& schedule, const Tensor& panels, const Tensor& x,
-             bool adjoint) const final {
-    dispatch<CholeskyTypes>(panels.dtype(), [&]<class T>() {
-      const Panels<T> l{panels.data<T>(), schedule.factor_size};
-      const std::int32_t* const rows = schedule.rows_in_parent.data<std::int32_t>();
-      const Block<T> first = packed_block(x.data<T>(), schedule.columns, x.size(1));
-      if (adjoint) {
-        Sweeper::sweep(schedule, SolveStep<T, true>{l, rows, first, x.strides()[0], x.size(1)});
-      } else {
-        Sweeper::sweep(schedule, SolveStep<T, false>{l, rows, first, x.strides()[0], x.size(1)});
-      }
-    });
-  }
-
-  void reverse(const Schedule& schedule, const Tensor& panels, const Tensor& seed,
-               const Tensor& result) const final {
-    dispatch<CholeskyTypes>(panels.dtype(), [&]<class T>() {
-      T* const seeds = seed.defined() ? seed.data<T>() : nullptr;
-      Sweeper::sweep(schedule, ReverseStep<T>{{panels.data<T>(), schedule.factor_size},
-                                              {seeds, schedule.factor_size},
-                                              entries_of(schedule),
-                                              schedule.rows_in_parent.data<std::int32_t>(),
-                                              result.data<T>(),
-                                              schedule.values});
-    });
-  }
-
- private:
-  static const FrontEntry* entries_of(const Schedule& schedule) {
-    return static_cast<const FrontEntry*>(schedule.entries.raw_data());
   }
 };
 

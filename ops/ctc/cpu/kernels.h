@@ -9,6 +9,7 @@ struct CtcLossKernels : CtcKernels {
   void loss(const CtcSolution& solution, const CtcProblem& problem) const override;
   void loss_backward(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,
                      const CtcProblem& problem) const override;
+  void posterior_derivative(const Tensor& result, const CtcMomentProblem& problem) const override;
 };
 
 }  // namespace spool::detail::cpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include <spool/core/backend.h>
@@ -82,6 +83,68 @@ struct CtcGradientInputs {
 /// minus the sum of the other gradients instead.
 inline constexpr float confident_total = 1 + 1.0F / 64;
 
+/// A derivative of the posteriors by the scores. S is CtcTargets::most_slots, and T is above 0.
+struct CtcMomentProblem {
+  Tensor scores;      ///< [T, B, S]: each slot's log-probability, plus any constant for the frame.
+  Tensor directions;  ///< [order, T, B, S]
+  Tensor losses;      ///< [B]: a sample whose loss is +inf is left out.
+  CtcTargets targets;
+};
+
+/// The rows of one sample's workspace in moments-inl.h.
+struct CtcMomentLayout {
+  static constexpr int moves = 5;
+
+  /// A step takes `lanes` positions.
+  CtcMomentLayout(const CtcMomentProblem& problem, std::int64_t lanes)
+      : order(static_cast<int>(problem.directions.size(0))),
+        frames(problem.scores.size(0)),
+        pitch((problem.targets.longest / lanes + 1) * lanes + (lanes > 2 ? lanes : 2)) {}
+
+  SPOOL_HOST_DEVICE int sets() const { return 1 << order; }
+  /// Frames count from -1.
+  SPOOL_HOST_DEVICE std::int64_t rows_before(std::int64_t t) const {
+    return 9 + 4 * sets() + (t + 1) * (moves + 2 * sets());
+  }
+  SPOOL_HOST_DEVICE std::int64_t size() const { return rows_before(frames) * pitch; }
+
+  int order;
+  std::int64_t frames;
+  std::int64_t pitch;
+};
+
+/// The problem and its result as pointers.
+template <class T>
+struct CtcMomentArrays {
+  CtcMomentArrays(const Tensor& out, const CtcMomentProblem& problem, std::int64_t lanes)
+      : layout(problem, lanes),
+        targets(problem.targets.rows()),
+        batch(out.size(1)),
+        scores(problem.scores.data<T>()),
+        directions(problem.directions.data<T>()),
+        losses(problem.losses.data<T>()),
+        result(out.data<T>()) {}
+
+  template <class U>
+  SPOOL_HOST_DEVICE U* row(U* first, std::int64_t t, std::int64_t b) const {
+    return first + (t * batch + b) * targets.most_slots;
+  }
+  SPOOL_HOST_DEVICE const T* direction(int d) const {
+    return row(directions, d * layout.frames, 0);
+  }
+  SPOOL_HOST_DEVICE bool is_left_out(std::int64_t b) const {
+    return losses[b] == T(HUGE_VAL) || targets[b].frames == 0;
+  }
+
+  CtcMomentLayout layout;
+  CtcTargetRows targets;
+  std::int64_t batch;
+  const T* scores;
+  const T* directions;
+  const T* losses;
+  T* result;
+};
+
 /// Padded rows of labels, and their checked lengths, in the device's memory. `pitch` may be 0.
 struct LabelRows {
   const std::int64_t* labels;
@@ -97,6 +160,9 @@ struct CtcKernels {
   /// Writes all of `dx`, which is not empty and is laid out as CtcFrames reads it.
   virtual void loss_backward(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,
                              const CtcProblem& problem) const = 0;
+  /// Writes the derivative along all the directions into `result`, which is [T, B, S] and zero.
+  virtual void posterior_derivative(const Tensor& result,
+                                    const CtcMomentProblem& problem) const = 0;
   /// Writes the losses with cuDNN and returns their [T, B, C] gradient, in which unused frames hold
   /// anything; or returns an unset tensor if cuDNN cannot do it. The targets are on the CPU.
   virtual Tensor try_cudnn_loss(const Tensor& losses, const CtcProblem& problem) const = 0;

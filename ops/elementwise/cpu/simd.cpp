@@ -69,8 +69,9 @@ void replace_rows(cpu::RowTable& table) {
              Abs, Sign, Floor, Ceil, Round, ScaledDifference, Relu, LeakyRelu, ReluBackward,
              LeakyReluBackward>
       light;
-  const List<Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Tanh, ScaledExp, Elu, Sigmoid, Silu, Softplus,
-             TanhBackward, EluBackward, SigmoidBackward, SiluBackward, SoftplusBackward>
+  const List<Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Tanh, LogAddExp, XLogY, ScaledExp, Elu, Sigmoid,
+             Silu, Softplus, TanhBackward, EluBackward, SigmoidBackward, SiluBackward,
+             SoftplusBackward>
       heavy;
   rows::replace<Singles>(table, 1, light);
   rows::replace<Doubles>(table, 1, light);

@@ -199,6 +199,39 @@ struct Hypot : Binary<Floats> {
   SPOOL_HOST_DEVICE static auto of(auto x, auto y) { return std::hypot(x, y); }
 };
 
+// Special functions, which are computed in double. The order of a derivative comes last.
+
+struct Lgamma : Unary<Floats> {
+  SPOOL_HOST_DEVICE static double of(double x) { return special::log_gamma(x); }
+};
+struct Polygamma : Binary<Floats> {
+  SPOOL_HOST_DEVICE static double of(double x, double order) {
+    return special::polygamma(static_cast<int>(order), x);
+  }
+};
+struct Erfc : Unary<Floats> {
+  SPOOL_HOST_DEVICE static double of(double x) { return std::erfc(x); }
+};
+struct Erfinv : Unary<Floats> {
+  SPOOL_HOST_DEVICE static double of(double x) { return special::erfinv(x); }
+};
+struct LogNdtr : Binary<Floats> {
+  SPOOL_HOST_DEVICE static double of(double x, double order) {
+    return order == 0 ? special::log_ndtr(x)
+                      : special::log_ndtr_derivative(static_cast<int>(order), x);
+  }
+};
+struct LogAddExp : Binary<Floats> {
+  SPOOL_HOST_DEVICE static auto of(auto a, auto b) {
+    return Maximum::of(a, b) + log1p(exp(choose(a == b, 0, -abs(a - b))));
+  }
+};
+struct XLogY : Binary<Floats> {
+  SPOOL_HOST_DEVICE static auto of(auto x, auto y) {
+    return choose(x == 0, choose(is_nan(y), y, 0), x * log(y));
+  }
+};
+
 /// For the statistics, which must subtract a centre or a peak before they scale.
 struct ScaledDifference : Ternary<NativeFloats> {
   SPOOL_HOST_DEVICE static auto of(auto scale, auto x, auto center) { return scale * (x - center); }
@@ -289,7 +322,7 @@ using AllFunctions =
     List<Add, Subtract, Multiply, Divide, Negate, Reciprocal, Conj, Remainder, FloorDivide, Pow,
          Maximum, Minimum, Clamp, Where, Equal, NotEqual, Less, LessEqual, IsInf, IsFinite, Abs,
          Sign, Exp, Log, Sqrt, Sin, Cos, Tanh, Expm1, Log1p, Log2, Log10, Tan, Asin, Acos, Atan,
-         Sinh, Cosh, Erf, Floor, Ceil, Round, Rsqrt, Atan2, Hypot, ScaledDifference, ScaledExp,
-         Relu, LeakyRelu, Elu, Sigmoid, Silu, Gelu, Softplus, TanhBackward, ReluBackward,
-         LeakyReluBackward, EluBackward, SigmoidBackward, SiluBackward, GeluBackward,
-         SoftplusBackward>;
+         Sinh, Cosh, Erf, Floor, Ceil, Round, Rsqrt, Atan2, Hypot, Lgamma, Polygamma, Erfc, Erfinv,
+         LogNdtr, LogAddExp, XLogY, ScaledDifference, ScaledExp, Relu, LeakyRelu, Elu, Sigmoid,
+         Silu, Gelu, Softplus, TanhBackward, ReluBackward, LeakyReluBackward, EluBackward,
+         SigmoidBackward, SiluBackward, GeluBackward, SoftplusBackward>;

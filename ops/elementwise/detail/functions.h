@@ -7,6 +7,7 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/numbers.h>
 #include <spool/ops/elementwise/detail/complex_math.h>
+#include <spool/ops/elementwise/detail/special_functions.h>
 
 namespace spool::detail::fn {
 

@@ -5,6 +5,7 @@
 
 #include <spool/autograd/basic_ops.h>
 #include <spool/core/raw.h>
+#include <spool/ops/concat/detail/directions.h>
 
 namespace spool::detail {
 namespace {
@@ -53,6 +54,8 @@ struct ActivationBackwardOp {
     }
     if (tape.needs(0)) tape.set(0, apply(*this, tape.take_grad(), kept));
   }
+  static void jvp(std::span<Forward> directions) { MapOp::jvp(directions); }
+  static void sparsity(Sparsity& pattern) { pattern.add_elementwise(); }
 };
 
 }  // namespace
@@ -81,6 +84,19 @@ Tensor MapOp::map(const Operands& in, Tensor* spare) const {
   return out;
 }
 
+void MapOp::jvp(std::span<Forward> directions) {
+  const Forward& first = directions[0];
+  const Shape& shape = first.output(0).shape;
+  Tensor total;
+  for (std::size_t i = 0; i < first.input_count(); ++i) {
+    if (!first.has_tangent(i)) continue;
+    // The gradient of a holomorphic function has the conjugate of its slope.
+    Tensor term = conj(first.times_slope(i, conj(stack_tangents(directions, i, shape))));
+    total = total.defined() ? total + term : std::move(term);
+  }
+  add_stacked(directions, total);
+}
+
 void FlatOp::vjp(Backward& tape) {
   for (std::size_t i = 0; i < tape.input_count(); ++i) set_zeros(tape, i);
 }
@@ -107,6 +123,16 @@ Tensor ActivationOp::forward(const Tensor& x) const {
 
 Tensor ActivationOp::gradient(Tensor g, const Tensor& kept) const {
   return apply(ActivationBackwardOp{name, *this}, std::move(g), kept);
+}
+
+Tensor unary(const char* op, Function function, const Tensor& x, Keep keep,
+             Tensor (*rule)(Gradient g, In kept)) {
+  return apply_unary(UnaryOp{{op, function}, keep, rule}, x);
+}
+
+Tensor as_tensor(const Operand& operand, const Tensor& model) {
+  if (operand.tensor() != nullptr) return astype(*operand.tensor(), model.dtype());
+  return constant("full", {{}, model.dtype(), model.device()}, operand.scalar());
 }
 
 void set_summed(Backward& tape, std::size_t input, Tensor gradient) {

@@ -16,7 +16,7 @@
 namespace spool::detail {
 
 /// function(inputs...), for operands as ElementwiseKernels::map takes them. It has no derivative;
-/// the ops that have one derive from it.
+/// the ops that have one derive from it, and need only a `vjp`.
 struct MapOp {
   const char* name;
   Function function;
@@ -34,11 +34,16 @@ struct MapOp {
   /// Throws if the operands do not broadcast. The result takes over `spare`, which is one of them,
   /// if it fits and nobody else can see it.
   Tensor map(const Operands& in, Tensor* spare = nullptr) const;
+
+  /// The Jacobian is diagonal, so the slopes of `vjp` serve.
+  static void jvp(std::span<Forward> directions);
+  static void sparsity(Sparsity& pattern) { pattern.add_elementwise(); }
 };
 
 /// A function that is flat wherever it is continuous.
 struct FlatOp : MapOp {
   static void vjp(Backward& tape);
+  static void sparsity(Sparsity& /*pattern*/) {}
 };
 
 /// A linear function of one tensor that is its own adjoint.
@@ -98,6 +103,8 @@ struct ActivationOp : MapOp {
 void set_summed(Backward& tape, std::size_t input, Tensor gradient);
 /// Gives an input a gradient of zeros, if it needs one.
 void set_zeros(Backward& tape, std::size_t input);
+/// An operand as a tensor like `model`, for rules that must apply functions to it.
+Tensor as_tensor(const Operand& operand, const Tensor& model);
 /// g * factor, for a factor of g's dtype or a mask. It reuses g's memory where it can.
 Tensor scaled(Gradient g, const Operand& factor);
 
@@ -159,5 +166,9 @@ Tensor apply_unary(Op op, const Tensor& x) {
   const Tensor converted = astype(x, op.dtype);
   return apply(op, converted);
 }
+
+/// The same for a UnaryOp.
+Tensor unary(const char* op, Function function, const Tensor& x, Keep keep,
+             Tensor (*rule)(Gradient g, In kept));
 
 }  // namespace spool::detail

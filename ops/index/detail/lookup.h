@@ -12,6 +12,9 @@ namespace spool::detail {
 struct CheckedIndices {
   Tensor indices;        ///< Contiguous int64.
   std::int64_t ignored;  ///< How many equal the rule's ignore_index.
+
+  /// Shows `apply` the result of the check.
+  const Tensor& values() const { return indices; }
 };
 
 /// Throws for the first of the integer `indices` that breaks the rule, calling it a `noun`.

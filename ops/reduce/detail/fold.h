@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include <spool/autograd/sparsity.h>
+#include <spool/core/raw.h>
 #include <spool/core/tensor.h>
 #include <spool/ops/reduce/detail/kernels.h>
 
@@ -34,6 +36,9 @@ struct FoldOp {
 
   /// `centers` is as in FoldTask.
   Tensor forward(const Tensor& x, const Tensor& centers = {}) const;
+  void sparsity(Sparsity& pattern) const {
+    pattern.add(view(pattern.unite(pattern.tangent(), axes.kept), axes.result));
+  }
 };
 
 /// The axes in order, but with those that `kept` reduces after the others.

@@ -37,6 +37,7 @@ struct PickSlice {
 
 template <class Pick>
 struct ViewOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr Role role = Role::views;
   const char* name;
   Pick pick;
@@ -58,6 +59,7 @@ struct ViewOp {
 /// A new tensor of `shape` that holds its input in the picked elements, and `background` elsewhere.
 template <class Pick>
 struct EmbedOp {
+  static constexpr Linearity linearity = Linearity::selection;
   static constexpr Role role = Role::moves;
   const char* name;
   Shape shape;
@@ -71,6 +73,9 @@ struct EmbedOp {
     return whole;
   }
   void vjp(Backward& tape) const { tape.set(0, apply(ViewOp<Pick>{name, pick}, tape.grad())); }
+  void jvp(Forward& direction) const {
+    direction.add(apply(EmbedOp{name, shape, pick}, direction.tangent()));
+  }
 };
 
 }  // namespace spool::detail

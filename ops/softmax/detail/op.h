@@ -4,6 +4,7 @@
 //
 //   forward(kind, y, x), backward(kind, dx, dy, y)   The kernel calls, as in SoftmaxKernels.
 //   sums(x)   The sum of each slice, recorded, in a shape that broadcasts to x's.
+//   unions(pattern, sets)   The same for a sparsity pattern.
 #pragma once
 
 #include <spool/autograd/op.h>
@@ -25,6 +26,11 @@ struct AlongAxis {
     backend(y.device()).softmax.softmax_backward(kind, dx, dy, y, split_at(y.shape(), axis));
   }
   Tensor sums(const Tensor& x) const { return sum(x, {.axes = axis, .keepdims = true}); }
+  Tensor unions(Sparsity& pattern, const Tensor& sets) const {
+    Shape slices = sets.shape();
+    slices[axis] = 1;
+    return pattern.unite(sets, slices);
+  }
 };
 
 /// Each slice of the gradient `dx` sums to 0. Where `y` is dominant, `dx` has lost digits to
@@ -69,6 +75,15 @@ struct SoftmaxOp {
   void vjp(Backward& tape) const {
     tape.set(0, apply(SoftmaxBackwardOp<Slices>{kind, slices}, tape.grad(), tape.saved(0)));
   }
+  void jvp(std::span<Forward> directions) const {
+    if (kind == Softmax::log) return transpose_vjp(directions);
+    // The Jacobian is symmetric.
+    const SoftmaxBackwardOp<Slices> backward{kind, slices};
+    for (Forward& direction : directions) {
+      direction.add(apply(backward, direction.tangent(), direction.saved(0)));
+    }
+  }
+  void sparsity(Sparsity& pattern) const { pattern.add(slices.unions(pattern, pattern.tangent())); }
 };
 
 }  // namespace spool::detail

@@ -23,6 +23,7 @@ Tensor take(const Tensor& values, const Tensor& positions, std::int64_t copies) 
 // The index tensors in these ops belong to patterns, and never change.
 
 struct PickOp {
+  static constexpr Linearity linearity = Linearity::linear;
   static constexpr const char* name = "pick";
   static constexpr Role role = Role::moves;
   Tensor positions;
@@ -33,9 +34,13 @@ struct PickOp {
     const std::int64_t size = copies == 0 ? 0 : tape.input(0).shape.numel() / copies;
     tape.set(0, place(tape.grad(), positions, size, copies));
   }
+  void sparsity(Sparsity& pattern) const {
+    pattern.varies(positions) ? pattern.add_dense() : pattern.add(forward(pattern.tangent()));
+  }
 };
 
 struct PlaceOp {
+  static constexpr Linearity linearity = Linearity::linear;
   static constexpr const char* name = "place";
   static constexpr Role role = Role::moves;
   Tensor positions;
@@ -53,9 +58,13 @@ struct PlaceOp {
     return y;
   }
   void vjp(Backward& tape) const { tape.set(0, pick(tape.grad(), positions, copies)); }
+  void sparsity(Sparsity& pattern) const {
+    pattern.varies(positions) ? pattern.add_dense() : pattern.add(forward(pattern.tangent()));
+  }
 };
 
 struct SumGroupsOp {
+  static constexpr Linearity linearity = Linearity::linear;
   static constexpr const char* name = "sum_groups";
   Grouping grouping;
   std::int64_t copies;
@@ -67,9 +76,13 @@ struct SumGroupsOp {
     return packed(sums, values.dtype());
   }
   void vjp(Backward& tape) const { tape.set(0, spread(tape.grad(), grouping, copies)); }
+  void sparsity(Sparsity& pattern) const {
+    pattern.add(unite_groups(pattern, pattern.tangent(), grouping, copies));
+  }
 };
 
 struct SpreadOp {
+  static constexpr Linearity linearity = Linearity::linear;
   static constexpr const char* name = "spread";
   static constexpr Role role = Role::moves;
   Grouping grouping;
@@ -79,6 +92,10 @@ struct SpreadOp {
     return take(of_groups, grouping.group_of, copies);
   }
   void vjp(Backward& tape) const { tape.set(0, sum_groups(tape.grad(), grouping, copies)); }
+  void sparsity(Sparsity& pattern) const {
+    pattern.varies(grouping.group_of) ? pattern.add_dense()
+                                      : pattern.add(forward(pattern.tangent()));
+  }
 };
 
 Tensor for_all_members(const Tensor& x, const CsrPattern& pattern) {
@@ -126,6 +143,14 @@ Tensor fold_groups(SegmentFold fold, const Tensor& values, const Grouping& group
 
 Tensor sum_groups(const Tensor& values, const Grouping& grouping, std::int64_t copies) {
   return apply(SumGroupsOp{grouping, copies}, values);
+}
+
+Tensor unite_groups(Sparsity& pattern, const Tensor& sets, const Grouping& grouping,
+                    std::int64_t copies) {
+  const Shape groups{copies * grouping.groups()};
+  if (pattern.varies(grouping.group_of)) return broadcast_view(pattern.unite(sets, {}), groups);
+  const Tensor blocks = reshape(sets, {copies, grouping.group_of.numel(), 1});
+  return view(pattern.scatter(blocks, {}, grouping.group_of, grouping.groups()), groups);
 }
 
 Tensor spread(const Tensor& of_groups, const Grouping& grouping, std::int64_t copies) {

@@ -11,6 +11,8 @@
 
 namespace spool::detail {
 
+class Sparsity;
+
 /// result[i] = values[positions[i]] in each block. A position may repeat only if `values` needs no
 /// gradient.
 Tensor pick(const Tensor& values, const Tensor& positions, std::int64_t copies = 1);
@@ -36,6 +38,9 @@ Tensor fold_groups(SegmentFold fold, const Tensor& values, const Grouping& group
                    std::int64_t copies);
 /// The sum of each group. Any dtype.
 Tensor sum_groups(const Tensor& values, const Grouping& grouping, std::int64_t copies);
+/// The same for a sparsity pattern.
+Tensor unite_groups(Sparsity& pattern, const Tensor& sets, const Grouping& grouping,
+                    std::int64_t copies);
 /// Gives each entry the value of its group.
 Tensor spread(const Tensor& of_groups, const Grouping& grouping, std::int64_t copies);
 

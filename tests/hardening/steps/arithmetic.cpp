@@ -11,8 +11,9 @@ namespace {
 
 Tensor function_of_any(Draw& d) {
   using Function = Tensor (*)(const Tensor&);
-  const auto function = d.one_of<Function>({sin, cos, tanh, atan, erf, square, abs, exp, expm1,
-                                            sinh, cosh, relu, sigmoid, silu, gelu, softplus});
+  const auto function =
+      d.one_of<Function>({sin, cos, tanh, atan, erf, square, abs, exp, expm1, sinh, cosh, relu,
+                          sigmoid, silu, gelu, softplus, erfc, log_ndtr});
   return function(d.operand());
 }
 
@@ -20,10 +21,11 @@ Tensor function_of_some(Draw& d) {
   using Function = Tensor (*)(const Tensor&);
   const Tensor x = d.operand();
   if (d.below(3) == 0) {
-    const auto function = d.one_of<Function>({tan, asin, acos, log1p});
+    const auto function = d.one_of<Function>({tan, asin, acos, log1p, erfinv});
     return function(bounded(d, x));
   }
-  const auto function = d.one_of<Function>({log, log2, log10, sqrt, rsqrt, reciprocal});
+  const auto function =
+      d.one_of<Function>({log, log2, log10, sqrt, rsqrt, reciprocal, lgamma, digamma});
   return function(positive(d, x));
 }
 
@@ -43,7 +45,7 @@ Tensor arithmetic(Draw& d) {
   using Function = Tensor (*)(const Operand&, const Operand&);
   const Tensor a = d.operand();
   const Tensor b = d.partner(a);
-  const auto function = d.one_of<Function>({add, subtract, multiply, maximum, minimum});
+  const auto function = d.one_of<Function>({add, subtract, multiply, maximum, minimum, logaddexp});
   return d.coin() ? function(a, b) : function(b, a);
 }
 

@@ -283,49 +283,6 @@ TEST_CASE("an entry shares its gradient only with a stored mirror",
   CHECK_THAT(of_lower.l().values(), equals(values({2, 1, 2})));
 }
 
-TEST_CASE("the sparse gradients pass gradcheck in both forms", "[sparse_cholesky]") {
-  const DType dtype = GENERATE(DType::float64, DType::complex128);
-  const auto form = GENERATE(CholeskyGradient::hermitian, CholeskyGradient::lower);
-  const CsrMatrix whole = dominant(grid(2, 3), dtype);
-  // Only the lower form allows some entries to have mirrors and others not.
-  const CsrMatrix part = tril(whole, form == CholeskyGradient::lower ? 1 : 0);
-  const auto inputs = std::tuple(stack({part, whole}), normal({2, 6, 2}, dtype));
-  const auto uses = [&](const CsrMatrix& a, const Tensor& b) {
-    const SparseCholesky f = cholesky(a, {.gradient = form});
-    return std::tuple(f.l(), logdet(f), solve_l(f, b), solve_l_adjoint(f, b));
-  };
-  const auto solves = [&](const CsrMatrix& a, const Tensor& b) {
-    return solve(cholesky(a, {.gradient = form}), b);
-  };
-  GradcheckOptions options{.fast = !device().is_cpu()};
-  if (form == CholeskyGradient::hermitian) options.hermitian = {0};
-  CHECK_THAT(gradcheck(uses, inputs, options), passes());
-  options.order = 2;
-  CHECK_THAT(gradcheck(solves, inputs, options), passes());
-
-  const SparseCholesky fixed = cholesky(whole);
-  const auto halves = [&](const Tensors& b) {
-    return Tensors{solve_l(fixed, square(b[0])), solve_l_adjoint(fixed, square(b[0]))};
-  };
-  CHECK_THAT(gradcheck(halves, {normal({6}, dtype)}, {.order = 2, .fast = true}), passes());
-}
-
-TEST_CASE("what has no further derivative says so", "[sparse_cholesky]") {
-  const CsrMatrix a = dominant(grid(2, 2)).set_requires_grad(true);
-  const SparseCholesky f = cholesky(a);
-  for (const Tensor& y : {logdet(f), sum(f.l()), sum(solve_l(f, normal({4})))}) {
-    const Tensor first = grad(y, {a.values()}, {.create_graph = true})[0];
-    CHECK_THROWS_WITH(backward(sum(first), {.retain_graph = true}),
-                      mentions({"sparse cholesky", "only once"}));
-  }
-  CHECK_THROWS_WITH(backward(sum(selected_inverse(f))),
-                    mentions({"selected_inverse", "no derivative"}));
-
-  const SparseCholesky unrecorded = cholesky(detach(a));
-  CHECK_FALSE(logdet(unrecorded).requires_grad());
-  CHECK_FALSE(solve(unrecorded, normal({4})).requires_grad());
-}
-
 TEST_CASE(
     "a sparse failure names the member and the caller's pivot",
     "[sparse_cholesky][not-positive-definite][failed-pivot][tf:testSparseCholesky_InvalidMatrix]") {

@@ -142,7 +142,7 @@ TEST_CASE("ctc_loss is the sum over all paths, and passes gradcheck", "[ctc]") {
               .inputs = {normal(shape), padded(batch.labels, 99), integers(batch.frames),
                          lengths_of(batch.labels)},
               .reference = [=](const Tensors& x) { return enumerated_loss(batch, x[0], options); },
-              .order = 1});
+              .order = device().is_cpu() ? 3 : 2});
   };
   check({{5, 3, 4, 0, 2}, {{1, 2, 1}, {3, 3}, {}, {}, {2, 1}}}, {5, 5, 4}, {});
   check({{4, 5}, {{0, 0}, {2, 0, 2}}}, {2, 5, 3}, {.blank = 1, .time_major = false});
@@ -479,13 +479,80 @@ TEST_CASE("the result does not depend on the thread count", "[ctc]") {
   check_close(run(batch, logits), alone, 0);
 }
 
-TEST_CASE("the gradient cannot be differentiated",
-          "[ctc][tf:testInvalidSecondGradient][second-order]") {
-  const CtcLossOptions options{.algorithm = GENERATE(CtcAlgorithm::native, CtcAlgorithm::cudnn)};
-  const Tensor x = astype(log_p(), DType::float32).set_requires_grad(true);
-  const Tensor first =
-      grad(sum(Batch{{2}, {{1}}}.loss(x, options)), {x}, {.create_graph = true})[0];
-  CHECK_THROWS_WITH(grad(sum(first), {x}), mentions({"ctc_loss"}));
+/// The gradient of the weighted losses, then that of its product with `direction`, and so on.
+template <class Loss>
+Tensors derivatives_of(const Tensor& scores, const Tensor& direction, int orders,
+                       const Loss& loss_of) {
+  const Tensor x = detach(scores).set_requires_grad(true);
+  const Tensor losses = loss_of(x);
+  Tensor y = sum(losses * arange(1, losses.numel() + 1, 1, {.device = x.device()}));
+  Tensors gradients;
+  for (int order = 0; order < orders; ++order) {
+    gradients.push_back(grad(y, {x}, {.create_graph = true})[0]);
+    y = sum(gradients.back() * to(astype(direction, x.dtype()), x.device()));
+  }
+  return gradients;
+}
+
+TEST_CASE("higher derivatives agree with those of a CTC composed from ordinary ops",
+          "[ctc][second-order]") {
+  Batch batch;
+  for (const int64_t length : {0, 1, 7, 8, 15, 16, 33}) {
+    batch.labels.push_back(random_labels(length, 7));
+    batch.frames.push_back(length % 2 == 0 ? 2 * length + 3 : 71 - length / 8);
+  }
+  const Tensor scores = normal({71, 7, 7}, DType::float32) * 2;
+  const bool from_logits = GENERATE(true, false);
+  // A constant adds the same to every path, and so changes no derivative above the first. Summed
+  // along the paths it would cost digits, as it does in the composed loss.
+  const double constant = from_logits ? 0 : 20;
+  const Tensor direction = normal(scores.shape(), DType::float32) + constant;
+  const Tensor centered = astype(direction, DType::float64) - constant;
+  const auto algorithm = GENERATE(CtcAlgorithm::native, CtcAlgorithm::cudnn);
+  const int orders = device().is_cpu() ? 4 : 3;
+  const Tensor labels = on_cpu(padded(batch.labels));
+  const Tensors expected = derivatives_of(
+      astype(on_cpu(scores), DType::float64), centered, orders, [&](const Tensor& x) {
+        return composed_loss(batch, state_scores(from_logits ? log_softmax(x) : x, labels), labels);
+      });
+
+  std::vector<int64_t> targets = {0};
+  if (device().is_cpu()) targets = hwy::SupportedAndGeneratedTargets();
+  for (const int64_t target : targets) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (const auto& [dtype, tolerance] :
+         {std::pair{DType::float64, 1e-10}, {DType::float32, 5e-5}}) {
+      const Tensors found =
+          derivatives_of(astype(scores, dtype), direction, orders, [&](const Tensor& x) {
+            return batch.loss(x, {.from_logits = from_logits, .algorithm = algorithm});
+          });
+      for (int order = 0; order < orders; ++order) {
+        INFO("order " << order + 1 << " in " << dtype << ", SIMD target " << target);
+        const double scale = max(abs(expected[order])).item<double>();
+        CHECK_THAT(astype(found[order], DType::float64) / scale,
+                   close_to(expected[order] / scale, tolerance));
+      }
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST_CASE("padding and samples with no path have higher derivatives of 0", "[ctc][second-order]") {
+  // The second has too few frames, and the third a label that no frame allows.
+  const Batch batch{{3, 2, 4}, {{1, 2}, {1, 1}, {2}}};
+  const Tensor clean = normal({4, 3, 3});
+  const Tensor scores = clone(clean);
+  assign(select(select(scores, 0, 3), 0, 0), nan);
+  assign(select(select(scores, 1, 2), 1, 2), -inf);
+  const Tensor direction = normal(scores.shape());
+  const bool zero_infinity = GENERATE(true, false);
+  const Tensors found = derivatives_of(scores, direction, 3, [&](const Tensor& x) {
+    return batch.loss(x, {.zero_infinity = zero_infinity});
+  });
+  const Tensors alone = derivatives_of(clean, direction, 3, [&](const Tensor& x) {
+    return Batch{{3}, {{1, 2}}}.loss(slice(x, 1, 0, 1));
+  });
+  for (int order = 0; order < 3; ++order) CHECK_THAT(found[order], close_to(alone[order], 1e-13));
 }
 
 TEST_CASE("logits that change before the backward pass are an error", "[ctc]") {

@@ -6,6 +6,7 @@
 #include <spool/transforms/detail/checker/consistency.h>
 #include <spool/transforms/detail/checker/jacobian.h>
 #include <spool/transforms/detail/checker/report.h>
+#include <spool/transforms/detail/checker/tangents.h>
 
 namespace spool::detail {
 namespace {
@@ -96,7 +97,9 @@ class Checker {
         if (!undecided) undecided = std::move(found);
       }
     }
-    return undecided;
+    if (undecided) return undecided;
+    const auto problem = find_wrong_tangent(baseline_, names_, note);
+    return problem ? Rejection(failure(order_, *problem)) : std::nullopt;
   }
 
  private:

@@ -22,20 +22,6 @@ std::optional<std::size_t> worst_difference(const Coordinates& first, const Coor
   return worst;
 }
 
-/// Whether a difference recurs at a jittered point, as a real fault does and rounding does not.
-bool recurs(double difference, double again) {
-  if (!std::isfinite(difference)) return !std::isfinite(again);
-  return std::abs(again - difference) <= std::abs(difference) / 2;
-}
-
-/// The difference allowed between results whose largest is `largest`, with rounding error `noise`.
-double allowed_difference(const Baseline& baseline, double largest, double noise) {
-  const GradcheckOptions& options = baseline.options;
-  const double rtol =
-      std::max(options.rtol.value_or(0), std::min(16 * baseline.precision.rtol, 0.1));
-  return options.atol.value_or(0) + options.repeat_tolerance + rtol * largest + 8 * noise;
-}
-
 std::string describe_gradient(const Baseline& baseline, const Names& names, std::size_t y,
                               std::size_t x, std::size_t column, const char* what, double other) {
   return fmt::format("the gradient of {} for {}, element {}, is {}, but {} {}", names.outputs[y],
@@ -146,6 +132,18 @@ Problem check_strided_gradients(const Baseline& baseline, const Names& names) tr
 }
 
 }  // namespace
+
+bool recurs(double difference, double again) {
+  if (!std::isfinite(difference)) return !std::isfinite(again);
+  return std::abs(again - difference) <= std::abs(difference) / 2;
+}
+
+double allowed_difference(const Baseline& baseline, double largest, double noise) {
+  const GradcheckOptions& options = baseline.options;
+  const double rtol =
+      std::max(options.rtol.value_or(0), std::min(16 * baseline.precision.rtol, 0.1));
+  return options.atol.value_or(0) + options.repeat_tolerance + rtol * largest + 8 * noise;
+}
 
 Problem find_inconsistency(const Baseline& baseline, const Names& names, int order,
                            FunctionRef<void(const std::string&)> note) {

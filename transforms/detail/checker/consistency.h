@@ -9,6 +9,11 @@
 
 namespace spool::detail {
 
+/// Whether a difference recurs at a jittered point, as a real fault does and rounding does not.
+bool recurs(double difference, double again);
+/// The difference allowed between results whose largest is `largest`, with rounding error `noise`.
+double allowed_difference(const Baseline& baseline, double largest, double noise);
+
 /// Describes the first failure, if any: gradients must be repeatable, independent of strides,
 /// linear in the seed and, below the last order, the same with create_graph. If the function throws
 /// on strided inputs, that goes to `note` and is no failure.

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <spool/autograd/forward_mode.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
@@ -125,6 +126,18 @@ std::vector<Coordinates> Subject::pull_back(std::size_t output, const Coordinate
       {y}, {LayoutTrial::gradient(with_coordinates(y, seed))}, variables(), create_graph));
   for (std::size_t i = 0; i < gradients.size(); ++i) gradients[i].resize(point_[i].size());
   return gradients;
+}
+
+std::vector<Coordinates> Subject::push_forward(std::size_t variable,
+                                               const Coordinates& tangent) const {
+  set_random_state(definition_.state);
+  TangentLevel level(/*create_graph=*/false, /*cuts_tape=*/false);
+  level.seed(variables()[variable], with_coordinates(variables()[variable], tangent));
+  std::vector<Tensor> results = definition_.function(variables());
+  for (Tensor& y : results) y = y.defined() ? level.tangent_of(y) : y;
+  std::vector<Coordinates> tangents = coordinates_of(results);
+  for (std::size_t i = 0; i < tangents.size(); ++i) tangents[i].resize(values_.at(i).size());
+  return tangents;
 }
 
 Subject Subject::gradient(const std::vector<Coordinates>& seeds) const {

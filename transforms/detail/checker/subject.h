@@ -66,6 +66,8 @@ class Subject {
   /// The tape's gradient for each variable, given one output's; zeros where none arrives.
   std::vector<Coordinates> pull_back(std::size_t output, const Coordinates& seed,
                                      bool create_graph = false) const;
+  /// Forward mode's tangent of each output, from a new call. Throws NoDerivative if there is none.
+  std::vector<Coordinates> push_forward(std::size_t variable, const Coordinates& tangent) const;
 
   /// The same function, recorded at the variables' present values.
   Subject recorded_again(Strided strided = Strided::nothing) const {

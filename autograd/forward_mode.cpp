@@ -1,0 +1,92 @@
+#include <spool/autograd/forward_mode.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include <spool/autograd/rule.h>
+#include <spool/core/check.h>
+
+namespace spool::detail {
+namespace {
+
+std::atomic<std::uint64_t> next_level = 0;
+
+}  // namespace
+
+[[gnu::tls_model("initial-exec")]] constinit thread_local ForwardMode forward_mode;
+
+TangentLevel::TangentLevel(bool create_graph, bool cuts_tape)
+    : id_(next_level++), create_graph_(create_graph), scope_({this, cuts_tape}) {}
+
+TangentLevel::~TangentLevel() {
+  for (const Ref<TapeLink>& link : held_) {
+    std::erase_if(*static_cast<Node*>(link.get())->tangents,
+                  [&](const NodeTangents& tangents) { return tangents.level == id_; });
+  }
+}
+
+const NodeTangents* TangentLevel::find(const Node* node) const {
+  if (node == nullptr || !node->tangents) return nullptr;
+  const auto found = std::ranges::find(*node->tangents, id_, &NodeTangents::level);
+  return found != node->tangents->end() ? &*found : nullptr;
+}
+
+void TangentLevel::store(Node& node, NodeTangents tangents, bool is_held) {
+  if (!node.tangents) node.tangents = std::make_unique<std::vector<NodeTangents>>();
+  if (is_held) held_.push_back(Ref<TapeLink>::share(&node));
+  node.tangents->push_back(std::move(tangents));
+}
+
+void TangentLevel::seed(const Tensor& x, const Tensor& tangent) {
+  store(*node_of(x), {id_, {tangent}, nullptr}, /*is_held=*/true);
+}
+
+Tensor TangentLevel::tangent_of(const Tensor& y) const {
+  const NodeTangents* found = find(node_of(y));
+  if (found == nullptr) return {};
+  if (found->failure) std::rethrow_exception(found->failure);
+  return found->outputs[body_of(y).output];
+}
+
+void TangentLevel::push(Node& node) {
+  // The rule may read the node's outputs, which need the outer levels' tangents by then.
+  if (outer_ != nullptr) outer_->push(node);
+
+  std::vector<Tensor> given(node.inputs.size());
+  NodeTangents results{id_, {}, nullptr};
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    const NodeTangents* found = find(node.inputs[i].node());
+    if (found == nullptr) continue;
+    if (found->failure) return store(node, {id_, {}, found->failure}, /*is_held=*/false);
+    given[i] = found->outputs[node.inputs[i].output];
+  }
+  if (std::ranges::none_of(given, &Tensor::defined)) return;
+
+  try {
+    const ForwardScope outside({outer_, forward_mode.cuts_tape});
+    const GradMode recorded(create_graph_);
+    Forward rule(node, std::move(given));
+    node.jvp({&rule, 1});
+    results.outputs = rule.take_results();
+  } catch (const NoDerivative&) {
+    results.failure = std::current_exception();
+  }
+  store(node, std::move(results), /*is_held=*/create_graph_ && !forward_mode.cuts_tape);
+}
+
+void push_tangents(Node& node) {
+  if (forward_mode.level != nullptr) forward_mode.level->push(node);
+  if (!forward_mode.cuts_tape) return;
+  node.inputs.clear();
+  node.release_saved();
+  node.is_cut = true;
+}
+
+void fail_as_cut(const Node& node) {
+  fail<TapeWasCut>(
+      "backward: a result of {} was computed inside jvp, which keeps no tape unless it is given "
+      "create_graph",
+      node.name);
+}
+
+}  // namespace spool::detail
