@@ -60,5 +60,6 @@
 #include <spool/train/optim/plateau.h>
 #include <spool/transforms/derivatives.h>
 #include <spool/transforms/gradcheck.h>
+#include <spool/transforms/laplace.h>
 #include <spool/transforms/scan.h>
 #include <spool/transforms/sparse_derivatives.h>

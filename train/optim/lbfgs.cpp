@@ -11,6 +11,7 @@
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
 #include <spool/core/raw.h>
+#include <spool/ops/cholesky/cholesky.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/matmul/matmul.h>
@@ -19,6 +20,7 @@
 #include <spool/train/optim/line_search.h>
 #include <spool/train/optim/parameters.h>
 #include <spool/train/state_transfer.h>
+#include <spool/transforms/laplace.h>
 
 namespace spool::optim {
 namespace {
@@ -85,6 +87,15 @@ class FlatParameters {
     return {detach(loss), gradient};
   }
 
+  /// The same, but both are unset outside the domain of the loss.
+  std::pair<Tensor, Tensor> try_measure(const std::function<Tensor()>& evaluate) const try {
+    return measure(evaluate);
+  } catch (const NotPositiveDefinite&) {
+    return {};
+  } catch (const NotConverged&) {
+    return {};
+  }
+
  private:
   template <class Visit>
   void for_each_part(const Tensor& flat, const Visit& visit) const {
@@ -107,6 +118,9 @@ double dot(const Tensor& a, const Tensor& b) { return matmul(a, b).item<double>(
 double norm_of(const Tensor& x, double p) { return norm(x, {.p = p}).item<double>(); }
 
 double max_norm(const Tensor& x) { return norm_of(x, std::numeric_limits<double>::infinity()); }
+
+/// How often a step with no line search is halved before it is given up.
+constexpr int most_halvings = 40;
 
 /// The rows of `moves` or `changes` that hold a pair.
 Tensor used_rows(const LbfgsMemory& memory, const Tensor& rows) {
@@ -192,6 +206,19 @@ Tensor times_inverse_hessian(const LbfgsMemory& memory, const Tensor& q) {
 
 }  // namespace
 
+std::string_view to_string(LbfgsStop stop) {
+  switch (stop) {
+    case LbfgsStop::gradient_tolerance: return "the gradient is within its tolerance";
+    case LbfgsStop::change_tolerance: return "the change is within its tolerance";
+    case LbfgsStop::max_iterations: return "it reached max_iterations";
+    case LbfgsStop::max_evaluations: return "it reached max_evaluations";
+    case LbfgsStop::line_search_failed: return "the line search found no lower loss";
+    case LbfgsStop::not_finite: return "the loss or its gradient is not finite";
+    case LbfgsStop::not_started: break;
+  }
+  return "it has not started";
+}
+
 Lbfgs::Lbfgs(TensorList parameters, LbfgsOptions options)
     : parameters_(distinct_parameters("Lbfgs", parameters)), options_(std::move(options)) {
   check_no_aliasing("Lbfgs", parameters);
@@ -216,23 +243,53 @@ Tensor Lbfgs::step(const std::function<Tensor()>& evaluate) {
       (remembered.dtype() != flat.dtype() || remembered.device() != flat.device())) {
     memory_ = copy_for(flat, options_.history, memory_);  // The module has moved.
   }
-  auto [loss, gradient] = flat.measure(evaluate);
-  iterate(evaluate, rate, loss.item<double>(), std::move(gradient));
+  auto [loss, gradient] = measure_start(evaluate);
+  stop_ = iterate(evaluate, rate, loss.item<double>(), std::move(gradient));
   ++step_count_;
   return loss;
 }
 
-void Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double loss,
-                    Tensor gradient) {
+void Lbfgs::move_to(const Tensor& values) {
+  const FlatParameters flat(parameters_);
+  flat.set_values(values);
+  master_ = flat.needs_master() ? values : Tensor();
+}
+
+std::pair<Tensor, Tensor> Lbfgs::measure_start(const std::function<Tensor()>& evaluate) {
+  const FlatParameters flat(parameters_);
+  if (options_.line_search == LineSearch::strong_wolfe || memory_.iterations == 0) {
+    return flat.measure(evaluate);
+  }
+  auto measured = flat.try_measure(evaluate);
+  const auto is_finite = [&] {
+    return measured.first.defined() && std::isfinite(measured.first.item<double>());
+  };
+  if (is_finite()) return measured;
+
+  const Tensor end = flat.values(master_);
+  Tensor move = memory_.last_move;
+  for (int i = 0; i < most_halvings; ++i) {
+    move = move / 2;
+    move_to(end - memory_.last_move + move);
+    measured = flat.try_measure(evaluate);
+    if (!is_finite()) continue;
+    memory_.last_move = move;
+    return measured;
+  }
+  move_to(end);  // The last step was not the cause.
+  return flat.measure(evaluate);
+}
+
+LbfgsStop Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double loss,
+                         Tensor gradient) {
   const FlatParameters flat(parameters_);
   const double tolerance = options_.change_tolerance;
-  const auto move_to = [&](const Tensor& values) {
-    flat.set_values(values);
-    master_ = flat.needs_master() ? values : Tensor();
-  };
+  const bool searches = options_.line_search == LineSearch::strong_wolfe;
   std::int64_t evaluations_left = *options_.max_evaluations - 1;
   for (std::int64_t iteration = 1;; ++iteration) {
-    if (max_norm(gradient) <= options_.gradient_tolerance) return;
+    const double steepest = max_norm(gradient);
+    if (!std::isfinite(loss) || !std::isfinite(steepest)) return LbfgsStop::not_finite;
+    if (steepest <= options_.gradient_tolerance) return LbfgsStop::gradient_tolerance;
     const bool is_first = memory_.iterations == 0;
     if (!is_first) add_curvature_pair(memory_, options_.history, gradient - memory_.last_gradient);
     memory_.last_move = zeros_like(gradient);
@@ -241,15 +298,18 @@ void Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double
 
     const Tensor direction = times_inverse_hessian(memory_, -gradient);
     const Probe start{0, loss, dot(gradient, direction), gradient};
-    if (start.slope > -tolerance) return;
+    if (start.slope > -tolerance) return LbfgsStop::change_tolerance;
     const Tensor origin = flat.values(master_);
     const double direction_norm = max_norm(direction);
+    bool was_finite = true;
     const auto probe_at = [&](double distance) {
       move_to(origin + direction * distance);
       --evaluations_left;
       try {
-        const auto [loss_there, gradient_there] = flat.measure(evaluate);
-        return Probe{distance, loss_there.item<double>(), dot(gradient_there, direction),
+        const auto [loss_there, gradient_there] = flat.try_measure(evaluate);
+        const double slope = loss_there.defined() ? dot(gradient_there, direction) : NAN;
+        was_finite = std::isfinite(slope) && std::isfinite(loss_there.item<double>());
+        return Probe{distance, std::isfinite(slope) ? loss_there.item<double>() : NAN, slope,
                      gradient_there};
       } catch (...) {
         move_to(origin);
@@ -260,18 +320,28 @@ void Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, double
     const bool is_last = iteration == options_.max_iterations;
     Probe end = start;
     end.distance = is_first ? rate * std::min(1.0, 1 / norm_of(gradient, 1)) : rate;
-    if (options_.line_search == LineSearch::strong_wolfe) {
+    if (searches) {
       end = strong_wolfe_search(probe_at, start, end.distance,
                                 {evaluations_left, tolerance / direction_norm});
     } else if (!is_last) {
       end = probe_at(end.distance);
+      for (int i = 0; !was_finite && i < most_halvings; ++i) end = probe_at(end.distance / 2);
+      if (!was_finite) end = start;
     }
     memory_.last_move = direction * end.distance;
     move_to(origin + memory_.last_move);
 
-    const bool has_stalled =
-        direction_norm * end.distance <= tolerance || std::abs(end.loss - loss) < tolerance;
-    if (is_last || evaluations_left <= 0 || has_stalled) return;
+    if (end.distance == 0 && (!searches || evaluations_left > 0)) {
+      if (!was_finite) return LbfgsStop::not_finite;
+      return searches ? LbfgsStop::line_search_failed : LbfgsStop::change_tolerance;
+    }
+    const bool is_evaluated = searches || !is_last;
+    if (end.distance > 0 && (direction_norm * end.distance <= tolerance ||
+                             (is_evaluated && std::abs(end.loss - loss) < tolerance))) {
+      return LbfgsStop::change_tolerance;
+    }
+    if (is_last) return LbfgsStop::max_iterations;
+    if (evaluations_left <= 0) return LbfgsStop::max_evaluations;
     loss = end.loss;
     gradient = end.gradient;
   }

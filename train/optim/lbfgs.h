@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include <spool/core/options.h>
@@ -52,6 +54,20 @@ struct LbfgsOptions {
   LineSearch line_search = LineSearch::none;
 };
 
+/// Why a call of Lbfgs::step ended. The first two mean that it has converged.
+enum class LbfgsStop : std::uint8_t {
+  gradient_tolerance,
+  change_tolerance,
+  max_iterations,
+  max_evaluations,
+  line_search_failed,  ///< No step that it tried lowered the loss.
+  not_finite,          ///< The loss or its gradient is not finite here, or at any step from here.
+  not_started,
+};
+
+/// A phrase such as "the gradient is within its tolerance".
+std::string_view to_string(LbfgsStop stop);
+
 /// Limited-memory BFGS, with PyTorch's steps and defaults. It treats the parameters as one vector
 /// of reals on the device of the first, in float64 if any has double precision and otherwise in
 /// float32. One that is listed twice counts once, and a missing gradient counts as zero. If any has
@@ -65,7 +81,17 @@ class Lbfgs {
   /// Runs some iterations, and returns the loss before the first. `evaluate` computes the loss,
   /// calls backward and returns the loss; recording is on and the gradients are dropped before each
   /// call. If it throws, the parameters are where the last whole iteration left them.
+  ///
+  /// A step is shortened if the loss there is not finite, or if `evaluate` throws
+  /// NotPositiveDefinite or NotConverged there. With no line search the last step of a call is not
+  /// evaluated, so it is the next call that shortens it.
   Tensor step(const std::function<Tensor()>& evaluate);
+
+  /// Why the last call of step() ended. It is not part of the state.
+  LbfgsStop stop_reason() const { return stop_; }
+  bool converged() const {
+    return stop_ == LbfgsStop::gradient_tolerance || stop_ == LbfgsStop::change_tolerance;
+  }
 
   /// How many calls of step() have finished.
   std::int64_t step_count() const { return step_count_; }
@@ -77,13 +103,18 @@ class Lbfgs {
   SkippedState load_state(const TensorMap& state, const LoadStateOptions& options = {});
 
  private:
-  void iterate(const std::function<Tensor()>& evaluate, double rate, double loss, Tensor gradient);
+  /// The loss and the gradient from which a call starts.
+  std::pair<Tensor, Tensor> measure_start(const std::function<Tensor()>& evaluate);
+  LbfgsStop iterate(const std::function<Tensor()>& evaluate, double rate, double loss,
+                    Tensor gradient);
+  void move_to(const Tensor& values);
 
   std::vector<Tensor> parameters_;
   LbfgsOptions options_;
   detail::LbfgsMemory memory_;
   Tensor master_;  ///< The values last given to the parameters, if any has 16 bits.
   std::int64_t step_count_ = 0;
+  LbfgsStop stop_ = LbfgsStop::not_started;
 };
 
 }  // namespace spool::optim

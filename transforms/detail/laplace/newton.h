@@ -1,0 +1,78 @@
+// The inner problem: the minimum of the joint by u.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include <spool/transforms/detail/laplace/model.h>
+
+namespace spool::detail {
+
+/// The joint at some u.
+struct Iterate {
+  std::uint64_t floor;  ///< The nodes from this order on were recorded for it.
+  Linearization graph;
+  double value;
+};
+
+/// Newton's method with a line search. An indefinite Hessian is shifted until it has a factor, as
+/// in Levenberg and Marquardt's method. A factor serves for as long as it gives fast convergence.
+///
+/// Distance is measured by Newton's decrement, the square root of g^T inverse(H) g, which is in
+/// standard deviations of u and so needs no scale.
+class ModeSearch {
+ public:
+  /// `factor`, unless it is unset, is that of a Hessian nearby. It borrows the first two.
+  ModeSearch(const LatentModel& model, const Tensor& theta, const Tensor& start,
+             SparseCholesky factor, std::int64_t max_iterations);
+
+  /// Goes on until it seems to be at the mode. Throws NotConverged.
+  void run();
+  /// Whether that is so, given the factor of the Hessian at mode(), which is unset if there is
+  /// none. If not, run it again.
+  bool confirm(const SparseCholesky& factor);
+
+  /// Within the tolerance of the mode.
+  const Iterate& last() const { return at_; }
+  /// One more step from there.
+  const Tensor& mode() const { return mode_; }
+
+ private:
+  struct Step {
+    Tensor move;
+    double decrement;
+  };
+
+  Iterate evaluate(const Tensor& u) const;
+  /// Unset outside the joint's domain.
+  std::optional<Iterate> try_move(const Step& step, double length) const;
+  Step step_by(const SparseCholesky& factor) const;
+  bool is_low_enough(const Iterate& there, const Step& step, double length) const;
+  /// Moves along the step, unless no length lowers the joint.
+  bool search_line(const Step& step, bool is_shifted);
+
+  /// These two each take one step, or else set mode_.
+  bool try_old_factor();
+  void use_new_factor();
+  void descend_with_shift(const CsrMatrix& hessian);
+  void arrive(const Step& step);
+  [[noreturn]] void give_up(std::string_view reason) const;
+
+  const LatentModel& model_;
+  const Tensor& theta_;
+  std::int64_t max_iterations_;
+  std::int64_t iterations_ = 0;
+  bool is_single_;
+  Iterate at_;
+  Tensor mode_;
+  SparseCholesky factor_;
+  bool may_reuse_ = true;
+  bool is_confirmed_ = false;
+  double decrement_ = HUGE_VAL;  ///< Before the last step.
+  double logdet_ = NAN;          ///< Of the last Hessian, if it was positive definite.
+  double shift_ = 0;
+};
+
+}  // namespace spool::detail
