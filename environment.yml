@@ -28,6 +28,7 @@ dependencies:
   - openmpi
   # Examples
   - cli11
+  - libgd
   - libpng
   - libsndfile
   - libutf8proc

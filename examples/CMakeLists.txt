@@ -3,6 +3,8 @@ find_package(PNG REQUIRED)
 find_package(ZLIB REQUIRED)
 spool_import(sndfile sndfile.h sndfile)
 spool_import(utf8proc utf8proc.h utf8proc)
+# The shared libgd brings in a codec for every format, and only PNG is needed.
+spool_import(gd gd.h "libgd.a;gd")
 
 # These spend their time in the library, and CLI11 is slow to optimise.
 file(GLOB mains */main.cpp)
@@ -33,10 +35,17 @@ target_link_libraries(speech_ctc PRIVATE
   spool::spool CLI11::CLI11 ZLIB::ZLIB spool::sndfile spool::utf8proc)
 spool_warnings(speech_ctc)
 
-add_executable(gaussian_field gaussian_field/main.cpp gaussian_field/grid.cpp
-  gaussian_field/picture.cpp)
-target_link_libraries(gaussian_field PRIVATE spool::spool CLI11::CLI11 PNG::PNG)
+add_library(grid_files OBJECT gaussian_field/grid.cpp gaussian_field/picture.cpp)
+target_link_libraries(grid_files PUBLIC spool::spool CLI11::CLI11 spool::gd PNG::PNG)
+spool_warnings(grid_files)
+
+add_executable(gaussian_field gaussian_field/main.cpp)
+target_link_libraries(gaussian_field PRIVATE grid_files)
 spool_warnings(gaussian_field)
+
+add_executable(spatial_counts spatial_counts/main.cpp spatial_counts/fit.cpp)
+target_link_libraries(spatial_counts PRIVATE grid_files)
+spool_warnings(spatial_counts)
 
 add_executable(custom_op custom_op/main.cpp)
 target_link_libraries(custom_op PRIVATE spool::spool)
@@ -50,9 +59,11 @@ if(SPOOL_TESTS)
       COMMAND ${PROJECT_SOURCE_DIR}/tests/examples/data_parallel.sh $<TARGET_FILE:data_parallel>)
     set_tests_properties(example_data_parallel PROPERTIES LABELS cpu)
   endif()
-  add_test(NAME example_gaussian_field
-    COMMAND ${PROJECT_SOURCE_DIR}/tests/examples/gaussian_field.sh $<TARGET_FILE:gaussian_field>)
-  set_tests_properties(example_gaussian_field PROPERTIES LABELS cpu)
+  foreach(example gaussian_field spatial_counts)
+    add_test(NAME example_${example}
+      COMMAND ${PROJECT_SOURCE_DIR}/tests/examples/${example}.sh $<TARGET_FILE:${example}>)
+    set_tests_properties(example_${example} PROPERTIES LABELS cpu)
+  endforeach()
   add_test(NAME example_image_classifier
     COMMAND ${PROJECT_SOURCE_DIR}/tests/examples/image_classifier.sh $<TARGET_FILE:image_classifier>)
   add_test(NAME example_graph_attention

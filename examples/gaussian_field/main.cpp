@@ -7,12 +7,12 @@
 #include <cinttypes>
 #include <cmath>
 #include <cstdio>
-#include <filesystem>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "files.h"
 #include "grid.h"
 #include "model.h"
 #include "picture.h"
@@ -23,10 +23,7 @@ namespace {
 
 struct Settings {
   std::string device = "best";
-  std::optional<std::string> data;
-  std::vector<double> missing;
-  std::string picture = "gaussian_field.png";
-  std::optional<std::string> posterior;
+  GridFiles files{.picture = "gaussian_field.png"};
   std::int64_t size = 200;
   double observed = 0.3;
   int steps = 40;
@@ -119,55 +116,27 @@ void print_errors(const Posterior& posterior, const Tensor& truth) {
               100 * mean(error < 1.96 * posterior.deviation).item<double>());
 }
 
-void write_results(const Settings& settings, const Tensor& observations, const Summary& data,
+void write_results(const GridFiles& files, const Tensor& observations, const Summary& data,
                    const Posterior& posterior) {
-  if (settings.posterior) {
-    save_npy(*settings.posterior, stack({posterior.mean, posterior.deviation}));
-  }
-  const Tensor& deviation = posterior.deviation;
-  const double least = min(deviation).item<double>();
-  // A few cells in the corners are so uncertain that they would use up the colours.
-  const double most =
-      minimum(max(deviation), mean(deviation) + 4 * stddev(deviation)).item<double>();
-  write_picture(settings.picture, {{observations, data.low, data.high},
-                                   {posterior.mean, data.low, data.high},
-                                   {deviation, least, most}});
-  std::printf(
-      "\nwrote %s: the observations and the posterior mean (%.4g to %.4g), and the posterior "
-      "standard deviation (%.4g to %.4g)\n",
-      settings.picture.c_str(), data.low, data.high, least, most);
-}
-
-/// A mistake in an output's name should show before the fit, and not cost the input.
-void check_output(const std::string& path, const Settings& settings) {
-  namespace fs = std::filesystem;
-  if (!fs::is_directory(fs::absolute(path).parent_path()) || fs::is_directory(path)) {
-    throw std::runtime_error("cannot write " + path + ": it is a folder, or is not in one");
-  }
-  std::error_code absent;
-  if (settings.data && fs::equivalent(path, *settings.data, absent)) {
-    throw std::runtime_error("cannot write " + path + ": it is the --data file");
-  }
+  if (files.posterior) save_npy(*files.posterior, stack({posterior.mean, posterior.deviation}));
+  write_picture(files.picture,
+                {{"Observations", observations, data.low, data.high},
+                 {"Posterior mean", posterior.mean, data.low, data.high},
+                 deviation_panel("Posterior standard deviation", posterior.deviation)});
+  std::printf("\nwrote %s\n", files.picture.c_str());
 }
 
 void run(const Settings& settings) {
-  check_output(settings.picture, settings);
-  if (settings.posterior) {
-    check_output(*settings.posterior, settings);
-    if (std::filesystem::weakly_canonical(std::filesystem::absolute(settings.picture)) ==
-        std::filesystem::weakly_canonical(std::filesystem::absolute(*settings.posterior))) {
-      throw std::runtime_error("--picture and --posterior both name " + settings.picture);
-    }
-  }
+  const GridFiles& files = settings.files;
+  files.check_outputs();
   const Device device = Device::parse(settings.device);
-  Tensor observations =
-      settings.data ? to(read_grid(*settings.data, settings.missing), device) : Tensor();
-  const Shape shape = settings.data ? observations.shape() : Shape{settings.size, settings.size};
+  Tensor observations = files.data ? to(read_grid(*files.data, files.missing), device) : Tensor();
+  const Shape shape = files.data ? observations.shape() : Shape{settings.size, settings.size};
   const GaussianField field(shape, device);
 
   std::optional<Parameters> known;
   Tensor truth;
-  if (!settings.data) {
+  if (!files.data) {
     manual_seed(settings.seed);
     known = known_parameters(device);
     truth = field.draw(*known);
@@ -184,7 +153,7 @@ void run(const Settings& settings) {
   print_parameters(found, known);
   const Posterior posterior = field.posterior(found, observations);
   if (known) print_errors(posterior, truth);
-  write_results(settings, observations, data, posterior);
+  write_results(files, observations, data, posterior);
 }
 
 }  // namespace
@@ -193,15 +162,7 @@ int main(int argc, char** argv) try {
   Settings settings;
   CLI::App app("Fits a Gaussian random field to scattered noisy observations.");
   app.option_defaults()->always_capture_default();
-  CLI::Option* data = app.add_option(
-      "--data", settings.data, "An npy grid with NaN for missing cells; by default one is drawn");
-  app.add_option("--missing", settings.missing,
-                 "Values that mark missing cells too, such as -9999; nan says that no other does")
-      ->delimiter(',')
-      ->needs(data);
-  app.add_option("--picture", settings.picture, "The PNG to write");
-  app.add_option("--posterior", settings.posterior,
-                 "An npy file for the posterior's mean and deviation, [2, rows, columns]");
+  CLI::Option* data = settings.files.add_options(app);
   app.add_option("--device", settings.device, "cpu, cuda, cuda:N or best");
   app.add_option("--steps", settings.steps, "Steps of Adam")->check(CLI::Range(1, 100000));
   app.add_option("--size", settings.size, "The side of the grid that is drawn")

@@ -11,6 +11,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "laplacian.h"
+
 /// float64 scalars.
 struct Parameters {
   spool::Tensor smoothness;  ///< The distance in cells at which the correlation falls to 0.14.
@@ -68,19 +70,6 @@ class GaussianField {
     spool::SparseCholesky factor;  ///< Of the posterior's precision.
     spool::Tensor shift;           ///< From the prior's mean to the posterior's.
   };
-
-  static spool::CsrMatrix grid_laplacian(const spool::Shape& shape, spool::Device device) {
-    const spool::Tensor cells = reshape(spool::arange(shape.numel(), {.device = device}), shape);
-    const auto pairs_along = [&](int axis) {
-      return spool::stack({flatten(slice(cells, axis, 1)), flatten(slice(cells, axis, 0, -1))}, 1);
-    };
-    const spool::Tensor pairs = spool::concat({pairs_along(0), pairs_along(1)});
-    const spool::CsrMatrix lower = csr_from_coo(
-        pairs, spool::ones({pairs.size(0)}, {.dtype = spool::DType::float64, .device = device}),
-        {shape.numel(), shape.numel()});
-    const spool::CsrMatrix neighbours = lower + transpose(lower);
-    return add_diagonal(-neighbours, sum(neighbours, {.axes = -1}));
-  }
 
   static spool::Tensor kappa_squared(const Parameters& p) { return 8 / square(p.smoothness); }
 

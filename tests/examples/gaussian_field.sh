@@ -1,40 +1,16 @@
 #!/usr/bin/env bash
 # gaussian_field.sh PROGRAM: runs the example as a user would, on a drawn field and on npy files.
-set -euo pipefail
-# The grids are too small for a second thread, which only spins when tests run side by side.
-export LC_ALL=C OMP_NUM_THREADS=1
-program=$(realpath "$1")
-folder=$(mktemp -d)
-trap 'rm -r "$folder"' EXIT
-cd "$folder"
-
-fail() { printf 'expected %s, but got:\n%s\n' "$1" "$output" >&2 && exit 1; }
-run() { output=$("$program" --device cpu "$@" 2>&1); }
-# between LABEL LOW HIGH: checks the number that follows the label in the output.
-between() {
-  sed -n "s/.*$1 *//p" <<<"$output" |
-    awk -v low="$2" -v high="$3" '{ found = $1 + 0; exit } END { exit !(found > low && found < high) }' ||
-    fail "'$1' between $2 and $3"
-}
-refuses() {
-  run "${@:2}" && fail "a failure"
-  [[ $output == *"$1"* ]] || fail "a mention of '$1'"
-}
-# npy FILE SHAPE HALF...: float16 values, each as four hexadecimal digits.
-npy() {
-  printf '\223NUMPY\1\0\166\0%-117s\n' "{'descr': '>f2', 'fortran_order': False, 'shape': ($2), }"
-  for half in "${@:3}"; do printf '%b' "\\x${half:0:2}\\x${half:2}"; done
-} >"$1"
-readonly one=3c00 two=4000 three=4200 five=4500 nan=7e00 infinity=7c00
+# shellcheck source=tests/examples/on_grids.sh
+source "$(dirname "$0")/on_grids.sh"
 
 run --size 80 --steps 25 || fail "success"
 between smoothness 12 21
 between scale 1.5 2.6
 between noise 0.45 0.55
 between interval: 93 97
-# The signature, and then the width and height of three panels of 400 pixels.
-[[ $(od -An -tx1 -N24 -w24 gaussian_field.png) == " 89 50 4e 47"*" 00 00 04 e0 00 00 01 be" ]] ||
-  fail "a PNG of 1248 by 446"
+# The signature, and then the width and height of three panels of 400 pixels, with their text.
+[[ $(od -An -tx1 -N24 -w24 gaussian_field.png) == " 89 50 4e 47"*" 00 00 04 f0 00 00 01 e8" ]] ||
+  fail "a PNG of 1264 by 488"
 
 run --size 80 --steps 3 || fail "success"
 [[ $output == *"still rising"* ]] || fail "a warning"
