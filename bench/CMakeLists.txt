@@ -9,7 +9,8 @@ target_link_libraries(spool_bench PRIVATE
   spool CLI11::CLI11 fmt::fmt hwy::hwy nlohmann_json::nlohmann_json)
 spool_warnings(spool_bench)
 
-target_sources(spool_bench PRIVATE cholesky.cpp)
+target_sources(spool_bench PRIVATE
+  cholesky.cpp derivatives.cpp laplace.cpp ../examples/spatial_counts/fit.cpp)
 find_library(SPOOL_cholmod_LIBRARY cholmod)
 if(SPOOL_cholmod_LIBRARY)
   add_executable(cholmod_peer peer/cholmod_peer.cpp)

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <chrono>
 #include <cmath>
 #include <fstream>
 
@@ -14,6 +13,7 @@
 #include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/sparse/sparse.h>
+#include <spool/transforms/derivatives.h>
 
 #include "graphs.h"
 #include "process.h"
@@ -54,6 +54,13 @@ struct Problem {
     return grad(logdet(cholesky(leaf, plan)), {leaf.values()})[0];
   }
 
+  Tensor logdet_hvp() const {
+    const auto function = [&](const auto& in) {
+      return logdet(cholesky(a.with_values(in[0]), plan));
+    };
+    return hvp(function, {a.values()}, {a.values()})[0];
+  }
+
   /// The gradient is the inverse, whose product with A has 1 on its diagonal.
   void check_gradient() const {
     const Tensor diagonal = sum(a * a.with_values(logdet_gradient()), {.axes = -1});
@@ -65,21 +72,6 @@ struct Problem {
   double residual(const Tensor& x, const Tensor& b) const {
     const Tensor size = max(sum(a.with_values(abs(a.values())), {.axes = -1}));
     return (max(abs(matmul(a, x) - b)) / (size * max(abs(x)) + max(abs(b)))).item<double>();
-  }
-
-  /// Times the second of two calls, as for the peer.
-  void sample(Timing& timing, const std::function<void()>& step) const {
-    step();
-    synchronize(a.device());
-    reset_peak_memory(a.device());
-    const auto start = std::chrono::steady_clock::now();
-    step();
-    synchronize(a.device());
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    wait_for_idle_threads();
-    timing.samples.push_back(elapsed.count());
-    const MemoryStats memory = memory_stats(a.device());
-    timing.step_bytes = static_cast<double>(memory.peak_bytes - memory.live_bytes);
   }
 
   CsrMatrix a;
@@ -132,7 +124,7 @@ Result measure_factorization(const Case& row, const CholeskySettings& settings) 
     if (!(result.difference < 1e-6)) throw std::runtime_error("the solutions differ");
   }
   for (int repeat = 0; repeat < settings.repeats; ++repeat) {
-    problem.sample(result.spool[0], [&] { problem.factor(); });
+    sample_once(result.spool[0], a.device(), [&] { problem.factor(); });
     for (std::size_t i = 0; i < peers.size(); ++i) {
       result.peer[i].samples.push_back(peers[i]->time(setup, 1, 1));
     }
@@ -140,18 +132,30 @@ Result measure_factorization(const Case& row, const CholeskySettings& settings) 
   return result;
 }
 
-Result measure_gradient(std::string name, const Problem& problem, int repeats) {
-  problem.check_gradient();
-  Timing gradient;
+Result in_factorizations(std::string name, const Problem& problem,
+                         const std::function<void()>& step, double limit, int repeats) {
+  Timing of_step;
   Timing factor;
   for (int repeat = 0; repeat < repeats; ++repeat) {
-    problem.sample(gradient, [&] { problem.logdet_gradient(); });
-    problem.sample(factor, [&] { problem.factor(); });
+    sample_once(of_step, problem.a.device(), step);
+    sample_once(factor, problem.a.device(), [&] { problem.factor(); });
   }
   return {.name = std::move(name),
-          .spool = {gradient},
-          .factorizations = gradient.median() / factor.median(),
-          .factorizations_limit = 3.5};
+          .spool = {of_step},
+          .cost = {of_step.median() / factor.median(), "factorisations", limit}};
+}
+
+Result measure_gradient(std::string name, const Problem& problem, int repeats) {
+  problem.check_gradient();
+  return in_factorizations(
+      std::move(name), problem, [&] { problem.logdet_gradient(); }, 3.5, repeats);
+}
+
+Result measure_hvp(std::string name, const Problem& problem, int repeats) {
+  // Along A itself, the product is minus the gradient.
+  const double error = max(abs(problem.logdet_hvp() + problem.logdet_gradient())).item<double>();
+  if (!(error < 1e-12)) throw std::runtime_error(fmt::format("the product is off by {}", error));
+  return in_factorizations(std::move(name), problem, [&] { problem.logdet_hvp(); }, 10, repeats);
 }
 
 double peak_resident_bytes() {
@@ -183,11 +187,14 @@ std::vector<Job> cholesky_rows(const CholeskySettings& settings) {
   for (const Case& row : {Case{"grid", [] { return grid(500); }, Ordering::amd, 1.5},
                           Case{"mesh", copter2, Ordering::metis, 1.2}}) {
     rows.push_back({"cholesky_" + row.name, [=] { return measure_factorization(row, settings); }});
-    const std::string name = "logdet_gradient_" + row.name;
-    rows.push_back({name, [=] {
-                      const Problem problem(row.graph(), row.ordering, settings.device);
-                      return measure_gradient(name, problem, settings.repeats);
-                    }});
+    for (const auto& [prefix, measure] :
+         {std::pair{"logdet_gradient_", &measure_gradient}, {"hvp_logdet_", &measure_hvp}}) {
+      const std::string name = prefix + row.name;
+      rows.push_back({name, [=, measure = measure] {
+                        const Problem problem(row.graph(), row.ordering, settings.device);
+                        return measure(name, problem, settings.repeats);
+                      }});
+    }
   }
   rows.push_back({"logdet_million", [=] { return measure_million(settings); }});
   return rows;

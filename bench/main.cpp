@@ -8,6 +8,8 @@
 #include <spool/core/threads.h>
 
 #include "cholesky.h"
+#include "derivatives.h"
+#include "laplace.h"
 #include "measure.h"
 #include "programs.h"
 #include "report.h"
@@ -26,6 +28,7 @@ struct Options {
   PeerFolder peer;
   std::vector<std::string> tensorflow;
   std::optional<std::filesystem::path> cholmod;
+  std::vector<std::filesystem::path> tmb;
   int threads = 2;
   int repeats = 11;
   bool json = false;
@@ -132,6 +135,9 @@ std::vector<Job> jobs_for(const Options& options, spool::Device device, const Si
                     row.bandwidth_target > 0});
   }
   std::ranges::move(cholesky_rows(cholesky), std::back_inserter(jobs));
+  std::ranges::move(derivative_rows(device, repeats), std::back_inserter(jobs));
+  std::ranges::move(laplace_rows({device, options.threads, repeats, options.tmb}),
+                    std::back_inserter(jobs));
   return jobs;
 }
 
@@ -164,6 +170,7 @@ int run_benchmarks(const Options& options) {
     conditions.peer += ", " + sides.tensorflow->name();
   }
   if (options.cholmod) conditions.peer += conditions.peer.empty() ? "CHOLMOD" : " and CHOLMOD";
+  if (!options.tmb.empty()) conditions.peer += conditions.peer.empty() ? "TMB" : " and TMB";
   if (!options.json) print_heading(conditions);
 
   std::vector<Result> results;
@@ -200,6 +207,9 @@ int main(int argc, char** argv) try {
       ->needs(peer);
   app.add_option("--cholmod-peer", options.cholmod, "cholmod_peer, for the Cholesky rows")
       ->check(CLI::ExistingFile);
+  app.add_option("--tmb-peer", options.tmb, "The folder peer/tmb, and one for what it compiles")
+      ->expected(2)
+      ->allow_extra_args(false);
   app.add_option("--threads", options.threads, "For each side")->check(CLI::Range(1, 1024));
   app.add_option("--repeats", options.repeats, "Samples per median")->check(CLI::Range(1, 10'000));
   app.add_flag("--json", options.json, "Print every sample of every variant instead of the table");

@@ -21,7 +21,7 @@ std::optional<bool> meets_targets(const Result& result) {
   if (result.spool_peak_bytes > result.peak_bytes_limit) return false;
   // A residual is a few units of rounding, so another order of the same sums may double it.
   if (result.peer_residual > 0 && result.residual > 2 * result.peer_residual) return false;
-  if (result.factorizations > 0) return result.factorizations <= result.factorizations_limit;
+  if (result.cost.limit > 0) return result.cost.multiple <= result.cost.limit;
   if (result.peer.empty() || result.target == 0 || result.lacks_tensorflow) return std::nullopt;
   return ratio_of(result) >= result.target;
 }
@@ -58,9 +58,9 @@ std::string notes_on(const Result& result) {
   }
   if (result.residual > 0) notes.push_back(fmt::format("residual {:.1e}", result.residual));
   if (result.peer_residual > 0) notes.back() += fmt::format(" (peer {:.1e})", result.peer_residual);
-  if (result.factorizations > 0) {
-    notes.push_back(fmt::format("{:.2f} factorisations (limit {})", result.factorizations,
-                                result.factorizations_limit));
+  if (result.cost.multiple > 0) {
+    notes.push_back(fmt::format("{:.2f} {}", result.cost.multiple, result.cost.unit));
+    if (result.cost.limit > 0) notes.back() += fmt::format(" (limit {})", result.cost.limit);
   }
   if (result.peak_bytes_limit > 0) {
     notes.push_back(fmt::format("{:.1f} MB (limit {:.0f})", result.spool_peak_bytes / 1e6,
@@ -113,14 +113,15 @@ Json json_of(const Result& result) {
                                    {"step_bytes", fastest(result.spool).step_bytes},
                                    {"residual", result.residual},
                                    {"peer_residual", result.peer_residual},
-                                   {"factorizations", result.factorizations},
-                                   {"factorizations_limit", result.factorizations_limit},
+                                   {"cost", result.cost.multiple},
+                                   {"cost_limit", result.cost.limit},
                                    {"spool_peak_bytes", result.spool_peak_bytes},
                                    {"peer_peak_bytes", result.peer_peak_bytes},
                                    {"peak_bytes_limit", result.peak_bytes_limit}}) {
     if (value > 0) row[key] = value;
   }
   for (const auto& [what, multiple] : result.multiples) row["multiples"][what] = multiple;
+  if (result.cost.multiple > 0) row["cost_unit"] = result.cost.unit;
   if (result.lacks_tensorflow) row["lacks_tensorflow"] = true;
   row["spool"] = json_of(result.spool);
   row["peer"] = json_of(result.peer);

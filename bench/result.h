@@ -31,6 +31,13 @@ inline const Timing& fastest(const Timings& timings) {
   return *std::ranges::min_element(timings, {}, &Timing::median);
 }
 
+/// A time as a multiple of that of other work of spool's, such as "factorisations".
+struct Cost {
+  double multiple = 0;
+  std::string unit = {};
+  double limit = 0;  ///< 0 for none.
+};
+
 struct Result {
   std::string name;
   double target = 0;
@@ -60,9 +67,7 @@ struct Result {
   /// Of a solve with a Cholesky factor, relative to the size of its terms.
   double residual = 0;
   double peer_residual = 0;
-  /// The time as a multiple of a factorisation's.
-  double factorizations = 0;
-  double factorizations_limit = 0;
+  Cost cost = {};
 
   /// The target is set against TensorFlow, which did not run.
   bool lacks_tensorflow = false;

@@ -173,6 +173,15 @@ class Peer final : public Side {
 
 }  // namespace
 
+void sample_once(Timing& timing, Device device, const std::function<void()>& step) {
+  step();
+  reset_peak_memory(device);
+  timing.samples.push_back(seconds_of(device, step));
+  wait_for_idle_threads();
+  const spool::MemoryStats memory = memory_stats(device);
+  timing.step_bytes = static_cast<double>(memory.peak_bytes - memory.live_bytes);
+}
+
 std::unique_ptr<Side> spool_side(Device device) { return std::make_unique<Spool>(device); }
 
 std::unique_ptr<Side> peer_side(std::vector<std::string> program, Device device, int threads) {

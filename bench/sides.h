@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "peer/protocol.h"
+#include "result.h"
 #include "rows.h"
 
 namespace bench {
@@ -27,6 +28,9 @@ std::unique_ptr<Side> spool_side(spool::Device device);
 /// Starts a peer program, which is given the kind of device as a last argument.
 std::unique_ptr<Side> peer_side(std::vector<std::string> program, spool::Device device,
                                 int threads);
+
+/// Adds the time of the second of two calls of a step of spool's, and notes its memory.
+void sample_once(Timing& timing, spool::Device device, const std::function<void()>& step);
 
 /// The peers may be null.
 struct Sides {

@@ -71,6 +71,8 @@ def bind(op: str, settings: Settings, x: list[Any]) -> Call:
         "bce": lambda: functional.binary_cross_entropy(a, b),
         "bce_with_logits": lambda: functional.binary_cross_entropy_with_logits(a, b),
         "ctc_loss": ctc_loss,
+        "log_ndtr": lambda: torch.special.log_ndtr(a),
+        "jacobian": lambda: torch.func.jacfwd(lambda v: torch.tanh(a @ v))(b),
         "batch_norm": lambda: torch.batch_norm(a, b, c, d, e, d is None, 0.1, 1e-5, False),
         "layer_norm": lambda: torch.layer_norm(a, a.shape[-1:], b, c),
         "conv": lambda: spatial(a, b, c, stride, padding, dilation, groups),

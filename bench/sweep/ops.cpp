@@ -97,9 +97,22 @@ Tensor ctc(X x, S /*settings*/) {
   return ctc_loss(x[0], x[1], x[0].size(0) - x[2], x[1].size(1) - x[3], {.blank = -1});
 }
 
+/// Of tanh(a x), by x.
+Tensor layer_jacobian(X x, S /*settings*/) {
+  return jacobian([&](X in) { return tanh(matmul(x[0], in[0])); }, {x[1]})[0];
+}
+
 const Op& op_named(const std::string& name) {
   static const std::map<std::string, Op> ops = {
       {"abs", unary(spool::abs)},
+      {"lgamma", unary(spool::lgamma)},
+      {"digamma", unary(spool::digamma)},
+      {"erfc", unary(spool::erfc)},
+      {"erfinv", unary(spool::erfinv)},
+      {"log_ndtr", unary(spool::log_ndtr)},
+      {"logaddexp", binary(spool::logaddexp)},
+      {"xlogy", binary(spool::xlogy)},
+      {"jacobian", layer_jacobian},
       {"exp", unary(spool::exp)},
       {"expm1", unary(spool::expm1)},
       {"log", unary(spool::log)},
