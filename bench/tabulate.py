@@ -27,8 +27,9 @@ def table(rows: list[Row]) -> str:
     ]
     for row in rows:
         target = f"{row['target']:g}x" if "target" in row else ""
-        if "factorizations" in row:
-            target = f"{row['factorizations']:.1f} of {row['factorizations_limit']} factorisations"
+        if "cost" in row:
+            limit = f" of {row['cost_limit']:g}" if "cost_limit" in row else ""
+            target = f"{row['cost']:.1f}{limit} {row['cost_unit']}"
         shares = {"copy": row.get("bandwidth_share"), "matmul": row.get("arithmetic_share")}
         cells = [
             f"`{row['name']}`",

@@ -57,7 +57,7 @@ struct detail::LaplaceState {
       search.run();
       const auto for_rule = std::make_shared<SparseCholesky>();
       const Tensor mode = recorded_mode(model, theta, search, for_rule);
-      const Linearization at = model->linearize(theta, mode, true);
+      const Linearization at = model->linearize(theta, mode, true, &search.memo());
       const CsrMatrix hessian = model->hessian(at);
       model->check_fit(theta, at, hessian);
       const SparseCholesky factor = model->factor(hessian);

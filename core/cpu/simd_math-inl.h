@@ -157,11 +157,9 @@ HWY_INLINE V scaled_erfc(D d, V z) {
 }
 
 template <class D, class V>
-HWY_INLINE V erf(D d, V x) {
-  const V one = hn::Set(d, 1);
-  const V size = hn::Abs(x);
+HWY_INLINE V erf_below_one(D d, V x) {
   const V square = hn::Mul(x, x);
-  V ratio;  // erf(x) / x, fitted below 1.
+  V ratio;  // A fit of erf(x) / x.
   if constexpr (is_single<D>) {
     ratio = polynomial(d, square, 1.12837917, -0.376126256, 0.112835822, -0.0268536911,
                        0.00518809889, -0.000800818932, 7.84725912e-05);
@@ -171,8 +169,15 @@ HWY_INLINE V erf(D d, V x) {
                        0.00012055294904839707, -1.492473690741966e-05, 1.6447424703317362e-06,
                        -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10);
   }
-  const V large = hn::NegMulAdd(scaled_erfc(d, size), exp(d, hn::Neg(square)), one);
-  return hn::CopySign(hn::IfThenElse(hn::Lt(size, one), hn::Mul(size, ratio), large), x);
+  return hn::Mul(x, ratio);
+}
+
+template <class D, class V>
+HWY_INLINE V erf(D d, V x) {
+  const V one = hn::Set(d, 1);
+  const V size = hn::Abs(x);
+  const V large = hn::NegMulAdd(scaled_erfc(d, size), exp(d, hn::Neg(hn::Mul(x, x))), one);
+  return hn::CopySign(hn::IfThenElse(hn::Lt(size, one), erf_below_one(d, size), large), x);
 }
 
 }  // namespace spool::detail::HWY_NAMESPACE::simd

@@ -13,6 +13,7 @@
 #include <spool/core/raw.h>
 #include <spool/core/summation.h>
 #include <spool/ops/cholesky/detail/analysis/analysis.h>
+#include <spool/ops/cholesky/detail/factor_memo.h>
 #include <spool/ops/cholesky/detail/shared.h>
 #include <spool/ops/cholesky/detail/singularity.h>
 #include <spool/ops/cholesky/detail/sweeps.h>
@@ -226,6 +227,10 @@ struct FactorOp {
   OnFailure on_failure;
 
   Results forward(const Tensor& values) const {
+    if (on_failure == OnFailure::report) return factor(values);  // It must not wait.
+    return FactorMemo::recall(plan, form, values, [&] { return factor(values); });
+  }
+  Results factor(const Tensor& values) const {
     const Schedule& schedule = analysis_of(plan).schedule;
     const Shape& shape = plan.pattern().shape();
     const Tensor panels = allocate({schedule.copies * schedule.factor_size}, values);

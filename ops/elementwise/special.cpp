@@ -14,7 +14,7 @@ namespace {
 /// One of a family of functions, each of which is the derivative of the one before.
 struct DerivativeOp : MapOp {
   std::int64_t order;
-  std::int64_t highest_order = INT32_MAX;
+  std::int64_t highest_order = special::highest_polygamma_order;
 
   Tensor forward(const Tensor& x) const { return map({x, order}); }
   static void save(Node& node, const Tensor& /*y*/, const Tensor& x) { node.save(x); }
@@ -53,7 +53,9 @@ Tensor digamma(const Tensor& x) {
 }
 
 Tensor polygamma(std::int64_t n, const Tensor& x) {
-  if (n < 0 || n > 170) fail("polygamma: the order is {}, but must be from 0 to 170", n);
+  if (n < 0 || n > special::highest_polygamma_order)
+    fail("polygamma: the order is {}, but must be from 0 to {}", n,
+         special::highest_polygamma_order);
   return apply_unary(DerivativeOp{{"polygamma", function_of<fn::Polygamma>}, n}, x);
 }
 

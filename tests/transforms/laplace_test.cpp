@@ -118,6 +118,22 @@ TEST_CASE("Laplace starts from the last mode, repeats itself, and frees its grap
   CHECK(memory_stats(device()).live_bytes == bytes);
 }
 
+TEST_CASE("a joint may factor a matrix that depends on u") {
+  // log det diag(a) is the sum of log(a).
+  const auto marginal_with = [](const std::function<Tensor(const Tensor&)>& log_product) {
+    const Laplace marginal(
+        [&](const Tensor& theta, const Tensor& u) {
+          return log_product(exp(theta)) + sum(square(u - theta)) - log_product(u + 1);
+        },
+        values({5, 0}));
+    const Tensor theta = leaf({0.5, -3});
+    const Tensor loss = marginal(theta);
+    return concat({unsqueeze(loss, 0), grad(loss, {theta})[0]});
+  };
+  CHECK_THAT(marginal_with([](const Tensor& a) { return logdet(cholesky(csr_from_diagonal(a))); }),
+             close_to(marginal_with([](const Tensor& a) { return sum(log(a)); }), 1e-10));
+}
+
 TEST_CASE("Laplace works in float32, and from far away") {
   const Tensor counts = values({0, 3, 1, 70, 2, 2});
   const Tensor theta = values({0.2, 0.5});

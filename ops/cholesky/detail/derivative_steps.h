@@ -93,6 +93,15 @@ struct MakeTriangular {
 
 }  // namespace element
 
+/// A product with a wide triangle goes in strips of this many columns, which skip most of the
+/// other triangle.
+inline constexpr std::int64_t wide_strip = 128;
+
+SPOOL_HOST_DEVICE inline std::int64_t end_of_strip(std::int64_t begin, std::int64_t strip,
+                                                   std::int64_t width) {
+  return begin + strip < width ? begin + strip : width;
+}
+
 /// From the roots down: turns the gradients for a front's panel of L and for its update into S,
 /// the Hermitian gradient for the front. With G for half of the panel's gradient,
 ///
@@ -156,7 +165,12 @@ struct ReverseStep {
     const Block<T> g21 = g.row_range(l.columns, l.rows);
     executor.subtract_hemm(g21, s22, l21);
     executor.trsm_right(g21, l.row_range(0, l.columns), false);
-    executor.subtract_gemm(g.row_range(0, l.columns), g21, l21, true);
+    for (std::int64_t begin = 0; begin < l.columns; begin += wide_strip) {
+      const std::int64_t end = end_of_strip(begin, wide_strip, l.columns);
+      executor.subtract_gemm(g.row_range(begin, l.columns).column_range(begin, end),
+                             g21.column_range(begin, l.columns), l21.column_range(begin, end),
+                             true);
+    }
   }
 
   SPOOL_FOR_ANY_EXECUTOR
@@ -217,7 +231,7 @@ struct TangentStep {
 
     // As in ReverseStep, the diagonal block is a chain of narrow fronts.
     for (std::int64_t begin = 0; begin < node.width; begin += strip_width) {
-      const std::int64_t end = begin + strip_width < node.width ? begin + strip_width : node.width;
+      const std::int64_t end = end_of_strip(begin, strip_width, node.width);
       advance_diagonal(executor, l.square(begin, end), x.square(begin, end),
                        visit.own + node.scratch);
       advance_below(executor, l.square(begin, node.width).column_range(0, end - begin),
@@ -253,7 +267,11 @@ struct TangentStep {
     if (f22.empty()) return;
     const Block<T> l21 = l.row_range(l.columns, l.rows);
     const Block<T> x21 = x.row_range(l.columns, l.rows);
-    executor.subtract_outer(x21, l21, x.row_range(0, l.columns), Part::all);
+    for (std::int64_t begin = 0; begin < l.columns; begin += wide_strip) {
+      const std::int64_t end = end_of_strip(begin, wide_strip, l.columns);
+      executor.subtract_outer(x21.column_range(begin, end), l21.column_range(0, end),
+                              x.row_range(begin, end).column_range(0, end), Part::all);
+    }
     executor.trsm_right(x21, l.row_range(0, l.columns), true);
     executor.subtract_outer(f22, x21, l21, Part::lower);
     executor.subtract_outer(f22, l21, x21, Part::lower);
@@ -320,10 +338,8 @@ struct HermitianProductStep {
     executor.each_lower(width, width, element::Copy<T>{s11, front.panel});
     executor.each(y.rows * width, 1, element::Clear<T>{y});
 
-    // Strips skip most of the zeros of X11, and of the upper triangle of the result.
-    constexpr std::int64_t strip = 4 * strip_width;
-    for (std::int64_t begin = 0; begin < width; begin += strip) {
-      const std::int64_t end = begin + strip < width ? begin + strip : width;
+    for (std::int64_t begin = 0; begin < width; begin += wide_strip) {
+      const std::int64_t end = end_of_strip(begin, wide_strip, width);
       const Block<T> x11 = x.row_range(begin, width).column_range(begin, end);
       const Block<T> y11 = y.row_range(begin, width).column_range(begin, end);
       executor.subtract_hemm(y11, s11.square(begin, width), x11);

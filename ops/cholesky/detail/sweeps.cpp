@@ -8,7 +8,9 @@
 #include <spool/core/raw.h>
 #include <spool/ops/cholesky/detail/analysis/analysis.h>
 #include <spool/ops/cholesky/detail/shared.h>
+#include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/math.h>
+#include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/detail/entries.h>
 
 namespace spool::detail {
@@ -114,10 +116,13 @@ void ReverseOp::vjp(Backward& tape) const {
   if (!is_inverse) return;
   // The seed of the inverse, 2 / diagonal(L), depends on the panels too.
   const CholeskyAnalysis& analysis = analysis_of(plan);
-  const std::int64_t copies = analysis.schedule.copies;
-  const Tensor pivots = pick(panels, analysis.pivot_places, copies);
-  tape.set(0, place(-2 * pick(x, analysis.pivot_places, copies) / pivots / pivots,
-                    analysis.pivot_places, analysis.schedule.factor_size, copies));
+  const Schedule& schedule = analysis.schedule;
+  const Tensor starts = arange(schedule.copies, {.device = x.device()}) * schedule.factor_size;
+  const Tensor places = flatten(unsqueeze(starts, 1) + analysis.pivot_places);
+  const Tensor pivots = pick(panels, places);
+  const Tensor of_pivots = -2 * pick(x, places) / pivots / pivots;
+  if (grad_enabled()) return tape.set(0, place(of_pivots, places, x.numel()));
+  tape.set(0, RowSparse{places, of_pivots, x.shape()});
 }
 
 }  // namespace

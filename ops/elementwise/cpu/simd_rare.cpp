@@ -15,6 +15,7 @@
 
 #include <spool/core/cpu/simd_math-inl.h>
 #include <spool/ops/elementwise/cpu/simd-inl.h>
+#include <spool/ops/elementwise/cpu/simd_special-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
@@ -144,6 +145,13 @@ struct Formulas {
                           hn::IfThenElse(base < all(0), hn::NaN(d), size));
   }
 
+  using Special = SpecialFormulas<T>;
+  static HWY_INLINE V of(fn::Lgamma, V x) { return Special::log_gamma(x).raw; }
+  static HWY_INLINE V of(fn::Polygamma, V x, V n) { return Special::polygamma(n, x).raw; }
+  static HWY_INLINE V of(fn::Erfc, V x) { return Special::erfc(x).raw; }
+  static HWY_INLINE V of(fn::Erfinv, V x) { return Special::erfinv(x).raw; }
+  static HWY_INLINE V of(fn::LogNdtr, V x, V n) { return Special::log_ndtr(n, x).raw; }
+
   /// A quotient of floats that is this small never rounds up to a whole number.
   static HWY_INLINE V of(fn::FloorDivide, V a, V b) {
     const V quotient = a / b;
@@ -192,12 +200,14 @@ struct WithScalarFallback {
 void replace_rare_rows(cpu::RowTable& table) {
   using namespace fn;
   const List<Sin, Cos, Log2> in_own_lanes;
-  const List<Tan, Asin, Acos, Atan2, Hypot, Sinh, Cosh, Remainder> in_doubles;
+  const List<Tan, Asin, Acos, Atan2, Hypot, Sinh, Cosh, Remainder, Polygamma, Erfinv, LogNdtr>
+      in_doubles;
   rows::replace<WithScalarFallback<float, float> >(table, 4, in_own_lanes);
   rows::replace<WithScalarFallback<double> >(table, 8, in_own_lanes);
   rows::replace<WithScalarFallback<float> >(table, 8, in_doubles);
   rows::replace<WithScalarFallback<double> >(table, 8, in_doubles);
-  rows::replace<WithScalarFallback<float> >(table, 8, List<Atan, Log10, Pow, FloorDivide>());
+  rows::replace<WithScalarFallback<float> >(table, 8,
+                                            List<Atan, Log10, Pow, FloorDivide, Lgamma, Erfc>());
 }
 
 #endif

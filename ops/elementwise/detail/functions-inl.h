@@ -206,6 +206,7 @@ struct Lgamma : Unary<Floats> {
 };
 struct Polygamma : Binary<Floats> {
   SPOOL_HOST_DEVICE static double of(double x, double order) {
+    if (!special::is_order(order, special::highest_polygamma_order)) return NAN;
     return special::polygamma(static_cast<int>(order), x);
   }
 };
@@ -217,6 +218,7 @@ struct Erfinv : Unary<Floats> {
 };
 struct LogNdtr : Binary<Floats> {
   SPOOL_HOST_DEVICE static double of(double x, double order) {
+    if (!special::is_order(order, special::highest_log_ndtr_order)) return NAN;
     return order == 0 ? special::log_ndtr(x)
                       : special::log_ndtr_derivative(static_cast<int>(order), x);
   }

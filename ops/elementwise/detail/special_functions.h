@@ -12,7 +12,15 @@ namespace spool::detail::special {
 
 inline constexpr double pi = 3.141592653589793;
 inline constexpr double root_half = 0.7071067811865476;
+inline constexpr double half_root_pi = 0.886226925452758;
 inline constexpr double log_root_two_pi = 0.9189385332046728;
+
+inline constexpr int highest_polygamma_order = 170;
+inline constexpr int highest_log_ndtr_order = 32;
+
+SPOOL_HOST_DEVICE inline bool is_order(double order, int highest) {
+  return order >= 0 && order <= highest && order == std::floor(order);
+}
 
 SPOOL_HOST_DEVICE inline double log_gamma(double x) {
 #ifdef __CUDA_ARCH__
@@ -23,29 +31,39 @@ SPOOL_HOST_DEVICE inline double log_gamma(double x) {
 #endif
 }
 
-/// The sum over k of B_2k / (2k)! * s (s + 1) ... (s + 2k - 2) / x^2k, in which the first factor is
-/// `first` and not s: the Euler-Maclaurin terms of Hurwitz's zeta function, for x >= s + 11.
-SPOOL_HOST_DEVICE inline double bernoulli_terms(double s, double first, double x) {
-  constexpr double coefficients[] = {1.0 / 12,
-                                     -1.0 / 720,
-                                     1.0 / 30240,
-                                     -1.0 / 1209600,
-                                     1.0 / 47900160,
-                                     -691.0 / 1307674368000,
-                                     1.0 / 74724249600,
-                                     -3617.0 / 10670622842880000.0,
-                                     43867.0 / 5109094217170944000.0,
-                                     -174611.0 / 802857662698291200000.0};
-  const double inverse_square = 1 / (x * x);
-  double factor = first * inverse_square;
-  double sum = 0;
-  for (const double coefficient : coefficients) {
-    sum += coefficient * factor;
-    factor *= (s + 1) * (s + 2) * inverse_square;
-    s += 2;
+/// The Euler-Maclaurin terms of Hurwitz's zeta function of order s, as a polynomial in 1 / x^2 with
+/// no constant term. They give all the digits of a double from x = s + 11 on.
+struct BernoulliSeries {
+  static constexpr int terms = 10;
+
+  /// Term k is B_2k / (2k)! * s (s + 1) ... (s + 2k - 2).
+  SPOOL_HOST_DEVICE constexpr explicit BernoulliSeries(double s) {
+    double rising = s;
+    for (double& coefficient : coefficients) {
+      coefficient *= rising;
+      rising *= (s + 1) * (s + 2);
+      s += 2;
+    }
   }
-  return sum;
-}
+
+  SPOOL_HOST_DEVICE double at(double x) const {
+    const double inverse_square = 1 / (x * x);
+    double sum = 0;
+    for (int k = terms - 1; k >= 0; --k) sum = (sum + coefficients[k]) * inverse_square;
+    return sum;
+  }
+
+  double coefficients[terms] = {1.0 / 12,
+                                -1.0 / 720,
+                                1.0 / 30240,
+                                -1.0 / 1209600,
+                                1.0 / 47900160,
+                                -691.0 / 1307674368000,
+                                1.0 / 74724249600,
+                                -3617.0 / 10670622842880000.0,
+                                43867.0 / 5109094217170944000.0,
+                                -174611.0 / 802857662698291200000.0};
+};
 
 SPOOL_HOST_DEVICE inline double digamma(double x) {
   if (x == 0) return -1 / x;
@@ -57,7 +75,7 @@ SPOOL_HOST_DEVICE inline double digamma(double x) {
     x = 1 - x;
   }
   while (x < 12) sum -= 1 / x++;
-  return sum + (std::log(x) - 0.5 / x - bernoulli_terms(1, 1, x));
+  return sum + (std::log(x) - 0.5 / x - BernoulliSeries(1).at(x));
 }
 
 /// n! times Hurwitz's zeta(n + 1, x), for n >= 1 and x > 0. Terms are relative to the first, so
@@ -75,7 +93,7 @@ SPOOL_HOST_DEVICE inline double scaled_zeta(int n, double x) {
   double sum = 0;
   double at = x;
   while (at < n + 12) sum += relative_term(at++);
-  sum += relative_term(at) * (at / n + 0.5 + at * bernoulli_terms(n + 1, n + 1, at));
+  sum += relative_term(at) * (at / n + 0.5 + at * BernoulliSeries(n + 1).at(at));
   sum /= x;
   for (int j = n; j >= 1; --j) sum *= j / x;
   return sum;
@@ -92,19 +110,22 @@ SPOOL_HOST_DEVICE inline double polygamma(int n, double x) {
          scaled_zeta(n, 1 - x);
 }
 
+/// The constant in his approximation of erf.
+inline constexpr double winitzki = 0.147;
+
 SPOOL_HOST_DEVICE inline double erfinv(double x) {
   const double size = std::abs(x);
   if (size == 1) return x * HUGE_VAL;
-  // Winitzki's approximation has 2.7 digits, and each step of Halley's method triples them.
-  constexpr double a = 0.147;
+  // Winitzki's approximation has 2.7 digits. Each step then adds four terms of the Taylor series,
+  // which gives those of a float, and then of a double.
   const double logarithm = std::log((1 - size) * (1 + size));
-  const double b = 2 / (pi * a) + logarithm / 2;
-  double y = std::sqrt(std::fmax(std::sqrt(b * b - logarithm / a) - b, 0.0));
+  const double b = 2 / (pi * winitzki) + logarithm / 2;
+  double y = std::sqrt(std::fmax(std::sqrt(b * b - logarithm / winitzki) - b, 0.0));
   if (!(size < 1)) return NAN;
-  for (int step = 0; step < 3; ++step) {
-    const double error = size < 0.5 ? std::erf(y) - size : (1 - size) - std::erfc(y);
-    const double newton = error * 0.8862269254527580 * std::exp(y * y);
-    y -= newton / (1 + y * newton);
+  for (int step = 0; step < 2; ++step) {
+    const double rest = size < 0.5 ? size - std::erf(y) : std::erfc(y) - (1 - size);
+    const double d = rest * half_root_pi * std::exp(y * y);
+    y += d * (1 + d * (y + d * ((1 + 4 * y * y) / 3 + d * y * (7.0 / 6 + 2 * y * y))));
   }
   return std::copysign(y, x);
 }
@@ -129,11 +150,10 @@ SPOOL_HOST_DEVICE inline double log_ndtr(double x) {
   return -0.5 * x * x - log_root_two_pi - std::log(ratio - x);
 }
 
-inline constexpr int highest_log_ndtr_order = 32;
-
-/// The n-th derivative of log_ndtr, for n from 1 to the above. The chain rule would subtract nearly
-/// equal numbers in the lower tail.
-SPOOL_HOST_DEVICE inline double log_ndtr_derivative(int n, double x) {
+/// The n-th derivative of log_ndtr, for n from 1 to its highest order. The chain rule would
+/// subtract nearly equal numbers in the lower tail.
+/// It is not inlined, so that it rounds alike for every caller.
+SPOOL_HOST_DEVICE __attribute__((noinline)) inline double log_ndtr_derivative(int n, double x) {
   if (x > 40) return 0;
   double factorial = 1;
   for (int k = 2; k < n; ++k) factorial *= k;

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numbers>
 
+#include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/elementwise/special.h>
 #include <spool/ops/reduce/reduce.h>
@@ -35,6 +36,26 @@ TEST_CASE("special functions and their derivatives keep their digits in both tai
   }
 }
 
+TEST_CASE("special functions of floats are the rounded ones of doubles") {
+  const Tensor sizes = exp(
+      arange(-40, 40, is_emulated() ? 0.5 : 0.01, {.dtype = DType::float32, .device = device()}));
+  const Tensor x = concat({sizes, -sizes, 1 + sizes, tanh(sizes)});
+  const auto slope_of = [](Tensor (*function)(const Tensor&), const Tensor& at) {
+    const Tensor y = function(at.set_requires_grad(true));
+    return stack({detach(y), grad(y, {at}, {.seed = ones_like(y)})[0]});
+  };
+  for (const auto function : {lgamma, digamma, log_ndtr}) {
+    const Tensor expected = astype(slope_of(function, astype(x, DType::float64)), DType::float32);
+    const Tensor scale = where(logical_and(isfinite(expected), abs(expected) > 1e-37), expected, 1);
+    CHECK_THAT(slope_of(function, clone(x)) / scale, close_to(expected / scale, 1.2e-7));
+  }
+  for (const auto function : {erfc, erfinv}) {
+    const Tensor expected = astype(function(astype(x, DType::float64)), DType::float32);
+    const Tensor scale = where(logical_and(isfinite(expected), abs(expected) > 1e-37), expected, 1);
+    CHECK_THAT(function(x) / scale, close_to(expected / scale, 1.2e-7));
+  }
+}
+
 TEST_CASE("special functions agree with the C library, and pass gradcheck") {
   const auto check = [](Tensor (*op)(const Tensor&), const Tensor& x, double (*plain)(double)) {
     const auto reference = [=](const Tensors& in) {
@@ -51,8 +72,12 @@ TEST_CASE("special functions agree with the C library, and pass gradcheck") {
   check(lgamma, x, [](double v) { return std::lgamma(v); });
   check(erfc, x, [](double v) { return std::erfc(v); });
   check(log_ndtr, x, [](double v) { return std::log(std::erfc(-v / std::numbers::sqrt2) / 2); });
-  check([](const Tensor& v) { return erf(erfinv(v)); }, values({-0.9, -0.2, 0.4, 0.8}),
-        [](double v) { return v; });
+  check(erfinv, values({-0.9, -0.2, 0.4, 0.8}), [](double v) {
+    double y = 0;
+    for (int halving = 0; halving < 60; ++halving)
+      y += std::ldexp(std::erf(y) < v ? 1 : -1, -halving);
+    return y;
+  });
   CHECK_THAT(digamma(x + 1) - digamma(x), close_to(1 / x, 1e-14));
   CHECK_THAT(polygamma(0, x), equals(digamma(x)));
   CHECK_THAT(polygamma(2, x + 1) - polygamma(2, x), close_to(2 / pow(x, 3), 1e-13));

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include <spool/ops/cholesky/detail/factor_memo.h>
 #include <spool/ops/cholesky/sparse_cholesky.h>
 #include <spool/transforms/detail/sparse/compression.h>
 #include <spool/transforms/laplace.h>
@@ -18,7 +19,9 @@ class LatentModel {
               const LaplaceOptions& options);
 
   /// The joint and its gradient by u, recorded. With `create_graph` they stay connected to u.
-  Linearization linearize(const Tensor& theta, const Tensor& u, bool create_graph) const {
+  Linearization linearize(const Tensor& theta, const Tensor& u, bool create_graph,
+                          FactorMemo* memo = nullptr) const {
+    const FactorMemo::Call call(memo);
     return {op, at(theta), u, Derivative::hessian, create_graph};
   }
   /// Recorded as Compression::fill is.

@@ -59,16 +59,16 @@ bool ModeSearch::confirm(const SparseCholesky& factor) {
   return factor.defined() && step_by(factor).decrement <= tolerances(is_single_).converged / fast;
 }
 
-Iterate ModeSearch::evaluate(const Tensor& u) const {
+Iterate ModeSearch::evaluate(const Tensor& u) {
   const ForwardScope without_tangents({});
   const std::uint64_t floor = mark_tape();
-  Linearization graph = model_.linearize(theta_, u, false);
+  Linearization graph = model_.linearize(theta_, u, false, &memo_);
   const NoGrad unrecorded;
   const double value = where(all(isfinite(graph.y)), graph.value, NAN).item<double>();
   return {floor, std::move(graph), value};
 }
 
-std::optional<Iterate> ModeSearch::try_move(const Step& step, double length) const try {
+std::optional<Iterate> ModeSearch::try_move(const Step& step, double length) try {
   Iterate there = evaluate(at_.graph.x + length * step.move);
   return std::isfinite(there.value) ? std::optional(std::move(there)) : std::nullopt;
 } catch (const NotPositiveDefinite&) {

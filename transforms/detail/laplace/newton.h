@@ -38,6 +38,8 @@ class ModeSearch {
   const Iterate& last() const { return at_; }
   /// One more step from there.
   const Tensor& mode() const { return mode_; }
+  /// It holds the joint's own factors, such as that of a prior, which u seldom changes.
+  FactorMemo& memo() { return memo_; }
 
  private:
   struct Step {
@@ -45,9 +47,9 @@ class ModeSearch {
     double decrement;
   };
 
-  Iterate evaluate(const Tensor& u) const;
+  Iterate evaluate(const Tensor& u);
   /// Unset outside the joint's domain.
-  std::optional<Iterate> try_move(const Step& step, double length) const;
+  std::optional<Iterate> try_move(const Step& step, double length);
   Step step_by(const SparseCholesky& factor) const;
   bool is_low_enough(const Iterate& there, const Step& step, double length) const;
   /// Moves along the step, unless no length lowers the joint.
@@ -65,6 +67,7 @@ class ModeSearch {
   std::int64_t max_iterations_;
   std::int64_t iterations_ = 0;
   bool is_single_;
+  FactorMemo memo_;
   Iterate at_;
   Tensor mode_;
   SparseCholesky factor_;

@@ -141,6 +141,8 @@ Compression::Compression(const char* op, const VectorFunction& function, const T
   const auto middle = by_pass.begin() + coloring.columns.count;
   forward_ = {uploaded(of_column, device), {by_pass.begin(), middle}};
   backward_ = {uploaded(of_row, device), {middle, by_pass.end()}};
+  const RandomScope own_draws({});
+  probe_ = rand({lists.rows()}, {.device = device}) + 1;
 }
 
 Tensors Compression::Passes::seeds(int64_t first, int64_t count, const Tensor& model) const {
@@ -176,10 +178,7 @@ void Compression::check_fit(const char* op, const VectorFunction& function, cons
                             const CsrMatrix& matrix) const {
   if (at.x.numel() == 0 || at.y.numel() == 0) return;
   const NoGrad unrecorded;
-  const Tensor seed = [&] {
-    const RandomScope own_draws({});
-    return rand_like(at.y) + 1;
-  }();
+  const Tensor seed = astype(probe_, at.y.dtype());
   const SparseMatmulOptions transposing{.a = which_ == Derivative::hessian ? Transform::none
                                                                            : Transform::transpose};
   const Tensor error =

@@ -60,6 +60,7 @@ class Compression {
   Passes backward_;
   /// int64: for each entry, its place among all that is read, forward passes first.
   Tensor places_;
+  Tensor probe_;  ///< The seed of check_fit's pass.
 };
 
 }  // namespace spool::detail
