@@ -59,7 +59,7 @@ std::string describe_gradient(const Node& node, std::size_t input) {
 /// Gradients that hold no NaN may still add up to one, if they are infinite.
 [[gnu::cold, gnu::noinline]] void inspect_sum(const Node& node, std::size_t input,
                                               const GradientSum& sum) {
-  if (inspector() == nullptr || sum.is_sparse()) return;
+  if (inspector() == nullptr || inspector()->follows_inner_ops() || sum.is_sparse()) return;
   inspector()->inspect(
       GradientSum(sum).take_dense(),
       [&] { return "the sum of earlier gradients and " + describe_gradient(node, input); }, {});

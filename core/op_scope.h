@@ -48,7 +48,8 @@ struct Inspector {
   /// it while recording was off.
   virtual void notice_escape() const {}
 
-  /// Whether it is also shown the ops inside other ops and inside rules.
+  /// Whether it is also told of the ops inside other ops and inside rules. Such an inspector wants
+  /// the structure of a computation, and is spared the partial sums of gradients.
   virtual bool follows_inner_ops() const { return false; }
   /// An outermost op, or the rule of one, is about to run.
   virtual void notice_start(const char* /*op*/) const {}

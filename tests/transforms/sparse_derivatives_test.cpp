@@ -141,6 +141,18 @@ TEST_CASE("a large sparse Hessian takes memory that follows its entries") {
   CHECK_THAT(slice(diagonal(h), 0, 1, -1), equals(slice(x, 0, 2) + 2));
 }
 
+TEST_CASE("a function that is written as a loop over elements is analysed in one sweep") {
+  const std::int64_t n = device().is_cpu() ? 20'000 : 20;
+  const auto loop = [&](const Tensor& u) {
+    Tensor total = values({0}, Shape{});
+    for (std::int64_t i = 1; i < n; ++i)
+      total = total + cosh(select(u, 0, i) - select(u, 0, i - 1));
+    return total;
+  };
+  const Tensor x = normal({n});
+  CHECK_THAT(sparse_hessian(loop, x).values(), close_to(sparse_hessian(chain, x).values(), 1e-13));
+}
+
 TEST_CASE("a pattern that passes its limit names the op") {
   const Tensor x = normal({device().is_cpu() ? 100'000 : 300});
   const SparsityOptions options{.max_entries =

@@ -332,6 +332,11 @@ LbfgsStop Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, d
     move_to(origin + memory_.last_move);
 
     if (end.distance == 0 && (!searches || evaluations_left > 0)) {
+      if (searches && memory_.pairs > 0 && !is_last) {
+        // The history may be at fault, so it starts again down the gradient, as L-BFGS-B does.
+        memory_ = {};
+        continue;
+      }
       if (!was_finite) return LbfgsStop::not_finite;
       return searches ? LbfgsStop::line_search_failed : LbfgsStop::change_tolerance;
     }

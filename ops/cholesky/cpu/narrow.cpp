@@ -133,6 +133,38 @@ void subtract_outer(Block<T> c, Block<T> a, Block<T> b, Part part) {
   }
 }
 
+/// y -= a x, or a^T x, for an `a` of that many columns. Each is read once, in order.
+template <int Columns, class T>
+void subtract_columns(T* y, Block<T> a, const T* x, bool transposed) {
+  const Full<T> d;
+  hn::Vec<Full<T>> held[Columns];
+  for (int j = 0; j < Columns; ++j) held[j] = transposed ? hn::Zero(d) : hn::Set(d, x[j]);
+  for_each_portion(d, a.rows, [&](auto portion) HWY_ATTR {
+    auto along = portion.load(transposed ? x : y);
+    for (int j = 0; j < Columns; ++j) {
+      const auto column = portion.load(&a(0, j));
+      if (transposed) {
+        held[j] = hn::MulAdd(column, along, held[j]);
+      } else {
+        along = hn::NegMulAdd(column, held[j], along);
+      }
+    }
+    if (!transposed) portion.store(along, y);
+  });
+  for (int j = 0; transposed && j < Columns; ++j) y[j] -= hn::GetLane(hn::SumOfLanes(d, held[j]));
+}
+
+template <class T>
+void subtract_gemv(T* y, Block<T> a, const T* x, bool transposed) {
+  for (std::int64_t j = 0; j < a.columns;) {
+    const int count = a.columns - j >= tile_columns ? tile_columns : 1;
+    const auto subtract = count == 1 ? subtract_columns<1, T> : subtract_columns<tile_columns, T>;
+    subtract(transposed ? y + j : y, a.column_range(j, j + count), transposed ? x : x + j,
+             transposed);
+    j += count;
+  }
+}
+
 template <class T>
 void trsm_right(Block<T> b, Block<T> l, bool adjoint) {
   Multipliers<T> upper{l.data, l.pitch, 1};
@@ -167,7 +199,7 @@ void potrf(Block<T> a) {
 
 template <class T>
 constexpr cpu::NarrowKernels<T> all_kernels{potrf<T>, trsm_right<T>, subtract_outer<T>,
-                                            subtract_gemm<T>};
+                                            subtract_gemm<T>, subtract_gemv<T>};
 cpu::AllNarrowKernels narrow_kernels() { return {all_kernels<float>, all_kernels<double>}; }
 
 }  // namespace

@@ -14,6 +14,8 @@ struct NarrowKernels {
   void (*trsm_right)(Block<T> b, Block<T> l, bool adjoint);
   void (*subtract_outer)(Block<T> c, Block<T> a, Block<T> b, Part part);
   void (*subtract_gemm)(Block<T> c, Block<T> a, Block<T> b);
+  /// y -= a x, or a^T x. This one suits an `a` of any width.
+  void (*subtract_gemv)(T* y, Block<T> a, const T* x, bool transposed);
 };
 
 using AllNarrowKernels = std::tuple<NarrowKernels<float>, NarrowKernels<double>>;

@@ -73,6 +73,7 @@ class ThreadExecutor {
 
   void trsm_left(Block<T> l, Block<T> b, bool adjoint) const {
     if (b.empty()) return;
+    if (!ComplexNumber<T> && b.columns == 1) return trsv_in_strips(l, b.data, adjoint);
     if (l.rows * b.columns > narrow_width) return blas_trsm(CblasLeft, l, b, adjoint);
     for (std::int64_t j = 0; j < b.columns; ++j) trsv(l, &b(0, j), adjoint);
   }
@@ -89,6 +90,7 @@ class ThreadExecutor {
 
   void subtract_gemm(Block<T> c, Block<T> a, Block<T> b, bool adjoint) const {
     if (c.empty() || a.empty()) return;
+    if (!ComplexNumber<T> && c.columns == 1) return subtract_gemv(c.data, a, b.data, adjoint);
     if (!ComplexNumber<T> && !adjoint && a.rows * a.columns <= narrow_size) {
       return narrow_.subtract_gemm(c, a, b);
     }
@@ -209,6 +211,33 @@ class ThreadExecutor {
     for (std::int64_t j = 0; j < n; ++j) {
       const T known = x[j] = x[j] / l(j, j);
       for (std::int64_t i = j + 1; i < n; ++i) x[i] = x[i] - l(i, j) * known;
+    }
+  }
+
+  /// BLAS would first copy `a`, which takes longer than the product.
+  void subtract_gemv(T* y, Block<T> a, const T* x, bool adjoint) const {
+    constexpr std::int64_t unit = 64;
+    const std::int64_t size = adjoint ? a.columns : a.rows;
+    parallel_for(ceil_div(size, unit), unit * (adjoint ? a.rows : a.columns),
+                 [&](std::int64_t first, std::int64_t last) {
+                   const std::int64_t begin = first * unit;
+                   const std::int64_t end = std::min(last * unit, size);
+                   narrow_.subtract_gemv(
+                       y + begin, adjoint ? a.column_range(begin, end) : a.row_range(begin, end), x,
+                       adjoint);
+                 });
+  }
+
+  void trsv_in_strips(Block<T> l, T* x, bool adjoint) const {
+    constexpr std::int64_t strip = 8;
+    const std::int64_t strips = ceil_div(l.rows, strip);
+    for (std::int64_t i = 0; i < strips; ++i) {
+      const std::int64_t begin = (adjoint ? strips - 1 - i : i) * strip;
+      const std::int64_t end = std::min(begin + strip, l.rows);
+      const Block<T> below = l.row_range(end, l.rows).column_range(begin, end);
+      if (adjoint && !below.empty()) narrow_.subtract_gemv(x + begin, below, x + end, true);
+      trsv(l.square(begin, end), x + begin, adjoint);
+      if (!adjoint && !below.empty()) narrow_.subtract_gemv(x + end, below, x + begin, false);
     }
   }
 

@@ -73,8 +73,8 @@ Tensor hessian_times(const SolvedBatch& batch, const Tensor& direction, const Te
       view(arange(shape[0], there), {shape[0], 1, 1}) < columns_of(targets, CtcTargetRows::frames),
       unsqueeze(losses != HUGE_VAL, 1));
   const Tensor x = where(flipped(is_read), batch.logits, 0);
-  const Tensor v =
-      where(flipped(is_read), direction, 0) * flipped(reshape(weights, {1, shape[1], 1}));
+  const Tensor factors = where(is_read, unsqueeze(where(isnan(losses), NAN, weights), 1), 0);
+  const Tensor v = where(flipped(is_read), direction, 0) * flipped(factors);
 
   // A slot that a sample does not use repeats the blank, and gets no posterior.
   const Shape by_slot{shape[0], shape[1], targets.most_slots};
@@ -87,8 +87,9 @@ Tensor hessian_times(const SolvedBatch& batch, const Tensor& direction, const Te
   const auto at_slots = [&](const Tensor& all) {
     return flipped(take_checked(op, all, classes, 2));
   };
-  const Tensor posteriors =
-      where(logical_and(is_read, is_used), transpose(batch.solution.posteriors, 0, 1), 0);
+  const Tensor is_written =
+      logical_and(logical_and(is_read, unsqueeze(isfinite(losses), 1)), is_used);
+  const Tensor posteriors = where(is_written, transpose(batch.solution.posteriors, 0, 1), 0);
   const Tensor change = detail::apply(PosteriorDerivativeOp{targets, losses, posteriors},
                                       std::vector{at_slots(x), at_slots(v)});
 

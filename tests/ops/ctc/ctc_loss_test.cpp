@@ -555,6 +555,18 @@ TEST_CASE("padding and samples with no path have higher derivatives of 0", "[ctc
   for (int order = 0; order < 3; ++order) CHECK_THAT(found[order], close_to(alone[order], 1e-13));
 }
 
+TEST_CASE("a sample whose loss is NaN has a second derivative of NaN in its own frames",
+          "[ctc][second-order]") {
+  const Tensor scores = normal({3, 2, 3});
+  assign(select(select(select(scores, 0, 0), 0, 0), 0, 2), nan);
+  const Tensor second = derivatives_of(scores, normal(scores.shape()), 2, [](const Tensor& x) {
+    return Batch{{2, 3}, {{1}, {1}}}.loss(x);
+  })[1];
+  CHECK_THAT(all(isnan(second), {.axes = 2}),
+             equals(values({1, 0, 1, 0, 0, 0}, {3, 2}, DType::boolean)));
+  CHECK_THAT(any(isnan(second), {.axes = 2}), equals(all(isnan(second), {.axes = 2})));
+}
+
 TEST_CASE("logits that change before the backward pass are an error", "[ctc]") {
   const Tensor x = log_p().set_requires_grad(true);
   const Tensor loss = Batch{{2}, {{1}}}.loss(x);
