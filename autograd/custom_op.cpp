@@ -114,6 +114,7 @@ class CustomOp {
   void save(Node& node, TensorList results, TensorList /*inputs*/,
             const CustomFunction& /*function*/) const {
     for (const Tensor& kept : results.last(by_products)) node.save(kept);
+    node.is_custom = true;
     if (saves_intermediate_) node.once_differentiable();
   }
 

@@ -10,6 +10,7 @@ namespace spool::detail {
 namespace {
 
 std::atomic<std::uint64_t> next_level = 0;
+constinit thread_local std::uint64_t cut_count = 0;
 
 }  // namespace
 
@@ -41,17 +42,31 @@ void TangentLevel::seed(const Tensor& x, const Tensor& tangent) {
   store(*node_of(x), {id_, {tangent}, nullptr}, /*is_held=*/true);
 }
 
-Tensor TangentLevel::tangent_of(const Tensor& y) const {
+Tensor TangentLevel::tangent_of(const Tensor& y) {
+  catch_up(node_of(y));
   const NodeTangents* found = find(node_of(y));
   if (found == nullptr) return {};
   if (found->failure) std::rethrow_exception(found->failure);
   return found->outputs[body_of(y).output];
 }
 
+void TangentLevel::catch_up(Node* node) {
+  const auto is_missed = [&](const Node& other) {
+    return other.order >= start_ && other.pushed_by != &forward_mode && find(&other) == nullptr;
+  };
+  if (node == nullptr || !is_missed(*node)) return;
+  if (outer_ != nullptr) outer_->catch_up(node);
+  for (Node* missed : ancestors(node, is_missed)) run_rule(*missed);
+}
+
 void TangentLevel::push(Node& node) {
   // The rule may read the node's outputs, which need the outer levels' tangents by then.
   if (outer_ != nullptr) outer_->push(node);
+  for (const Edge& input : node.inputs) catch_up(input.node());
+  run_rule(node);
+}
 
+void TangentLevel::run_rule(Node& node) {
   std::vector<Tensor> given(node.inputs.size());
   NodeTangents results{id_, {}, nullptr};
   for (std::size_t i = 0; i < given.size(); ++i) {
@@ -75,6 +90,7 @@ void TangentLevel::push(Node& node) {
 }
 
 void push_tangents(Node& node) {
+  node.pushed_by = &forward_mode;
   if (forward_mode.level != nullptr) forward_mode.level->push(node);
   if (!forward_mode.cuts_tape) return;
   node.inputs.clear();
@@ -83,10 +99,13 @@ void push_tangents(Node& node) {
 }
 
 void fail_as_cut(const Node& node) {
-  fail<TapeWasCut>(
+  ++cut_count;
+  fail<Error>(
       "backward: a result of {} was computed inside jvp, which keeps no tape unless it is given "
       "create_graph",
       node.name);
 }
+
+std::uint64_t& cuts_reached() { return cut_count; }
 
 }  // namespace spool::detail

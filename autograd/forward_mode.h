@@ -9,7 +9,6 @@
 #include <vector>
 
 #include <spool/autograd/node.h>
-#include <spool/core/error.h>
 
 namespace spool::detail {
 
@@ -61,16 +60,20 @@ class TangentLevel {
   /// Gives x, which needs a gradient and is its node's only output, a tangent.
   void seed(const Tensor& x, const Tensor& tangent);
   /// Unset if it is zero. Throws NoDerivative if an op on the way had no tangent rule.
-  Tensor tangent_of(const Tensor& y) const;
+  Tensor tangent_of(const Tensor& y);
 
  private:
   friend void push_tangents(Node& node);
 
   const NodeTangents* find(const Node* node) const;
   void store(Node& node, NodeTangents tangents, bool is_held);
+  /// Runs the rules of the nodes up to this one that other threads made for the function.
+  void catch_up(Node* node);
   void push(Node& node);
+  void run_rule(Node& node);
 
   std::uint64_t id_;
+  std::uint64_t start_ = Node::next_order();
   TangentLevel* outer_ = forward_mode.level;
   bool create_graph_;
   ForwardScope scope_;
@@ -81,10 +84,10 @@ class TangentLevel {
 /// Call it on each new node, once that has its edges and saved tensors, if forward mode is on.
 void push_tangents(Node& node);
 
-/// A backward pass has reached a node that was cut.
-struct TapeWasCut : Error {
-  using Error::Error;
-};
+/// For a backward pass that has reached a node which was cut.
 [[noreturn, gnu::cold]] void fail_as_cut(const Node& node);
+/// How often that has happened on this thread and no jvp has seen to it. The user's function may
+/// catch the error.
+std::uint64_t& cuts_reached();
 
 }  // namespace spool::detail

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <atomic>
 #include <map>
+#include <unordered_set>
 
 #include <spool/autograd/fingerprint.h>
 #include <spool/autograd/node.h>
@@ -124,6 +126,20 @@ void Node::release_saved() {
   released_ = true;
   saved_.clear();
   digests_.reset();
+}
+
+std::vector<Node*> ancestors(Node* root, FunctionRef<bool(const Node&)> is_wanted) {
+  std::vector<Node*> nodes;
+  std::unordered_set<const Node*> seen;
+  const auto visit = [&](Node* node) {
+    if (node != nullptr && is_wanted(*node) && seen.insert(node).second) nodes.push_back(node);
+  };
+  visit(root);
+  for (std::size_t done = 0; done < nodes.size();) {
+    for (const Edge& edge : nodes[done++]->inputs) visit(edge.node());
+  }
+  std::ranges::sort(nodes, {}, &Node::order);
+  return nodes;
 }
 
 }  // namespace spool::detail

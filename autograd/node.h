@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include <spool/core/function_ref.h>
 #include <spool/core/operand.h>
 #include <spool/core/small_vector.h>
 #include <spool/core/tensor.h>
@@ -115,8 +116,12 @@ class Node : public TapeLink {
   std::vector<Hook> hooks;
   /// Null outside forward mode.
   std::unique_ptr<std::vector<NodeTangents>> tangents;
+  /// Names the thread, if it was in forward mode when it made this node.
+  const void* pushed_by = nullptr;
   /// Whether forward mode has dropped its inputs and saved tensors.
   bool is_cut = false;
+  /// Whether a user wrote its rule, which may then be anything.
+  bool is_custom = false;
   bool is_once_differentiable = false;
   bool accepts_row_sparse = false;
 
@@ -147,6 +152,9 @@ class Node : public TapeLink {
   /// Likewise for the saved numbers, whose tensors are unset.
   std::unique_ptr<Numbers> numbers_;
 };
+
+/// `root` and the nodes that it depends on, oldest first, as far as `is_wanted` holds.
+std::vector<Node*> ancestors(Node* root, FunctionRef<bool(const Node&)> is_wanted);
 
 inline bool can_have_gradient(const Tensor& x) {
   return x.defined() && is_differentiable(x.dtype());

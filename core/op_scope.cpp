@@ -32,6 +32,10 @@ void report_escape(const Tensor& x) {
   }
 }
 
+void report_shape_from(const Tensor& values) {
+  if (thread_inspector != nullptr) thread_inspector->notice_shape_from(values);
+}
+
 void OpScope::open(const char* op, Role role, Phase phase) {
   if (is_inside_op) {
     is_active_ = thread_inspector != nullptr && thread_inspector->follows_inner_ops();

@@ -73,6 +73,8 @@ const Inspector* set_inspector(const Inspector* inspector);
 
 /// Tells the thread's inspector that x's values are leaving the tape, unless an op is at work.
 void report_escape(const Tensor& x);
+/// Likewise for Inspector::notice_shape_from.
+void report_shape_from(const Tensor& values);
 
 class OpScope {
  public:

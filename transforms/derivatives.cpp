@@ -71,8 +71,17 @@ Tensors jacobians_by_rows(const Tensor& y, const Tensors& inputs, bool create_gr
   return results;
 }
 
+/// Whether one backward pass agrees. It does not if a backward is not linear, as one that clips.
+bool has_sum_of_rows(const Tensor& matrix, const Tensor& y, const Tensor& x) {
+  const NoGrad unrecorded;
+  const Tensor expected = flatten(grad_or_zeros({y}, {ones_like(y)}, {x}, false)[0]);
+  const Tensor error = abs(sum_to(matrix, expected.shape()) - expected);
+  const double tolerance = x.dtype() == DType::float64 ? 1e-10 : 1e-4;
+  return all(error <= tolerance * max(sum_to(abs(matrix), expected.shape()))).item<bool>();
+}
+
 /// One Jacobian, by a tangent for each element of x. Unset where that may not give what backward
-/// passes would: past a hook or a custom op with no tangent, or if a 0 met an infinite slope.
+/// passes would: past a hook or an unusual custom op, or if a 0 met an infinite slope.
 Tensor jacobian_by_columns(const Tensor& y, const Tensor& x, bool create_graph) try {
   if (x.numel() == 0) return allocate(jacobian_shape(y, x), x);
   const ForwardSweep sweep(x, y);
@@ -85,7 +94,9 @@ Tensor jacobian_by_columns(const Tensor& y, const Tensor& x, bool create_graph) 
     columns.insert(columns.end(), found.begin(), found.end());
   }
   const Tensor matrix = to(astype(stack(columns, -1), x.dtype()), x.device());
-  return any(isnan(matrix)).item<bool>() ? Tensor() : reshape(matrix, jacobian_shape(y, x));
+  if (any(isnan(matrix)).item<bool>()) return {};
+  if (sweep.has_custom_ops() && !has_sum_of_rows(matrix, y, x)) return {};
+  return reshape(matrix, jacobian_shape(y, x));
 } catch (const NoDerivative&) {
   return {};
 }
@@ -119,13 +130,17 @@ JvpResult jvp(const TensorFunction& function, TensorList inputs, TensorList tang
     return push_forward(function, inputs, tangents, true, forward_mode.cuts_tape);
   }
   const RandomState before = random_state();
+  const std::uint64_t cuts_before = cuts_reached();
   try {
-    return push_forward(function, inputs, tangents, false, /*cuts_tape=*/true);
-  } catch (const TapeWasCut&) {
-    // The function runs a backward pass of its own.
-    if (random_state() != before) set_random_state(before);
-    return push_forward(function, inputs, tangents, false, /*cuts_tape=*/false);
+    JvpResult result = push_forward(function, inputs, tangents, false, /*cuts_tape=*/true);
+    if (cuts_reached() == cuts_before) return result;
+  } catch (...) {
+    if (cuts_reached() == cuts_before) throw;
   }
+  // The function runs a backward pass of its own.
+  cuts_reached() = cuts_before;
+  if (random_state() != before) set_random_state(before);
+  return push_forward(function, inputs, tangents, false, /*cuts_tape=*/false);
 }
 
 Tensors jacobian(const TensorFunction& function, TensorList inputs,

@@ -1,8 +1,9 @@
 // Derivatives of a function as values.
 //
 // The function is given its own handles to the inputs, so they need no gradient and are left as
-// they are. It is called once. An input of an integer or boolean dtype is passed through, and its
-// results are unset. Where the output does not depend on an input, the result is zeros.
+// they are. It is called once, but see jvp. An input of an integer or boolean dtype is passed
+// through, and its results are unset. Where the output does not depend on an input, the result is
+// zeros.
 #pragma once
 
 #include <functional>

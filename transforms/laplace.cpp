@@ -39,15 +39,21 @@ struct detail::LaplaceState {
   Approximation approximate(const Tensor& theta) {
     check_floating(op, "theta", theta);
     if (!model) model = std::make_shared<LatentModel>(joint, theta, start, options);
-    std::optional<Approximation> found;
-    try {
-      if (last) found = search_from(theta, last->mode, last->factor);
-    } catch (const NotConverged&) {  // NOLINT(bugprone-empty-catch): the next search reports it.
-    }
+    std::optional<Approximation> found = search_from_last(theta);
     if (!found) found = search_from(theta, flatten(start), {});
     last = {detach(found->mode), detach(found->joint), detach(found->hessian),
             detach(found->factor)};
     return *found;
+  }
+
+  /// The last mode may be a bad start, or outside the joint's domain at this theta.
+  std::optional<Approximation> search_from_last(const Tensor& theta) const try {
+    if (!last) return std::nullopt;
+    return search_from(theta, last->mode, last->factor);
+  } catch (const NotConverged&) {
+    return std::nullopt;
+  } catch (const NotPositiveDefinite&) {
+    return std::nullopt;
   }
 
   Approximation search_from(const Tensor& theta, const Tensor& u,
@@ -55,14 +61,14 @@ struct detail::LaplaceState {
     ModeSearch search(*model, theta, u, nearby, options.max_iterations);
     for (;;) {
       search.run();
-      const auto for_rule = std::make_shared<SparseCholesky>();
+      const auto for_rule = std::make_shared<AtMode>();
       const Tensor mode = recorded_mode(model, theta, search, for_rule);
       const Linearization at = model->linearize(theta, mode, true, &search.memo());
       const CsrMatrix hessian = model->hessian(at);
       model->check_fit(theta, at, hessian);
       const SparseCholesky factor = model->factor(hessian);
       if (!search.confirm(factor)) continue;
-      *for_rule = detach(factor);
+      *for_rule = {clone(detach(at.value)), detach(factor)};
       const bool is_recorded = grad_enabled() && reads_variables(at);
       return {mode, is_recorded ? at.value : detach(at.value), hessian, factor};
     }

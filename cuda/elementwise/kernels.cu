@@ -19,8 +19,9 @@
 namespace spool::detail::cuda {
 namespace {
 
-/// Functions share a kernel if they need as many operands and about as many registers.
-enum class Family : std::uint8_t { unary, binary, ternary, predicate, outlined };
+/// Functions share a kernel if they need as many operands and about as many registers. The last two
+/// families are not inlined, and the special functions also need a stack.
+enum class Family : std::uint8_t { unary, binary, ternary, predicate, outlined, special };
 
 template <class F, class... Listed>
 constexpr bool is_among = (std::same_as<F, Listed> || ...);
@@ -29,8 +30,9 @@ template <class F, class T>
 constexpr Family family_of = [] {
   using namespace fn;
   if (F::is_predicate) return Family::predicate;
+  if (is_among<F, Lgamma, Polygamma, Erfc, Erfinv, LogNdtr>) return Family::special;
   if (is_among<F, Remainder, FloorDivide, Pow, Sin, Cos, Tan, Asin, Acos, Atan, Atan2, Hypot, Sinh,
-               Cosh, Log2, Log10, Lgamma, Polygamma, Erfc, Erfinv, LogNdtr> ||
+               Cosh, Log2, Log10> ||
       (ComplexNumber<T> && is_among<F, Exp, Log, Sqrt, Tanh>)) {
     return Family::outlined;
   }
@@ -123,11 +125,11 @@ __device__ void evaluate(fn::List<F...> /*all*/, int function, const T (&in)[Ari
 }
 
 /// Long functions are compiled once for each compute type, and not for each lane of each kernel.
-template <class T>
+template <Family family, class T>
 __device__ __attribute__((noinline)) T evaluate_outlined(int function, T a, T b) {
   const T in[2][1] = {{a}, {b}};
   T out[1] = {};
-  evaluate<Family::outlined>(fn::AllFunctions{}, function, in, out);
+  evaluate<family>(fn::AllFunctions{}, function, in, out);
   return out[0];
 }
 
@@ -175,9 +177,9 @@ __global__ void __launch_bounds__(block_size)
     }
 
     Compute<Out> out[lanes] = {};
-    if constexpr (family == Family::outlined) {
+    if constexpr (family >= Family::outlined) {
       for (int lane = 0; lane < lanes; ++lane) {
-        out[lane] = evaluate_outlined(job.function, in[0][lane], in[1][lane]);
+        out[lane] = evaluate_outlined<family>(job.function, in[0][lane], in[1][lane]);
       }
     } else {
       evaluate<family>(fn::AllFunctions{}, job.function, in, out);

@@ -41,7 +41,7 @@ void check_mask(const char* op, const Tensor& x, const Tensor& mask) {
 }  // namespace
 
 Tensor detail::find_true(const Tensor& mask) {
-  if (inspector() != nullptr) inspector()->notice_shape_from(mask);
+  report_shape_from(mask);
   return apply(FindTrueOp(), mask);
 }
 

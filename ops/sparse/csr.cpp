@@ -213,6 +213,7 @@ CsrMatrix csr_from_components(const Tensor& row_offsets, const Tensor& columns,
   check_values(op, values, columns.numel(), "the columns");
 
   return compose({op, Role::moves}, {}, [&] {
+    for (const Tensor& indices : {row_offsets, columns}) report_shape_from(indices);
     return CsrMatrix({read_components(extent, row_offsets, columns), shape}, values);
   });
 }

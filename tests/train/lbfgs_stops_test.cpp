@@ -36,6 +36,9 @@ TEST_CASE("L-BFGS says why it stopped") {
   CHECK(stop(bowl, {.max_iterations = 2, .max_evaluations = 50}) == LbfgsStop::max_iterations);
   CHECK(stop(bowl, {.max_evaluations = 3}) == LbfgsStop::max_evaluations);
   CHECK(stop([](const Tensor& x) { return sum(log(-x)); }, {}) == LbfgsStop::not_finite);
+  const Loss walled = [](const Tensor& x) { return sum(square(x - values({-1, 5})) + 0 * log(x)); };
+  CHECK(minimize(walled, leaf({1, 1}), {.max_iterations = 1000, .max_evaluations = 10000}) ==
+        LbfgsStop::not_finite);
   const Loss misleading = [&](const Tensor& x) { return 2 * detach(bowl(x)) - bowl(x); };
   CHECK(stop(misleading, {.max_iterations = 100}) == LbfgsStop::line_search_failed);
   CHECK(minimize(bowl, leaf({1, 1}), {.max_iterations = 1}) == LbfgsStop::max_iterations);

@@ -1,6 +1,8 @@
 // jvp, and the forward sweeps of jacobian. check_op tests each op's own tangent rule.
 #include <spool/spool.h>
 
+#include <future>
+
 #include "support/testing.h"
 
 namespace spool::test {
@@ -122,6 +124,37 @@ TEST_CASE("what stops a gradient stops a tangent") {
   CHECK_THROWS_WITH(jvp(writes, {values({2})}, {values({1})}), mentions({"in-place"}));
 }
 
+TEST_CASE("tangents pass through what other threads compute") {
+  const Tensor x = values({0.3, 0.7});
+  const Tensor v = values({1, 2});
+  const auto elsewhere = [](const Tensor& y) {
+    return std::async(std::launch::async, [&] { return exp(sin(y)); }).get();
+  };
+  for (const bool is_last : {false, true}) {
+    const auto function = [&](const Tensors& in) {
+      return is_last ? elsewhere(2 * in[0]) : in[0] * elsewhere(in[0]);
+    };
+    const auto slope = [&](const Tensors& in) {
+      return jvp(function, in, {v}, {.create_graph = true}).tangent;
+    };
+    const auto total = [&](const Tensors& in) { return sum(function(in)); };
+    CHECK_THAT(jvp(function, {x}, {v}).tangent,
+               close_to(vjp(function, {x}, v).gradients[0], 1e-14));
+    CHECK_THAT(jvp(slope, {x}, {v}).tangent, close_to(hvp(total, {x}, {v})[0] * v, 1e-14));
+  }
+}
+
+TEST_CASE("a function that catches errors can still take a gradient under jvp") {
+  const auto function = [](const Tensors& in) {
+    try {
+      return grad(sum(pow(in[0], 3)), in, {.create_graph = true})[0];
+    } catch (const Error&) {
+      return zeros_like(in[0]);
+    }
+  };
+  CHECK_THAT(jvp(function, {values({2})}, {values({1})}).tangent, equals(values({12})));
+}
+
 TEST_CASE("a tensor that leaves jvp says why it has no graph") {
   const Tensor w = leaf({2});
   Tensor inner;
@@ -215,7 +248,7 @@ TEST_CASE("a tall Jacobian takes one call, and no backward pass for each row") {
   };
   const Tensors blocks = jacobian(function, {x, values({2}, Shape{})});
   CHECK(calls == 1);
-  CHECK(backward_passes <= 3);
+  CHECK(backward_passes <= 5);  // One for each batch of tangents, and a check for each input.
   const Tensor y = tanh(matmul(a, x));
   CHECK_THAT(blocks[0], close_to(2 * unsqueeze(1 - square(y), 1) * a, 1e-13));
   CHECK_THAT(blocks[1], close_to(y, 1e-15));
@@ -235,6 +268,12 @@ TEST_CASE("a tall Jacobian is what backward passes give, where tangents cannot")
     return y;
   };
   check(reversed, values({-1, -1}));
+  const auto clipped = [](const Tensor& y) {
+    return custom_op(
+        "clip", {y}, [](Context&, const Tensors& in) { return in[0]; },
+        [](Context&, const Tensor& g) { return Tensors{clamp(g, -0.5, 0.5)}; });
+  };
+  check(clipped, values({0.5, 0.5}));
   const auto tall = [&](const Tensors& in) {
     return jacobian([&](const Tensors& y) { return twice(sin(y[0]) * sum(y[0])); }, in,
                     {.create_graph = true});

@@ -134,6 +134,31 @@ TEST_CASE("a joint may factor a matrix that depends on u") {
              close_to(marginal_with([](const Tensor& a) { return sum(log(a)); }), 1e-10));
 }
 
+TEST_CASE("Laplace goes back to its start if the last mode is outside the joint's domain") {
+  const JointFunction joint = [](const Tensor& theta, const Tensor& u) {
+    return sum(square(u - 5)) - logdet(cholesky(csr_from_diagonal(theta - u)));
+  };
+  const Laplace marginal(joint, values({0}));
+  marginal(values({10}));
+  CHECK_THAT(marginal(values({2})), equals(Laplace(joint, values({0}))(values({2}))));
+}
+
+TEST_CASE("a higher derivative refuses a joint whose data have changed") {
+  Tensor counts = values({1, 4});
+  const Laplace marginal(
+      [&](const Tensor& theta, const Tensor& u) {
+        return normal_loss(u, theta) + sum(exp(u) - counts * u);
+      },
+      zeros_like(counts));
+  const Tensor theta = leaf({0.1});
+  const Tensor expected = grad(marginal(theta), {theta})[0];
+  const Tensor loss = marginal(theta);
+  counts = counts * 3;
+  CHECK_THROWS_WITH(grad(loss, {theta}, {.create_graph = true}),
+                    mentions({"Laplace", "another function"}));
+  CHECK_THAT(grad(loss, {theta})[0], close_to(expected, 1e-10));
+}
+
 TEST_CASE("Laplace works in float32, and from far away") {
   const Tensor counts = values({0, 3, 1, 70, 2, 2});
   const Tensor theta = values({0.2, 0.5});

@@ -81,6 +81,11 @@ TEST_CASE("a pattern holds at points where other branches and indices are taken"
       [](const Tensor& u) { return max_pool(reshape(u, {1, 1, 12}), {.kernel = 3, .stride = 2}); },
       [](const Tensor& u) { return square(sum(masked_select(u, u > -0.1))); },
       [](const Tensor& u) {
+        const Tensor offsets = values({0, 1}, DType::int64);
+        return matmul(
+            csr_from_components(offsets, argmax(u, {.keepdims = true}), values({2}), {1, 12}), u);
+      },
+      [](const Tensor& u) {
         return matmul(csr_from_dense(reshape(relu(u), {3, 4})), slice(u, 0, 0, 4));
       },
   };

@@ -302,6 +302,7 @@ LbfgsStop Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, d
     const Tensor origin = flat.values(master_);
     const double direction_norm = max_norm(direction);
     bool was_finite = true;
+    bool has_backed_away = false;
     const auto probe_at = [&](double distance) {
       move_to(origin + direction * distance);
       --evaluations_left;
@@ -309,6 +310,7 @@ LbfgsStop Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, d
         const auto [loss_there, gradient_there] = flat.try_measure(evaluate);
         const double slope = loss_there.defined() ? dot(gradient_there, direction) : NAN;
         was_finite = std::isfinite(slope) && std::isfinite(loss_there.item<double>());
+        has_backed_away = has_backed_away || !was_finite;
         return Probe{distance, std::isfinite(slope) ? loss_there.item<double>() : NAN, slope,
                      gradient_there};
       } catch (...) {
@@ -343,7 +345,7 @@ LbfgsStop Lbfgs::iterate(const std::function<Tensor()>& evaluate, double rate, d
     const bool is_evaluated = searches || !is_last;
     if (end.distance > 0 && (direction_norm * end.distance <= tolerance ||
                              (is_evaluated && std::abs(end.loss - loss) < tolerance))) {
-      return LbfgsStop::change_tolerance;
+      return has_backed_away ? LbfgsStop::not_finite : LbfgsStop::change_tolerance;
     }
     if (is_last) return LbfgsStop::max_iterations;
     if (evaluations_left <= 0) return LbfgsStop::max_evaluations;

@@ -61,7 +61,7 @@ enum class LbfgsStop : std::uint8_t {
   max_iterations,
   max_evaluations,
   line_search_failed,  ///< No step that it tried lowered the loss.
-  not_finite,          ///< The loss or its gradient is not finite here, or at any step from here.
+  not_finite,          ///< The loss or its gradient is not finite here, or just beyond.
   not_started,
 };
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <unordered_map>
-#include <unordered_set>
 
 #include <spool/autograd/forward_mode.h>
 #include <spool/autograd/leaf.h>
@@ -11,32 +10,14 @@
 #include <spool/ops/create/create.h>
 
 namespace spool::detail {
-namespace {
-
-/// `root` and the nodes that it depends on, down to `floor`, oldest first.
-std::vector<Node*> ancestors(Node* root, std::uint64_t floor) {
-  std::vector<Node*> nodes;
-  std::unordered_set<const Node*> seen;
-  const auto visit = [&](Node* node) {
-    if (node != nullptr && node->order >= floor && seen.insert(node).second) nodes.push_back(node);
-  };
-  visit(root);
-  for (std::size_t done = 0; done < nodes.size();) {
-    const Node& node = *nodes[done++];
-    if (node.is_cut) fail_as_cut(node);
-    for (const Edge& edge : node.inputs) visit(edge.node());
-  }
-  std::ranges::sort(nodes, {}, &Node::order);
-  return nodes;
-}
-
-}  // namespace
 
 ForwardSweep::ForwardSweep(const Tensor& input, const Tensor& output)
     : input_(input), output_(output) {
   std::unordered_map<const Node*, std::int64_t> place_of{{node_of(input), 0}};
   stops_.push_back({node_of(input), {}, 0});
-  for (Node* node : ancestors(node_of(output), floor_for({input}))) {
+  const std::uint64_t floor = floor_for({input});
+  for (Node* node : ancestors(node_of(output), [&](const Node& n) { return n.order >= floor; })) {
+    if (node->is_cut) fail_as_cut(*node);
     Stop stop{node, {}, stops_.size()};
     bool is_on_path = false;
     bool reads_others = false;
@@ -58,6 +39,7 @@ ForwardSweep::ForwardSweep(const Tensor& input, const Tensor& output)
   if (stops_.back().node != node_of(output)) stops_.clear();
   for (const Stop& stop : stops_) {
     has_hooks_ = has_hooks_ || !stop.node->hooks.empty();
+    has_custom_ops_ = has_custom_ops_ || stop.node->is_custom;
     for (const TensorType& type : stop.node->outputs) {
       largest_ = std::max(largest_, type.shape.numel());
     }

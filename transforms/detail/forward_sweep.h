@@ -20,6 +20,7 @@ class ForwardSweep {
 
   /// Whether a hook may change the gradients, which forward mode would not see.
   bool has_hooks() const { return has_hooks_; }
+  bool has_custom_ops() const { return has_custom_ops_; }
   /// Whether those nodes also read a tensor that needs a gradient and is not on the paths.
   bool reads_other_variables() const { return reads_other_variables_; }
   /// How many directions to take together, so that their tangents stay in the cache.
@@ -48,6 +49,7 @@ class ForwardSweep {
   std::vector<Stop> stops_;  ///< From the input's node to the output's, or none.
   std::int64_t largest_ = 1;
   bool has_hooks_ = false;
+  bool has_custom_ops_ = false;
   bool reads_other_variables_ = false;
 };
 

@@ -155,12 +155,14 @@ SPOOL_HOST_DEVICE inline double log_ndtr(double x) {
 /// It is not inlined, so that it rounds alike for every caller.
 SPOOL_HOST_DEVICE __attribute__((noinline)) inline double log_ndtr_derivative(int n, double x) {
   if (x > 40) return 0;
+  if (n < 1) __builtin_unreachable();
   double factorial = 1;
   for (int k = 2; k < n; ++k) factorial *= k;
-  double slope[highest_log_ndtr_order] = {};  // The Taylor coefficients of a first derivative.
+  double slope[highest_log_ndtr_order];  // The Taylor coefficients of a first derivative.
   if (x < (n == 1 ? -6 : -2)) {
     // That of the integral's logarithm, which differs from log_ndtr by a quadratic.
-    double series[highest_log_ndtr_order + 1] = {1};
+    double series[highest_log_ndtr_order + 1];
+    series[0] = 1;
     mills_ratios(x, n, series + 1);
     for (int k = 0; k < n; ++k) {
       series[k + 1] *= series[k];

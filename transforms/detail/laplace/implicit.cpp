@@ -3,6 +3,7 @@
 #include <spool/transforms/detail/laplace/implicit.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include <spool/autograd/leaf.h>
 #include <spool/autograd/pass.h>
@@ -24,11 +25,11 @@ bool is_local(const Exit& exit, std::uint64_t floor) {
 
 class ModeNode final : public Node {
  public:
-  ModeNode(std::shared_ptr<const LatentModel> model, std::shared_ptr<const SparseCholesky> factor,
+  ModeNode(std::shared_ptr<const LatentModel> model, std::shared_ptr<const AtMode> found,
            std::uint64_t floor)
       : Node("the mode of Laplace"),
         model_(std::move(model)),
-        factor_(std::move(factor)),
+        found_(std::move(found)),
         floor_(floor) {}
 
   /// The saved tensors, in order.
@@ -37,14 +38,14 @@ class ModeNode final : public Node {
   void vjp(Backward& tape) override {
     const ExposedOps one_by_one;
     if (!grad_enabled()) {
-      return pull_back(tape, tape.saved(gradient), floor_, -solve(*factor_, tape.grad()));
+      return pull_back(tape, tape.saved(gradient), floor_, -solve(found_->factor, tape.grad()));
     }
     // For higher derivatives, r and H must be recorded as functions of this node's own output.
     const KeepTape kept;
     const std::uint64_t floor = mark_tape();
     const Linearization at = model_->linearize(tape.saved(theta), tape.saved(mode), true);
     const SparseCholesky factor = model_->factor(model_->hessian(at));
-    if (!factor.defined()) fail_as_changed();
+    if (!factor.defined() || has_changed(at.value)) fail_as_changed();
     pull_back(tape, at.y, floor, -solve(factor, tape.grad()));
   }
 
@@ -69,6 +70,14 @@ class ModeNode final : public Node {
     }
   }
 
+  /// Only another thread count rounds it differently.
+  bool has_changed(const Tensor& joint) const {
+    if (!found_->joint.defined()) return false;  // A tangent is found as the node is made.
+    const double before = found_->joint.item<double>();
+    const double tolerance = joint.dtype() == DType::float32 ? 1e-5 : 1e-11;
+    return std::abs(joint.item<double>() - before) > tolerance * (1 + std::abs(before));
+  }
+
   [[noreturn]] static void fail_as_changed() {
     fail<Error>(
         "Laplace: the joint was another function when a higher derivative called it again; change "
@@ -76,19 +85,19 @@ class ModeNode final : public Node {
   }
 
   std::shared_ptr<const LatentModel> model_;
-  std::shared_ptr<const SparseCholesky> factor_;
+  std::shared_ptr<const AtMode> found_;
   std::uint64_t floor_;
 };
 
 }  // namespace
 
 Tensor recorded_mode(std::shared_ptr<const LatentModel> model, const Tensor& theta,
-                     const ModeSearch& search, std::shared_ptr<const SparseCholesky> factor) {
+                     const ModeSearch& search, std::shared_ptr<const AtMode> found) {
   const Iterate& last = search.last();
   Tensor mode = alias(search.mode());
   if (!grad_enabled() || !last.graph.y.requires_grad()) return mode;
 
-  auto node = std::make_unique<ModeNode>(std::move(model), std::move(factor), last.floor);
+  auto node = std::make_unique<ModeNode>(std::move(model), std::move(found), last.floor);
   const BackwardPass graph({last.graph.y}, {}, true, last.floor);
   for (const Exit& exit : graph.exits()) {
     if (!is_local(exit, last.floor))

@@ -21,8 +21,8 @@ LatentModel::LatentModel(JointFunction joint, const Tensor& theta, const Tensor&
       diagonal(CsrMatrix(pattern, ones({pattern.nnz()}, {.device = start.device()}))) != 0;
   if (!all(is_stored).item<bool>()) {
     fail<NotConverged>(
-        "{}: the joint's second derivative by element {} of u is 0 everywhere, so it has no mode; "
-        "give that element a prior",
+        "{}: the joint's second derivative by element {} of u is 0 everywhere, so no Gaussian fits "
+        "it; give that element a smooth prior",
         op, unravel_index(argmin(is_stored).item<std::int64_t>(), shape_));
   }
   plan_ = analyze_cholesky(pattern);
