@@ -94,6 +94,9 @@ class ThreadExecutor {
     if (!ComplexNumber<T> && !adjoint && a.rows * a.columns <= narrow_size) {
       return narrow_.subtract_gemm(c, a, b);
     }
+    if (!ComplexNumber<T> && adjoint && a.rows * a.columns <= narrow_size / 2) {
+      return subtract_transposed(c, a, b);
+    }
     blas_gemm(c, a, adjoint, b, false);
   }
 
@@ -212,6 +215,16 @@ class ThreadExecutor {
       const T known = x[j] = x[j] / l(j, j);
       for (std::int64_t i = j + 1; i < n; ++i) x[i] = x[i] - l(i, j) * known;
     }
+  }
+
+  /// c -= a^T b, through a copy of a^T on the stack.
+  [[gnu::noinline]] void subtract_transposed(Block<T> c, Block<T> a, Block<T> b) const {
+    RealOf<T> room[narrow_size / 2];
+    const Block<T> flipped = packed_block(reinterpret_cast<T*>(room), a.columns, a.rows);
+    for (std::int64_t i = 0; i < a.rows; ++i) {
+      for (std::int64_t j = 0; j < a.columns; ++j) flipped(j, i) = a(i, j);
+    }
+    narrow_.subtract_gemm(c, flipped, b);
   }
 
   /// BLAS would first copy `a`, which takes longer than the product.
