@@ -17,7 +17,6 @@ namespace spool::test {
 namespace {
 
 using Integers = std::vector<std::int64_t>;
-using testing::passes;
 
 constexpr DType dtypes[] = {DType::float64, DType::complex128, DType::float32, DType::complex64};
 
