@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "drawn_grid.h"
 #include "files.h"
 #include "grid.h"
 #include "model.h"
@@ -24,10 +25,8 @@ namespace {
 struct Settings {
   std::string device = "best";
   GridFiles files{.picture = "gaussian_field.png"};
-  std::int64_t size = 200;
-  double observed = 0.3;
+  DrawnGrid drawn{.size = 200, .observed = 0.3};
   int steps = 40;
-  std::uint64_t seed = 1;
 };
 
 Parameters known_parameters(Device device) {
@@ -131,17 +130,18 @@ void run(const Settings& settings) {
   files.check_outputs();
   const Device device = Device::parse(settings.device);
   Tensor observations = files.data ? to(read_grid(*files.data, files.missing), device) : Tensor();
-  const Shape shape = files.data ? observations.shape() : Shape{settings.size, settings.size};
+  const Shape shape =
+      files.data ? observations.shape() : Shape{settings.drawn.size, settings.drawn.size};
   const GaussianField field(shape, device);
 
   std::optional<Parameters> known;
   Tensor truth;
   if (!files.data) {
-    manual_seed(settings.seed);
+    manual_seed(settings.drawn.seed);
     known = known_parameters(device);
     truth = field.draw(*known);
     const Tensor noisy = truth + known->noise * randn_like(truth);
-    observations = where(rand_like(truth) < settings.observed, noisy, NAN);
+    observations = where(rand_like(truth) < settings.drawn.observed, noisy, NAN);
   }
   const Summary data(observations);
   std::printf("fitting on %s (%s)\n%" PRId64
@@ -165,13 +165,7 @@ int main(int argc, char** argv) try {
   CLI::Option* data = settings.files.add_options(app);
   app.add_option("--device", settings.device, "cpu, cuda, cuda:N or best");
   app.add_option("--steps", settings.steps, "Steps of Adam")->check(CLI::Range(1, 100000));
-  app.add_option("--size", settings.size, "The side of the grid that is drawn")
-      ->check(CLI::Range(2, 40000))
-      ->excludes(data);
-  app.add_option("--observed", settings.observed, "The share of its cells that are observed")
-      ->check(CLI::Range(0.0, 1.0))
-      ->excludes(data);
-  app.add_option("--seed", settings.seed, "Decides the field and the observations")->excludes(data);
+  settings.drawn.add_options(app, data, "observations");
   CLI11_PARSE(app, argc, argv);
   run(settings);
 } catch (const std::exception& error) {

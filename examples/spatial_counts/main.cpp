@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "../gaussian_field/drawn_grid.h"
 #include "../gaussian_field/files.h"
 #include "../gaussian_field/grid.h"
 #include "../gaussian_field/picture.h"
@@ -25,9 +26,7 @@ struct Settings {
   std::string device = "best";
   GridFiles files{.picture = "spatial_counts.png"};
   std::string family = "poisson";
-  std::int64_t size = 100;
-  double observed = 0.7;
-  std::uint64_t seed = 1;
+  DrawnGrid drawn{.size = 100, .observed = 0.7};
 };
 
 /// Returns how many cells hold a count.
@@ -102,7 +101,8 @@ void run(const Settings& settings) {
   } else {
     known = to(tensor({std::log(12), std::log(0.8), 1.5, std::log(5)}), device);
     if (!is_overdispersed) known = slice(known, 0, 0, log_size);
-    data = simulate({settings.size, settings.size}, known, settings.observed, settings.seed);
+    data = simulate({settings.drawn.size, settings.drawn.size}, known, settings.drawn.observed,
+                    settings.drawn.seed);
   }
   const std::int64_t count = check_counts(data.counts);
   std::printf("fitting on %s (%s)\n%" PRId64 " counts on a grid of %s\n", to_string(device).c_str(),
@@ -144,13 +144,7 @@ int main(int argc, char** argv) try {
   app.add_option("--family", settings.family, "The counts' distribution, given the field")
       ->check(CLI::IsMember({"poisson", "negative-binomial"}));
   app.add_option("--device", settings.device, "cpu, cuda, cuda:N or best");
-  app.add_option("--size", settings.size, "The side of the grid that is drawn")
-      ->check(CLI::Range(2, 40000))
-      ->excludes(data);
-  app.add_option("--observed", settings.observed, "The share of its cells that are observed")
-      ->check(CLI::Range(0.0, 1.0))
-      ->excludes(data);
-  app.add_option("--seed", settings.seed, "Decides the field and the counts")->excludes(data);
+  settings.drawn.add_options(app, data, "counts");
   CLI11_PARSE(app, argc, argv);
   run(settings);
 } catch (const std::exception& error) {
