@@ -1,7 +1,6 @@
 #include <spool/transforms/derivatives.h>
 
 #include <algorithm>
-#include <optional>
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/rule.h>

@@ -1,8 +1,6 @@
 #include <spool/transforms/detail/sparse/compression.h>
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 #include <numeric>
 
 #include <spool/autograd/convert.h>
@@ -26,13 +24,6 @@ namespace {
 using std::int32_t;
 using std::int64_t;
 using Tensors = std::vector<Tensor>;
-
-void check_vector(const char* op, std::string_view name, const Tensor& x) {
-  check_defined(op, name, x);
-  if (x.dtype() != DType::float32 && x.dtype() != DType::float64) {
-    fail("{}: {} is {}, but must be float32 or float64", op, name, x.dtype());
-  }
-}
 
 template <class T>
 Tensor uploaded(const std::vector<T>& values, Device device) {
@@ -81,7 +72,10 @@ struct Reading {
 
 Linearization::Linearization(const char* op, const VectorFunction& function, const Tensor& point,
                              Derivative which, bool create_graph) {
-  check_vector(op, "the point", point);
+  check_defined(op, "the point", point);
+  if (point.dtype() != DType::float32 && point.dtype() != DType::float64) {
+    fail("{}: the point is {}, but must be float32 or float64", op, point.dtype());
+  }
   if (point.rank() != 1) fail("{}: the point has shape {}, but needs one axis", op, point.shape());
   const RecordedCall call(
       op, [&](const Tensors& in) { return function(in[0]); }, {point}, create_graph);

@@ -32,8 +32,7 @@ class Search final : public PatternSearch {
     fail(
         "{}: the pattern grows past its limit of {} entries at {}. The op that first made one "
         "element depend on {} of the {} unknowns is {}. An op counts as dense if it has no rule "
-        "for "
-        "its pattern, or its indices depend on the point; max_entries raises the limit",
+        "for its pattern, or its indices depend on the point; max_entries raises the limit",
         op_, limit, history_.op_at(node.order), std::max<int64_t>(largest_, 1), unknowns_,
         history_.op_at(largest_ > 0 ? source_of_largest_ : node.order));
   }
