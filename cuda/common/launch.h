@@ -31,26 +31,36 @@ int multiprocessor_count(Device device);
 
 /// The arguments have been converted to the kernel's own types, which CUDA reads as bytes.
 template <class... Params>
-void launch_in_section(Device device, void (*kernel)(Params...), dim3 grid, dim3 block,
+void launch_in_section(Device device, void (*kernel)(Params...), const cudaLaunchConfig_t& config,
                        std::type_identity_t<Params>... values) {
   void* arguments[] = {static_cast<void*>(&values)...};
   cudaKernelNodeParams node{};
   node.func = decltype(node.func)(kernel);
-  node.gridDim = grid;
-  node.blockDim = block;
+  node.gridDim = config.gridDim;
+  node.blockDim = config.blockDim;
+  node.sharedMemBytes = static_cast<unsigned>(config.dynamicSmemBytes);
   node.kernelParams = arguments;
   current_section->launch(device, node);
 }
 
 /// Queues `kernel` on the device's current stream. An empty grid does nothing.
-template <class... Params, class... Args>
+///
+/// A kernel may declare only 48 KB of shared memory. For up to 64 KB, which every card has, name a
+/// type as `Shared`, and each block finds one at dynamic_shared<Shared>().
+template <class Shared = void, class... Params, class... Args>
 void launch(Device device, void (*kernel)(Params...), dim3 grid, dim3 block, const Args&... args) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  if (current_section != nullptr) return launch_in_section(device, kernel, grid, block, args...);
   cudaLaunchConfig_t config{};
   config.gridDim = grid;
   config.blockDim = block;
   config.stream = activate_for_launch(device);
+  if constexpr (!std::is_void_v<Shared>) {
+    static_assert(sizeof(Shared) <= 64 << 10);
+    config.dynamicSmemBytes = sizeof(Shared);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
+          "reserving a kernel's shared memory");
+  }
+  if (current_section != nullptr) return launch_in_section(device, kernel, config, args...);
   check(cudaLaunchKernelEx(&config, kernel, args...), "a kernel launch");
 }
 

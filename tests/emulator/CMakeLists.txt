@@ -20,7 +20,9 @@ add_library(cuda_emulator STATIC
   src/runtime_launch.cpp
   src/runtime_memory.cpp
   src/runtime_streams.cpp
+  src/shared_memory.cpp
   src/streams.cpp
+  src/tensor_cores.cpp
   src/work_clock.cpp)
 set_target_properties(cuda_emulator PROPERTIES
   POSITION_INDEPENDENT_CODE ON
@@ -30,7 +32,7 @@ target_include_directories(cuda_emulator PRIVATE include)
 target_include_directories(cuda_emulator SYSTEM INTERFACE include)
 target_link_libraries(cuda_emulator PRIVATE Boost::context Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(cuda_emulator
-  PRIVATE -O2 -ftree-vectorize
+  PRIVATE -O2 -ftree-vectorize -fno-strict-aliasing
   # Kernels read arrays through vector types, pass those by value and say `#pragma unroll`.
   INTERFACE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-psabi)
 # A GPU faults on a misaligned access, which the host allows. The check of bounds stands in for

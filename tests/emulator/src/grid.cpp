@@ -13,6 +13,7 @@
 
 #include "fiber.h"
 #include "launch_limits.h"
+#include "shared_memory.h"
 
 namespace emulator {
 namespace {
@@ -96,6 +97,7 @@ class Scheduler {
     host_ = running_ = nullptr;
 
     if (misuse_.reason == nullptr) return {times_};
+    drop_unfinished_copies();
     suspended_.fill(nullptr);
     idle_.clear();
     fibers_.clear();
@@ -146,6 +148,7 @@ class Scheduler {
     return warp.results[own_lane];
   }
 
+  int thread() const { return thread_; }
   int lane() const { return thread_ % warpSize; }
 
   /// Abandons the launch. Stacks are not unwound, so the message is put together by the host.
@@ -176,6 +179,7 @@ class Scheduler {
         enter(next);
         start_clock(0);
         call_->run_thread();
+        if (has_unfinished_copies()) fail("a thread exited without waiting for its copies");
         stop_clock();
         ++finished_;
       }
@@ -352,6 +356,14 @@ bool meet_block(bool predicate, int line) {
 }
 
 uint64_t meet_warp(const WarpRequest& request) { return Scheduler::instance().meet_warp(request); }
+
+int current_thread() { return Scheduler::instance().thread(); }
+
+void require_aligned(const void* address, size_t bytes) {
+  if (reinterpret_cast<uintptr_t>(address) % bytes != 0) {
+    Scheduler::instance().fail("an instruction's address is misaligned");
+  }
+}
 
 int current_lane() { return Scheduler::instance().lane(); }
 

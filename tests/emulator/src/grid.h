@@ -20,4 +20,9 @@ struct GridResult {
 /// misuse of a barrier or warp operation and describes it. Only one call may be active at a time.
 GridResult run_grid(const KernelCall& call, dim3 grid, dim3 block, ThreadOrder order);
 
+/// The running thread's number in its block.
+int current_thread();
+/// Abandons the launch unless `address` is a multiple of `bytes`.
+void require_aligned(const void* address, size_t bytes);
+
 }  // namespace emulator

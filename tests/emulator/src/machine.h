@@ -72,6 +72,8 @@ struct Machine {
   std::array<int, emulated_devices> capabilities;
   /// As cusparseGetVersion gives it.
   int cusparse_version;
+  /// The dynamic shared memory that cudaFuncSetAttribute has allowed each kernel.
+  std::array<std::map<const void*, size_t>, emulated_devices> reserved_shared_bytes;
   std::array<Arena, emulated_devices> arenas;
   std::map<const void*, size_t> pinned_blocks;
   Streams streams;

@@ -7,6 +7,7 @@
 #include "launch_limits.h"
 #include "machine.h"
 #include "runtime_work.h"
+#include "shared_memory.h"
 
 namespace emulator {
 namespace {
@@ -26,14 +27,15 @@ bool fits(dim3 extent, dim3 limit) {
          extent.y <= limit.y && extent.z <= limit.z;
 }
 
-void check_config(const cudaLaunchConfig_t& config) {
+void check_config(const cudaLaunchConfig_t& config, size_t reserved_shared_bytes) {
   const dim3 block = config.blockDim;
   require(fits(config.gridDim, max_grid), cudaErrorInvalidConfiguration,
           "the grid is empty or too large");
   require(fits(block, max_block) && block.x * block.y * block.z <= max_threads_per_block,
           cudaErrorInvalidConfiguration, "the block is empty or too large");
-  require(config.dynamicSmemBytes <= max_shared_bytes, cudaErrorInvalidValue,
-          "a block has at most 48 KB of shared memory");
+  require(config.dynamicSmemBytes <= std::max(max_shared_bytes, reserved_shared_bytes),
+          cudaErrorInvalidValue,
+          "a block has at most 48 KB of shared memory, unless more is reserved");
   require(config.numAttrs == 0, cudaErrorInvalidValue, "launch attributes are not emulated");
 }
 
@@ -91,14 +93,16 @@ void note_balance(Machine& machine, const KernelCall& call, dim3 grid, const Lau
 Work kernel_work(Machine& machine, int device, const cudaLaunchConfig_t& config,
                  std::shared_ptr<const KernelCall> call) {
   require_code_for(machine, device);
-  check_config(config);
+  check_config(config, machine.reserved_shared_bytes[device][call->address()]);
   const std::vector<KernelArgument> arguments = call->arguments();
   require(parameter_bytes(arguments) <= max_parameter_bytes, cudaErrorInvalidValue,
           "a kernel takes at most 32764 bytes of parameters");
-  auto run = [&machine, call = std::move(call), grid = config.gridDim, block = config.blockDim] {
-    const GridResult result = run_grid(*call, grid, block, machine.thread_order);
+  auto run = [&machine, call = std::move(call), config] {
+    reset_shared_memory(config.dynamicSmemBytes);
+    const GridResult result =
+        run_grid(*call, config.gridDim, config.blockDim, machine.thread_order);
     if (result.misuse) machine.raise_fault(cudaErrorLaunchFailure, *result.misuse);
-    note_balance(machine, *call, grid, result.times);
+    note_balance(machine, *call, config.gridDim, result.times);
   };
   Work work{.run = std::move(run), .devices = 1U << device, .is_kernel = true};
   find_operands(work, machine, device, arguments);
@@ -129,6 +133,17 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* ke
     require_code_for(machine, device);
     *attributes = {.binaryVersion = machine.capabilities[device],
                    .ptxVersion = __CUDA_ARCH_LIST__ / 10};
+  });
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute /*attribute*/, int value) {
+  using namespace emulator;
+  return runtime_call(__func__, [&](Machine& machine) {
+    require(kernel != nullptr, cudaErrorInvalidDeviceFunction, "the kernel is null");
+    const auto bytes = static_cast<size_t>(value);
+    require(bytes <= max_reserved_shared_bytes, cudaErrorInvalidValue,
+            "a kernel can reserve at most 64 KB of shared memory");
+    machine.reserved_shared_bytes[this_thread().device][kernel] = bytes;
   });
 }
 
