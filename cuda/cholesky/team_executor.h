@@ -110,9 +110,9 @@ struct TeamExecutor {
   }
 
   __device__ void trsm_narrow(Block<T> b, Block<T> l, bool adjoint) const {
-    team.share(parts(b.rows, tiles::size), [&](std::int64_t part) {
-      const std::int64_t begin = part * tiles::size;
-      tiles::trsm(b.row_range(begin, end_of_strip(begin, tiles::size, b.rows)), l, adjoint);
+    team.share(parts(b.rows, Team::threads), [&](std::int64_t part) {
+      const std::int64_t begin = part * Team::threads;
+      tiles::trsm(b.row_range(begin, end_of_strip(begin, Team::threads, b.rows)), l, adjoint);
     });
   }
 };

@@ -14,6 +14,8 @@ namespace spool::detail::cuda::tiles {
 /// The most rows and columns of a tile, but for a product's, which may have `tall` rows.
 inline constexpr int size = 32;
 inline constexpr int tall = 64;
+/// The terms of a product that are staged at a time.
+inline constexpr int slab = 16;
 
 /// A tile in shared memory. An odd pitch spreads both its rows and its columns over the banks.
 template <class T, int Rows>
@@ -24,19 +26,11 @@ struct Staged {
   __device__ T& operator()(int i, int j) const { return data[i + j * pitch]; }
 };
 
-/// Room for two square tiles.
+/// Room for the operands of any one function here.
 template <class T>
 __device__ T* shared_room() {
-  __shared__ __align__(16) unsigned char bytes[sizeof(T) * 2 * size * (size + 1)];
+  __shared__ __align__(16) unsigned char bytes[sizeof(T) * (slab * (tall + 1) + size * (slab + 1))];
   return reinterpret_cast<T*>(bytes);
-}
-
-/// Shares out `f(i, j)` so that neighbouring threads have neighbouring i.
-template <class F>
-__device__ void each(int rows, int columns, const F& f) {
-  for (int at = static_cast<int>(threadIdx.x); at < rows * columns; at += Team::threads) {
-    f(at % rows, at / rows);
-  }
 }
 
 /// A thread's share of a tile of up to Rows by Columns, on its way to shared memory. All its loads
@@ -73,35 +67,16 @@ class Fetched {
 template <class T>
 __device__ __attribute__((noinline)) void subtract(const Product<T> product) {
   constexpr int held = 4;
-  constexpr int depth = 16;
   constexpr int down = tall / held;
   constexpr int across = size / held;
   static_assert(down * across == Team::threads);
   const Staged<T, tall> a{shared_room<T>()};
-  const Staged<T, depth> b{a.data + a.pitch * depth};
+  const Staged<T, slab> b{a.data + a.pitch * slab};
   const int first_i = static_cast<int>(threadIdx.x) % down;
   const int first_j = static_cast<int>(threadIdx.x) / down;
   const bool has_work = first_i < product.c.rows && first_j < product.c.columns;
 
   T sums[held][held] = {};
-  for (std::int64_t begin = 0; begin < product.depth(); begin += depth) {
-    const std::int64_t end = end_of_strip(begin, depth, product.depth());
-    const Fetched<T, tall, depth> next_a(product.a.column_range(begin, end));
-    const Fetched<T, depth, size> next_b(product.b.row_range(begin, end));
-    if (begin > 0) __syncthreads();
-    next_a.stage(a);
-    next_b.stage(b);
-    __syncthreads();
-    for (int p = 0; has_work && p < end - begin; ++p) {
-#pragma unroll
-      for (int i = 0; i < held; ++i) {
-#pragma unroll
-        for (int j = 0; j < held; ++j) {
-          sums[i][j] += -(a(first_i + i * down, p) * b(p, first_j + j * across));
-        }
-      }
-    }
-  }
   const auto for_each_wanted = [&](const auto& f) {
 #pragma unroll
     for (int at = 0; at < held * held; ++at) {
@@ -112,7 +87,33 @@ __device__ __attribute__((noinline)) void subtract(const Product<T> product) {
       }
     }
   };
-  if (product.from == From::result) for_each_wanted([](T& sum, T& result) { sum += result; });
+  if (product.from == From::result) for_each_wanted([](T& sum, T& result) { sum = result; });
+
+  // Each slab is fetched during the arithmetic on the one before it.
+  Fetched<T, tall, slab> next_a(product.a);
+  Fetched<T, slab, size> next_b(product.b);
+  for (std::int64_t left = product.depth(); left > 0; left -= slab) {
+    next_a.stage(a);
+    next_b.stage(b);
+    __syncthreads();
+    if (left > slab) {
+      const std::int64_t next = product.depth() - left + slab;
+      next_a = Fetched<T, tall, slab>(product.a.column_range(next, product.depth()));
+      next_b = Fetched<T, slab, size>(product.b.row_range(next, product.depth()));
+    }
+    const int terms = !has_work ? 0 : left < slab ? static_cast<int>(left) : slab;
+#pragma unroll 4
+    for (int p = 0; p < terms; ++p) {
+#pragma unroll
+      for (int i = 0; i < held; ++i) {
+#pragma unroll
+        for (int j = 0; j < held; ++j) {
+          sums[i][j] += -(a(first_i + i * down, p) * b(p, first_j + j * across));
+        }
+      }
+    }
+    if (left > slab) __syncthreads();
+  }
   for_each_wanted([](T& sum, T& result) { result = sum; });
 }
 
@@ -141,54 +142,81 @@ __device__ __attribute__((noinline)) void subtract_by_dots(const Product<T> prod
   product.c(i, j) = product.from == From::zero ? -sum : product.c(i, j) - sum;
 }
 
-/// For a square tile. It leaves zeros above the diagonal.
+/// A thread's row of a tile, from the column that is being eliminated on. Shifting it at each step
+/// keeps it in registers without unrolling the steps.
+template <class T>
+class RestOfRow {
+ public:
+  template <class Element>
+  __device__ explicit RestOfRow(const Element& element) {
+#pragma unroll
+    for (int j = 0; j < size; ++j) values_[j] = element(j);
+  }
+
+  __device__ T first() const { return values_[0]; }
+
+  /// Takes `multiple` times `pivot_row` from it, and drops its first element.
+  __device__ void eliminate(T multiple, const T* pivot_row) {
+#pragma unroll
+    for (int j = 1; j < size; ++j) values_[j - 1] = values_[j] - multiple * pivot_row[j];
+  }
+
+ private:
+  T values_[size];
+};
+
+/// For a square tile, by one warp. It leaves zeros above the diagonal.
 template <class T>
 __device__ __attribute__((noinline)) void potrf(const Block<T> block) {
-  const int n = block.rows;
-  const Staged<T, size> a{shared_room<T>()};
-  Fetched<T, size, size>(block).stage(a);
-  __syncthreads();
-  // A column is scaled only at the end, so that each step needs a single barrier.
-  for (int p = 0; p + 1 < n; ++p) {
-    const T scale(1 / sqrt(real_part(a(p, p))));
-    each(n - 1 - p, n - 1 - p, [&](int down, int across) {
-      const int i = p + 1 + down;
-      const int j = p + 1 + across;
-      if (i >= j) a(i, j) += -(a(i, p) * scale * conjugate(a(j, p) * scale));
-    });
-    __syncthreads();
+  const auto n = static_cast<int>(block.rows);
+  const auto i = static_cast<int>(threadIdx.x);
+  if (i >= warp_size) return;
+  RestOfRow<T> row([&](int j) { return j <= i && i < n ? block(i, j) : T(0); });
+#pragma unroll 1
+  for (int p = 0; p < n; ++p) {
+    T* const pivot_row = shared_room<T>() + p * size;
+    pivot_row[(i - p) & (size - 1)] = conjugate(row.first());
+    __syncwarp();
+    const auto pivot = sqrt(real_part(pivot_row[0]));
+    const T scale(1 / pivot);
+    const T entry = row.first() * scale;
+    if (i < n) block(i, p) = i < p ? T(0) : i == p ? T(pivot) : entry;
+    row.eliminate(entry * scale, pivot_row);
   }
-  each(n, n, [&](int i, int j) {
-    const auto pivot = sqrt(real_part(a(j, j)));
-    block(i, j) = i < j ? T(0) : i == j ? T(pivot) : a(i, j) * T(1 / pivot);
-  });
 }
 
-/// The Executor's trsm, for a square `triangle`.
+/// The Executor's trsm, for a square `triangle` and a row of `block` for each thread.
 template <class T>
 __device__ __attribute__((noinline)) void trsm(const Block<T> block, const Block<T> triangle,
                                                bool adjoint) {
-  const int rows = block.rows;
-  const int n = block.columns;
-  const Staged<T, size> b{shared_room<T>()};
-  const Staged<T, size> divisor{b.data + b.pitch * size};
-  const Fetched<T, size, size> next_b(block);
-  const Fetched<T, size, size> next_divisor({triangle, adjoint});
-  next_b.stage(b);
-  next_divisor.stage(divisor);
-  __syncthreads();
-  each(n, 1, [&](int i, int /*j*/) { divisor(i, i) = T(1) / divisor(i, i); });
-  __syncthreads();
-  // Likewise, a column is divided by its pivot only at the end.
-  for (int step = 0; step + 1 < n; ++step) {
-    const int p = adjoint ? step : n - 1 - step;
-    const int first = adjoint ? p + 1 : 0;
-    each(rows, n - 1 - step, [&](int i, int j) {
-      b(i, first + j) += -(b(i, p) * divisor(p, p) * divisor(p, first + j));
-    });
-    __syncthreads();
+  const auto n = static_cast<int>(block.columns);
+  const auto i = static_cast<int>(threadIdx.x);
+  const auto column_of = [&](int step) { return adjoint ? step : n - 1 - step; };
+  const bool has_row = i < block.rows;
+  RestOfRow<T> row([&](int j) { return has_row && j < n ? block(i, column_of(j)) : T(0); });
+
+  // Each step's pivot row, from the reciprocal of its pivot on.
+  constexpr int pitch = size + 2;
+  T* const pivot_rows = shared_room<T>();
+  const Multiplicand<T> divisor(triangle, adjoint);
+#pragma unroll
+  for (int first = 0; first < size * size; first += Team::threads) {
+    const int step = adjoint ? (first + i) / size : i % size;
+    const int j = adjoint ? i % size : (first + i) / size;
+    pivot_rows[step * pitch + j] =
+        step + j < n ? divisor(column_of(step), column_of(step + j)) : T(0);
   }
-  each(rows, n, [&](int i, int j) { block(i, j) = b(i, j) * divisor(j, j); });
+  __syncthreads();
+  if (i < n) pivot_rows[i * pitch] = T(1) / pivot_rows[i * pitch];
+  __syncthreads();
+  if (!has_row) return;
+#pragma unroll 1
+  for (int step = 0; step < n; ++step) {
+    const T* const pivot_row = pivot_rows + step * pitch;
+    const T known = row.first() * pivot_row[0];
+    block(i, column_of(step)) = known;
+    row.eliminate(known, pivot_row);
+  }
 }
 
 }  // namespace spool::detail::cuda::tiles
