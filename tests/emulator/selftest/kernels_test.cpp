@@ -1,5 +1,8 @@
 // Correct kernels give the same results in every order, and planted bugs are caught.
+#include <emulator/ptx.h>
+
 #include <algorithm>
+#include <cmath>
 
 #include "../src/sanitizers.h"
 #include "support.h"
@@ -52,6 +55,27 @@ __global__ void exchange(unsigned* out) {
                               static_cast<unsigned>(__syncthreads_or(lane == 3)),
                               static_cast<unsigned>(__syncthreads_or(0))};
   if (lane == 18) std::ranges::copy(results, out);
+}
+
+/// Reads its copy before and after waiting for it.
+__global__ void copy_to_shared(const float* from, float* seen, bool waits) {
+  auto* const shared = static_cast<float*>(emulator::ptx::dynamic_shared_memory());
+  emulator::ptx::copy_async(shared, from, true);
+  seen[0] = shared[3];
+  if (waits) emulator::ptx::await_copies();
+  seen[1] = shared[3];
+}
+
+/// `a` is 16 by 8, `b` is 8 by 8 and holds the right factor's columns, and `c` is 16 by 8.
+__global__ void multiply_tf32(const float* a, const float* b, float* c) {
+  const size_t lane = threadIdx.x;
+  unsigned left[4];
+  unsigned right[4];
+  emulator::ptx::load_matrices<false>(left, a + lane % 16 * 8 + lane / 16 * 4);
+  emulator::ptx::load_matrices<false>(right, b + lane % 8 * 8 + lane / 8 % 2 * 4);
+  float sums[4] = {};
+  emulator::ptx::mma<emulator::ptx::Format::tf32>(sums, left, right[0], right[1]);
+  for (size_t i = 0; i < 4; ++i) c[(lane / 4 + i / 2 * 8) * 8 + lane % 4 * 2 + i % 2] = sums[i];
 }
 
 __global__ void skip_barrier() {
@@ -124,6 +148,45 @@ TEST_CASE_METHOD(FreshDevice, "misused barriers and shuffles are sticky faults",
 
   emulator::clear_fault();
   CHECK(block_sum_is_right(ThreadOrder::forward, 0, true));
+}
+
+TEST_CASE_METHOD(FreshDevice, "a copy to shared memory needs its room and its wait", "[emulator]") {
+  const Buffer<float> from(std::vector<float>{1, 2, 3, 4});
+  const Buffer<float> seen(2);
+  constexpr int bytes = 50'000;
+  const auto copy = [&](bool waits) {
+    const cudaLaunchConfig_t config{1, 1, bytes, nullptr, nullptr, 0};
+    return cudaLaunchKernelEx(&config, copy_to_shared, from.get(), seen.get(), waits);
+  };
+  const auto reserve = [](int size) {
+    return cudaFuncSetAttribute(copy_to_shared, cudaFuncAttributeMaxDynamicSharedMemorySize, size);
+  };
+  CHECK(copy(true) == cudaErrorInvalidValue);
+  CHECK(reserve(70'000) == cudaErrorInvalidValue);
+  REQUIRE(reserve(bytes) == cudaSuccess);
+  REQUIRE(copy(true) == cudaSuccess);
+  CHECK(std::isnan(seen.read()[0]));
+  CHECK(seen.read()[1] == 4);
+  REQUIRE(copy(false) == cudaSuccess);
+  CHECK(cudaDeviceSynchronize() == cudaErrorLaunchFailure);
+  CHECK(complained_of("without waiting"));
+}
+
+TEST_CASE_METHOD(FreshDevice, "a warp multiplies matrices, at TF32's precision", "[emulator]") {
+  std::vector<float> a(128);
+  std::vector<float> b(64);
+  for (size_t i = 0; i < a.size(); ++i) a[i] = static_cast<float>(i);
+  for (size_t i = 0; i < b.size(); ++i) b[i] = static_cast<float>(i % 7);
+  std::vector<float> expected(128);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    for (size_t k = 0; k < 8; ++k) expected[i] += a[i / 8 * 8 + k] * b[i % 8 * 8 + k];
+  }
+  a[1] += 0x1p-11F;
+  const Buffer<float> left(a);
+  const Buffer<float> right(b);
+  const Buffer<float> product(128);
+  launch(multiply_tf32, 1, 32, nullptr, left.get(), right.get(), product.get());
+  CHECK(product.read() == expected);
 }
 
 TEST_CASE_METHOD(FreshDevice, "overruns are caught", "[emulator]") {
