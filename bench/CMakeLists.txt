@@ -5,7 +5,7 @@ find_package(CLI11 CONFIG REQUIRED)
 add_executable(spool_bench
   cholesky.cpp cholesky_rows.cpp costs.cpp dense_rows.cpp derivatives.cpp graphs.cpp job_rows.cpp
   laplace.cpp main.cpp measure.cpp process.cpp programs.cpp report.cpp rows.cpp sides.cpp
-  sweep/cases.cpp sweep/ops.cpp workloads.cpp ../examples/spatial_counts/fit.cpp)
+  sweep/cases.cpp sweep/ops.cpp sweep/tasks.cpp workloads.cpp ../examples/spatial_counts/fit.cpp)
 target_link_libraries(spool_bench PRIVATE
   spool spool_test_device CLI11::CLI11 fmt::fmt hwy::hwy nlohmann_json::nlohmann_json)
 spool_warnings(spool_bench)

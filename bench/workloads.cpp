@@ -10,6 +10,7 @@
 #include "cholesky.h"
 #include "gat_layout.h"
 #include "sweep/ops.h"
+#include "sweep/tasks.h"
 
 namespace bench {
 namespace {
@@ -383,6 +384,9 @@ Step step_named(const Setup& setup, const Tensors& inputs) {
 
 Work prepare(const Setup& setup, const Tensors& inputs) {
   if (setup.workload() == "cholesky") return cholesky_work(setup, inputs);
+  if (setup.workload() == "task") {
+    return task_named(setup.text("op"))->prepare(setup, constant_operands(setup, inputs));
+  }
   return {step_named(setup, inputs)};
 }
 

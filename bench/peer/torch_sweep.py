@@ -21,11 +21,15 @@ def bind(op: str, settings: Settings, x: list[Any]) -> Call:
     axis = int(settings.get("axis", 0))
     axes = [int(word) for word in settings["axes"].split(",")] if "axes" in settings else None
     number = float(settings.get("number", 0))
+    count, border = int(number), settings.get("border", "constant")
     kernel, padding = (int(settings.get(key, 0)) for key in ("kernel", "padding"))
     stride, dilation, groups = (int(settings.get(k, 1)) for k in ("stride", "dilation", "groups"))
     to = getattr(torch, settings.get("to", "float32"))
     a, b, c, d, e = [*x, None, None, None, None][:5]
     spatial: Any = getattr(functional, f"{op}{a.dim() - 2}d", None)
+    method = settings.get("method", "nearest")
+    if not method.startswith("nearest"):
+        method = ["", "bi", "tri"][a.dim() - 3] + method
     inner = (*[slice(None)] * (axis % a.dim()), slice(1, -1, stride))
 
     def gather() -> Any:
@@ -37,6 +41,17 @@ def bind(op: str, settings: Settings, x: list[Any]) -> Call:
         frames, labels, blank = a.size(0) - c, b.size(1) - d, a.size(2) - 1
         return functional.ctc_loss(a.log_softmax(2), b, frames, labels, blank, "none")
 
+    def ctc_greedy_decode() -> Any:
+        best = a.argmax(2).T
+        is_kept = (best != 0) & (torch.arange(len(a), device=a.device) < len(a) - b[:, None])
+        is_kept[:, 1:] &= best[:, 1:] != best[:, :-1]
+        places = is_kept.cumsum(1)
+        labels = best.new_full((len(best), int(places[:, -1].max()) + 1), -1)
+        return labels.scatter_(1, places * is_kept, best)[:, 1:]
+
+    def resize() -> Any:
+        return functional.interpolate(a, count, mode=method, antialias="antialias" in settings)
+
     calls: dict[str, Call] = {
         "clamp": lambda: a.clamp(-1, 1),
         "gelu_tanh": lambda: functional.gelu(a, approximate="tanh"),
@@ -45,7 +60,11 @@ def bind(op: str, settings: Settings, x: list[Any]) -> Call:
         "astype": lambda: a.to(to),
         "contiguous": lambda: a.contiguous(),
         "flip": lambda: a.flip(axes),
-        "pad": lambda: torch.constant_pad_nd(a, [padding] * 4),
+        "pad": lambda: functional.pad(a, [padding] * 4, border),
+        "roll": lambda: a.roll(count, axis),
+        "tile": lambda: a.tile(axes),
+        "repeat_interleave": lambda: a.repeat_interleave(count, axis),
+        "resize": resize,
         "slice": lambda: a[inner],
         "concat": lambda: torch.cat(x, axis),
         "stack": lambda: torch.stack(x, axis),
@@ -66,11 +85,12 @@ def bind(op: str, settings: Settings, x: list[Any]) -> Call:
         "index_copy": lambda: a.index_copy(axis, b, c),
         "scatter": lambda: a.scatter(axis, b, c),
         "argsort": lambda: a.argsort(stable=True),
-        "one_hot": lambda: a.new_zeros(len(a), int(number), dtype=torch.float32).scatter_(
+        "one_hot": lambda: a.new_zeros(len(a), count, dtype=torch.float32).scatter_(
             1, a[:, None], 1
         ),
-        "multinomial": lambda: a.gather(-1, a.multinomial(int(number))),
-        "multinomial_with_replacement": lambda: a.gather(-1, a.multinomial(int(number), True)),
+        "multinomial": lambda: a.gather(-1, a.multinomial(count)),
+        "multinomial_with_replacement": lambda: a.gather(-1, a.multinomial(count, True)),
+        "dropout": lambda: torch.dropout(a, number, True),
         "channel_dropout": lambda: torch.feature_dropout(a, number, True),
         "softmax": lambda: a.softmax(axis),
         "log_softmax": lambda: a.log_softmax(axis),
@@ -78,10 +98,14 @@ def bind(op: str, settings: Settings, x: list[Any]) -> Call:
         "bce": lambda: functional.binary_cross_entropy(a, b),
         "bce_with_logits": lambda: functional.binary_cross_entropy_with_logits(a, b),
         "ctc_loss": ctc_loss,
+        "ctc_greedy_decode": ctc_greedy_decode,
+        "polygamma": lambda: torch.polygamma(count, a),
+        "huber_loss": lambda: functional.huber_loss(a, b),
         "log_ndtr": lambda: torch.special.log_ndtr(a),
         "jacobian": lambda: torch.func.jacfwd(lambda v: torch.tanh(a @ v))(b),
         "batch_norm": lambda: torch.batch_norm(a, b, c, d, e, d is None, 0.1, 1e-5, False),
         "layer_norm": lambda: torch.layer_norm(a, a.shape[-1:], b, c),
+        "rms_norm": lambda: torch.rms_norm(a, a.shape[-1:], b, 1e-6),
         "group_norm": lambda: torch.group_norm(a, groups, b, c),
         "weight_norm": lambda: torch._weight_norm(a, b, axis),
         "attention": lambda: functional.scaled_dot_product_attention(a, b, c, d),
@@ -89,8 +113,10 @@ def bind(op: str, settings: Settings, x: list[Any]) -> Call:
             a, b, c, is_causal=True
         ),
         "conv": lambda: spatial(a, b, c, stride, padding, dilation, groups),
+        "conv_transpose": lambda: spatial(a, b, c, stride, padding, 0, groups, dilation),
         "max_pool": lambda: spatial(a, kernel, stride, padding),
         "avg_pool": lambda: spatial(a, kernel, stride, padding, False, False),
+        "adaptive_max_pool": lambda: spatial(a, kernel),
         "adaptive_avg_pool": lambda: spatial(a, kernel),
     }
     if op in calls:
@@ -138,7 +164,10 @@ def alternatives(op: str, settings: Settings, x: list[Any]) -> list[Call]:
         return scatters(settings, x[0], x[3], lambda: x[1].index_select(0, x[2]))
     if op in ("bincount", "searchsorted", "unique", "unique_all"):
         return searches(op, x)
-    return [bind(op, settings, x)]
+    call = bind(op, settings, x)
+    if "autocast" in settings:
+        return [torch.autocast(x[0].device.type, getattr(torch, settings["autocast"]))(call)]
+    return [call]
 
 
 def in_order(x: Any, axes: list[int]) -> Any:
@@ -168,6 +197,11 @@ def operand(text: str, values: Any, settings: Settings) -> Any:
     return x.detach().requires_grad_(x.is_floating_point() and not is_constant)
 
 
+def operands_of(settings: Settings, inputs: list[Any]) -> list[Any]:
+    texts = settings["operands"].split(";")
+    return [operand(text, values, settings) for text, values in zip(texts, inputs)]
+
+
 def step_of(call: Call, operands: list[Any], seed: Any) -> Step:
     first = call()
     if not first.requires_grad:
@@ -195,8 +229,7 @@ class SweepServer(SettledServer):
         return min(Server.seconds_of(self, step, 100) for _ in range(10)) / 100
 
     def prepare(self, settings: Settings, inputs: list[Any]) -> Workload:
-        texts = settings["operands"].split(";")
-        x = [operand(text, values, settings) for text, values in zip(texts, inputs)]
+        x = operands_of(settings, inputs)
         steps = [step_of(call, x, inputs[-1]) for call in alternatives(settings["op"], settings, x)]
         return Workload(min(steps, key=self.least_seconds) if len(steps) > 1 else steps[0])
 

@@ -14,6 +14,7 @@
 #include "../job_rows.h"
 #include "../measure.h"
 #include "ops.h"
+#include "tasks.h"
 #include "words.h"
 
 namespace bench {
@@ -54,31 +55,39 @@ Tensor draw(const OperandText& operand) {
 }
 
 double tolerance_of(const Setup& setup) {
-  if (!setup.text("tolerance").empty()) return std::stod(setup.text("tolerance"));
-  if (setup.is("dtype", "bfloat16") || setup.is("to", "bfloat16")) return 2e-2;
-  return setup.is("dtype", "float16") || setup.is("to", "float16") ? 4e-3 : 2e-5;
+  const auto has = [&](const std::string& dtype) {
+    return setup.is("dtype", dtype) || setup.is("to", dtype) || setup.is("autocast", dtype);
+  };
+  if (!setup.text("tolerance").empty()) return number_of(setup, "tolerance");
+  if (has("bfloat16")) return 2e-2;
+  return has("float16") ? 4e-3 : 2e-5;
 }
 
-Row dense_row(const Words& words) {
+/// An op or a task, with its operands.
+Row row_with_operands(const Words& words) {
   Words operands;
   Words settings;
   for (auto word = words.begin() + 1; word != words.end(); ++word) {
     (word->find('=') == word->npos ? operands : settings).push_back(*word);
   }
-  const std::string setup = fmt::format("sweep op={} operands={} {}", words[0],
-                                        fmt::join(operands, ";"), fmt::join(settings, " "));
+  const Task* const task = task_named(words[0]);
+  const std::string setup =
+      fmt::format("{} op={} operands={} {}", task != nullptr ? "task keep=on" : "sweep", words[0],
+                  fmt::join(operands, ";"), fmt::join(settings, " "));
   std::int64_t elements = 0;
   for (const std::string& operand : operands) elements += OperandText(operand).shape.numel();
   const auto inputs = [=] {
     Tensors tensors;
     for (const std::string& operand : operands) tensors.push_back(draw(OperandText(operand)));
-    tensors.push_back(spool::randn(result_shape(Setup(setup), tensors)));
+    if (task == nullptr) tensors.push_back(spool::randn(result_shape(Setup(setup), tensors)));
     return tensors;
   };
+  Variants peers = task != nullptr ? task->peers : Variants{"torch"};
+  if (elements < (1 << 17)) peers.push_back(peers[0] + " threads=1");
   return {.name = words[0],
           .setup = setup,
           .inputs = inputs,
-          .peers = elements < (1 << 17) ? Variants{"torch", "torch threads=1"} : Variants{"torch"},
+          .peers = peers,
           .tolerance = tolerance_of(Setup(setup))};
 }
 
@@ -92,17 +101,21 @@ Row sweep_row(const Words& words, spool::Device device) {
     row = minibatch_row(setup.text("model"), required(setup, "nodes"));
   } else {
     const std::optional<Row> resized = resized_row(setup);
-    row = resized ? *resized : dense_row(words);
+    row = resized ? *resized : row_with_operands(words);
     row.sample_seconds = 0.004;
   }
   row.name = name;
-  row.target = 0.8;
+  row.target = 0.9;
   return row;
+}
+
+bool is_for_cpu(const std::string& name) {
+  return name == "minibatch" || task_named(name) != nullptr;
 }
 
 }  // namespace
 
-Row row_of_case(const std::string& text) { return dense_row(split(text, ' ')); }
+Row row_of_case(const std::string& text) { return row_with_operands(split(text, ' ')); }
 
 std::vector<Job> read_cases(const std::filesystem::path& path, spool::Device device, Sides& sides,
                             int repeats) {
@@ -114,8 +127,8 @@ std::vector<Job> read_cases(const std::filesystem::path& path, spool::Device dev
     ++number;
     try {
       for (const Words& words : expand(line.substr(0, line.find_first_of("#\r")))) {
-        if (!words.empty())
-          jobs.push_back(job_of(sweep_row(words, device), device, sides, repeats));
+        if (words.empty() || (!device.is_cpu() && is_for_cpu(words[0]))) continue;
+        jobs.push_back(job_of(sweep_row(words, device), device, sides, repeats));
       }
     } catch (const std::exception& error) {
       throw std::runtime_error(fmt::format("{}:{}: {}", path.string(), number, error.what()));

@@ -9,7 +9,7 @@
 namespace bench {
 
 /// A job for each case in a file such as cases.txt, which describes the format. The jobs refer to
-/// `sides`.
+/// `sides`. Cases that are for the CPU only are left out on any other device.
 std::vector<Job> read_cases(const std::filesystem::path& path, spool::Device device, Sides& sides,
                             int repeats);
 

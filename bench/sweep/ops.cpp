@@ -8,7 +8,6 @@
 #include "words.h"
 
 namespace bench {
-namespace {
 
 using namespace spool;
 
@@ -30,12 +29,24 @@ Aggregation aggregation_named(const std::string& name) {
   throw std::runtime_error("no reduction is named " + name);
 }
 
+namespace {
+
+/// The enumerator whose place is that of the setting among `names`; the first if it is not given.
+template <class Enum>
+Enum choice(const Setup& setup, const std::string& key, const Words& names) {
+  if (setup.text(key).empty()) return Enum();
+  const auto found = std::ranges::find(names, setup.text(key));
+  if (found == names.end()) throw std::runtime_error("no " + key + " is named " + setup.text(key));
+  return static_cast<Enum>(found - names.begin());
+}
+
 /// A case's settings, parsed before the clock starts.
 struct Settings {
   explicit Settings(const Setup& setup)
       : axis(setup.integer("axis")),
         axes(integers(setup.text("axes"), ',')),
-        number(setup.text("number").empty() ? 0 : std::stod(setup.text("number"))),
+        number(number_of(setup, "number")),
+        count(static_cast<std::int64_t>(number)),
         kernel(setup.integer("kernel")),
         stride(setup.integer("stride", 1)),
         padding(setup.integer("padding")),
@@ -44,15 +55,22 @@ struct Settings {
         to(dtype_named(setup.text("to"))),
         layout(setup.is("layout", "last") ? Layout::channels_last : Layout::channels_first),
         scatter{.reduce = aggregation_named(setup.text("reduce")),
-                .include_self = setup.integer("self", 1) != 0} {}
+                .include_self = setup.integer("self", 1) != 0},
+        border(choice<PadMode>(setup, "border", {"constant", "replicate", "reflect", "circular"})),
+        resizing{.mode = choice<Interpolation>(setup, "method",
+                                               {"nearest", "nearest-exact", "linear", "cubic"}),
+                 .antialias = setup.is("antialias", "on"),
+                 .layout = layout} {}
 
   std::int64_t axis;
   Ints axes;
   double number;
-  std::int64_t kernel, stride, padding, dilation, groups;
+  std::int64_t count, kernel, stride, padding, dilation, groups;
   DType to;
   Layout layout;
   ScatterOptions scatter;
+  PadMode border;
+  ResizeOptions resizing;
 };
 
 using X = const Tensors&;
@@ -88,13 +106,16 @@ Op loss(Tensor (*f)(const Tensor&, const Tensor&, const Options&)) {
 
 Tensor optional(X x, std::size_t index) { return index < x.size() ? x[index] : Tensor(); }
 
-Tensor convolve(X x, S s) {
-  return conv(x[0], x[1], optional(x, 2),
-              {.stride = s.stride,
-               .padding = s.padding,
-               .dilation = s.dilation,
-               .groups = s.groups,
-               .layout = s.layout});
+template <class Options>
+Op convolution(Tensor (*f)(const Tensor&, const Tensor&, const Tensor&, const Options&)) {
+  return [f](X x, S s) {
+    return f(x[0], x[1], optional(x, 2),
+             {.stride = s.stride,
+              .padding = s.padding,
+              .dilation = s.dilation,
+              .groups = s.groups,
+              .layout = s.layout});
+  };
 }
 
 /// Running statistics, if there are any, are used in place of the batch's.
@@ -111,8 +132,7 @@ Tensor ctc(X x, S /*settings*/) {
 /// The sides draw different positions, so they give the weights at those.
 Op weights_drawn(bool replacement) {
   return [replacement](X x, S s) {
-    const auto count = static_cast<std::int64_t>(s.number);
-    return take_along_axis(x[0], multinomial(x[0], count, {.replacement = replacement}), -1);
+    return take_along_axis(x[0], multinomial(x[0], s.count, {.replacement = replacement}), -1);
   };
 }
 
@@ -129,6 +149,7 @@ const Op& op_named(const std::string& name) {
       {"abs", unary(spool::abs)},
       {"lgamma", unary(spool::lgamma)},
       {"digamma", unary(spool::digamma)},
+      {"polygamma", [](X x, S s) { return polygamma(s.count, x[0]); }},
       {"erfc", unary(spool::erfc)},
       {"erfinv", unary(spool::erfinv)},
       {"log_ndtr", unary(spool::log_ndtr)},
@@ -179,7 +200,13 @@ const Op& op_named(const std::string& name) {
       {"flip", [](X x, S s) { return flip(x[0], s.axes); }},
       {"tril", [](X x, S) { return tril(x[0]); }},
       {"triu", [](X x, S) { return triu(x[0]); }},
-      {"pad", [](X x, S s) { return pad(x[0], {s.padding, s.padding}, {s.padding, s.padding}); }},
+      {"pad",
+       [](X x, S s) {
+         return pad(x[0], {s.padding, s.padding}, {s.padding, s.padding}, {.mode = s.border});
+       }},
+      {"roll", [](X x, S s) { return roll(x[0], s.count, s.axis); }},
+      {"tile", [](X x, S s) { return tile(x[0], s.axes); }},
+      {"repeat_interleave", [](X x, S s) { return repeat_interleave(x[0], s.count, s.axis); }},
       {"slice", [](X x, S s) { return slice(x[0], s.axis, 1, -1, s.stride); }},
       {"concat", [](X x, S s) { return concat(x, s.axis); }},
       {"stack", [](X x, S s) { return stack(x, s.axis); }},
@@ -209,11 +236,15 @@ const Op& op_named(const std::string& name) {
       {"unique", unary(spool::unique)},
       {"unique_all", [](X x, S) { return unique_all(x[0]).inverse; }},
       {"searchsorted", [](X x, S) { return searchsorted(x[0], x[1]); }},
+      {"masked_fill", [](X x, S s) { return masked_fill(x[0], x[1], s.number); }},
+      {"masked_select", [](X x, S) { return masked_select(x[0], x[1]); }},
+      {"nonzero", unary(nonzero)},
       {"argsort", [](X x, S) { return argsort(x[0]); }},
-      {"one_hot", [](X x, S s) { return one_hot(x[0], static_cast<std::int64_t>(s.number)); }},
+      {"one_hot", [](X x, S s) { return one_hot(x[0], s.count); }},
 
       {"multinomial", weights_drawn(false)},
       {"multinomial_with_replacement", weights_drawn(true)},
+      {"dropout", [](X x, S s) { return dropout(x[0], s.number); }},
       {"channel_dropout",
        [](X x, S s) { return channel_dropout(x[0], s.number, {.layout = s.layout}); }},
 
@@ -225,10 +256,17 @@ const Op& op_named(const std::string& name) {
       {"mse_loss", loss(mse_loss)},
       {"bce", loss(binary_cross_entropy)},
       {"bce_with_logits", loss(binary_cross_entropy_with_logits)},
+      {"l1_loss", loss(l1_loss)},
+      {"huber_loss", loss(huber_loss)},
+      {"cosine_similarity", loss(cosine_similarity)},
+      {"normalize", [](X x, S) { return normalize(x[0]); }},
       {"ctc_loss", ctc},
+      {"ctc_greedy_decode",
+       [](X x, S) { return ctc_greedy_decode(x[0], x[0].size(0) - x[1]).labels; }},
 
       {"batch_norm", normalise_batch},
       {"layer_norm", [](X x, S) { return layer_norm(x[0], optional(x, 1), optional(x, 2)); }},
+      {"rms_norm", [](X x, S) { return rms_norm(x[0], optional(x, 1), {.eps = 1e-6}); }},
       {"group_norm",
        [](X x, S s) {
          return group_norm(x[0], s.groups, optional(x, 1), optional(x, 2), {.layout = s.layout});
@@ -242,9 +280,13 @@ const Op& op_named(const std::string& name) {
        }},
       {"causal_attention",
        [](X x, S) { return scaled_dot_product_attention(x[0], x[1], x[2], {.causal = true}); }},
-      {"conv", convolve},
+      {"conv", convolution(conv)},
+      {"conv_transpose", convolution(conv_transpose)},
+      {"resize", [](X x, S s) { return resize(x[0], s.count, s.resizing); }},
       {"max_pool", pooling(max_pool)},
       {"avg_pool", pooling(avg_pool)},
+      {"adaptive_max_pool",
+       [](X x, S s) { return adaptive_max_pool(x[0], s.kernel, {.layout = s.layout}); }},
       {"adaptive_avg_pool",
        [](X x, S s) { return adaptive_avg_pool(x[0], s.kernel, {.layout = s.layout}); }},
   };
@@ -298,14 +340,28 @@ Tensors operands_of(const Setup& setup, const Tensors& inputs) {
   return operands;
 }
 
-Tensor result_of(const Setup& setup, const Tensors& operands) {
-  return op_named(setup.text("op"))(operands, Settings(setup));
+/// The case's op with its settings, and under autocast if it asks for that.
+std::function<Tensor(X)> bound_op(const Setup& setup) {
+  const auto call = [&op = op_named(setup.text("op")), settings = Settings(setup)](X x) {
+    return op(x, settings);
+  };
+  if (setup.text("autocast").empty()) return call;
+  return [call, dtype = dtype_named(setup.text("autocast"))](X x) {
+    const Autocast guard(dtype);
+    return call(x);
+  };
 }
 
 }  // namespace
 
+Tensors constant_operands(const Setup& setup, const Tensors& inputs) {
+  Tensors operands = operands_of(setup, inputs);
+  for (Tensor& x : operands) x = clone(detach(x));
+  return operands;
+}
+
 Shape result_shape(const Setup& setup, const Tensors& inputs) {
-  const Tensor y = result_of(setup, operands_of(setup, inputs));
+  const Tensor y = bound_op(setup)(operands_of(setup, inputs));
   return setup.is("layout", "last") ? channels_first(y).shape() : y.shape();
 }
 
@@ -314,10 +370,11 @@ Step sweep_step(const Setup& setup, const Tensors& inputs) {
   Tensors variables;
   std::ranges::copy_if(operands, std::back_inserter(variables), &Tensor::requires_grad);
   const bool is_last = setup.is("layout", "last");
-  const Tensor seed = astype(is_last ? channels_last(inputs.back()) : inputs.back(),
-                             result_of(setup, operands).dtype());
-  return [=, &op = op_named(setup.text("op")), settings = Settings(setup)] {
-    const Tensor y = op(operands, settings);
+  const auto op = bound_op(setup);
+  const Tensor seed =
+      astype(is_last ? channels_last(inputs.back()) : inputs.back(), op(operands).dtype());
+  return [=] {
+    const Tensor y = op(operands);
     Tensors outputs = y.requires_grad() ? grad(y, variables, {.seed = seed}) : Tensors();
     outputs.push_back(y);
     if (is_last) {  // The peer's shapes are channels-first in either layout.

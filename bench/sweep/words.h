@@ -9,6 +9,8 @@
 
 #include <spool/core/shape.h>
 
+#include "../peer/protocol.h"
+
 namespace bench {
 
 using Words = std::vector<std::string>;
@@ -21,6 +23,11 @@ inline Words split(const std::string& text, char separator) {
     if (!word.empty()) words.push_back(word);
   }
   return words;
+}
+
+/// 0 if the setting is not given.
+inline double number_of(const Setup& setup, const std::string& key) {
+  return setup.text(key).empty() ? 0 : std::stod(setup.text(key));
 }
 
 inline spool::Shape integers(const std::string& text, char separator) {
