@@ -1,6 +1,7 @@
 #include "sides.h"
 
 #include <fmt/format.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -119,6 +120,14 @@ Command peer_command(const std::filesystem::path& program, Device device, int th
   return command;
 }
 
+/// Returns once all its threads have stopped. One of them must run to act on the signal, and until
+/// it does the others spin on cores that the next side needs.
+void stop(pid_t child) {
+  kill(child, SIGSTOP);
+  siginfo_t ignored{};
+  waitid(P_PID, child, &ignored, WSTOPPED | WEXITED | WNOWAIT);
+}
+
 /// A child that is stopped between requests, since its OpenMP threads may spin for 200 ms.
 class Program final : public Side {
  public:
@@ -130,7 +139,7 @@ class Program final : public Side {
     close(replies.write);
     if (!channel_.is_open()) throw std::runtime_error(command.arguments[0] + " did not start");
     name_ = channel_.receive_line();
-    kill(child_.id(), SIGSTOP);
+    stop(child_.id());
   }
 
   std::string name() const override { return name_; }
@@ -166,7 +175,7 @@ class Program final : public Side {
  private:
   struct Awake {
     explicit Awake(pid_t process) : child(process) { kill(child, SIGCONT); }
-    ~Awake() { kill(child, SIGSTOP); }
+    ~Awake() { stop(child); }
     pid_t child;
   };
 
