@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include <spool/core/device.h>
 #include <spool/ops/create/random.h>
 
 namespace bench {
@@ -152,7 +153,7 @@ Result measure(const Row& row, spool::Device device, Sides& sides, int repeats) 
                 .bandwidth_target = row.bandwidth_target,
                 .flops = row.flops};
   spool::manual_seed(0);
-  const Tensors inputs = row.inputs();
+  Tensors inputs = row.inputs();
 
   std::vector<Contender> contenders;
   std::set<std::string> entered;
@@ -184,6 +185,11 @@ Result measure(const Row& row, spool::Device device, Sides& sides, int repeats) 
   if (is_compiled) enter_spool(row.yardstick.settings, yardstick);
   for (const std::string& peer : row.peers) {
     enter_peer(peer, device.is_cuda() ? "mode=strict" : "", result.peer);
+  }
+
+  if (row.program != "spool") {  // Every side has its own copy, and those may be large.
+    inputs.clear();
+    spool::release_cached_memory();
   }
 
   const std::vector<Array> reference = contenders[0].outputs();

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <cstdio>
 #include <exception>
+#include <string>
+#include <utility>
 
 #include <spool/core/device.h>
 #include <spool/core/threads.h>
@@ -18,7 +20,9 @@ class SpoolServer final : public Server {
   using Server::Server;
 
  private:
+  /// It keeps one workload at a time, since each may hold gigabytes.
   Workload start(const std::string& setup) override {
+    if (std::exchange(setup_, setup) != setup) forget_workloads();
     spool::set_thread_count(static_cast<int>(Setup(setup).integer("threads")));
     return Server::start(setup);
   }
@@ -33,6 +37,7 @@ class SpoolServer final : public Server {
 
   double step_bytes() const override { return step_bytes_; }
 
+  std::string setup_;
   double step_bytes_ = 0;
 };
 

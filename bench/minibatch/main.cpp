@@ -35,6 +35,11 @@ struct TwoLayers : nn::Module {
   }
 };
 
+CsrPattern graph_of(const bench::Array& columns) {
+  const Tensor entries = to_tensor(columns);
+  return bench::regular_matrix(entries, entries).pattern();
+}
+
 /// The inputs are the graph's columns, the batches, the features, the labels, and values from which
 /// the parameters are filled in the order of their names.
 template <class Model>
@@ -42,12 +47,11 @@ class Training {
  public:
   Training(Model model, const bench::Setup& setup, const bench::Arrays& inputs)
       : model_(std::move(model)),
+        graph_(graph_of(inputs[0])),
         batches_(unstack(astype(to_tensor(inputs[1]), DType::int64))),
         x_(to_tensor(inputs[2])),
         labels_(astype(to_tensor(inputs[3]), DType::int64)),
         neighbours_(setup.integer("neighbours")) {
-    const Tensor columns = to_tensor(inputs[0]);
-    graph_ = bench::regular_matrix(columns, columns).pattern();
     model_.train(!setup.is("dropout", "off"));
     auto named = model_.named_parameters();
     std::ranges::sort(named, {}, &nn::NamedTensor::name);

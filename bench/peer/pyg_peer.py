@@ -66,8 +66,9 @@ def model_of(settings: Settings) -> tuple[Any, Any, Any, Any]:
 def minibatch(settings: Settings, inputs: list[Any]) -> Workload:
     columns, batches, x, labels, values = inputs
     nodes, degree = columns.shape
-    edges = torch.stack([columns.flatten().long(), torch.arange(nodes).repeat_interleave(degree)])
-    graph = Data(x=x, y=labels.long(), edge_index=edges)
+    edges = torch.empty(2, nodes, degree, dtype=torch.int64)
+    edges[0], edges[1] = columns, torch.arange(nodes)[:, None]
+    graph = Data(x=x, y=labels.long(), edge_index=edges.flatten(1))
     # Calling a loader samples around the nodes that it is given.
     batch_of = NeighborLoader(graph, [int(settings["neighbours"])] * 2, is_sorted=True)
     chosen = itertools.cycle(batches.long())
@@ -92,8 +93,15 @@ def minibatch(settings: Settings, inputs: list[Any]) -> Workload:
     return Workload(step)
 
 
+class GraphServer(TorchServer):
+    def start(self, name: str, *words: str) -> Workload:
+        if (name, *words) not in self.prepared:
+            self.prepared.clear()  # Each workload may hold gigabytes of edges.
+        return super().start(name, *words)
+
+
 if __name__ == "__main__":
     if not torch_geometric.typing.WITH_PYG_LIB:
         sys.exit("pyg-lib does not load, and any other sampler would make a weaker peer")
     warnings.simplefilter("ignore")
-    TorchServer(minibatch=minibatch).serve(f"PyTorch Geometric {torch_geometric.__version__}")
+    GraphServer(minibatch=minibatch).serve(f"PyTorch Geometric {torch_geometric.__version__}")

@@ -52,9 +52,11 @@ class Server {
 
  protected:
   virtual void load(Arrays inputs) {
-    kept_.clear();
+    forget_workloads();
     inputs_ = std::move(inputs);
   }
+
+  void forget_workloads() { kept_.clear(); }
 
   virtual Workload start(const std::string& setup) {
     if (!kept_.contains(setup)) kept_.emplace(setup, prepare_(Setup(setup), inputs_));

@@ -109,5 +109,5 @@ class Server:
 
     def receive_array(self) -> Any:
         array = np.empty([int(size) for size in self.requests.readline().split()], np.float32)
-        array.ravel()[:] = np.frombuffer(self.requests.read(array.nbytes), np.float32)
+        self.requests.readinto(array.ravel().data)  # type: ignore[union-attr]
         return self.from_numpy(array)

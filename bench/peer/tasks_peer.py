@@ -246,6 +246,8 @@ def matrix_of(settings: Settings, columns: Any) -> Any:
 
 def matrix_market(settings: Settings, x: list[Any]) -> Workload:
     a = matrix_of(settings, x[0])
+    if settings.get("pass") != "save":
+        a = a.tocsc().astype(np.float64)  # Both sides then read the same lines in the same order.
     return file_work(
         settings,
         lambda to: scipy.io.mmwrite(to, a, symmetry="general"),
