@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <spool/core/allocator.h>
+#include <spool/core/block_stash.h>
 #include <spool/core/check.h>
 #include <spool/core/cpu/system_memory.h>
 #include <spool/core/fork.h>
@@ -20,6 +21,11 @@ constexpr std::int64_t least_evicted_gpu_pool = std::int64_t{32} << 20;
 /// A smaller gap is not worth a system call, and page faults when it is used again.
 constexpr std::int64_t least_discarded_bytes = std::int64_t{64} << 10;
 constexpr std::size_t remembered_requests = 1024;
+
+/// The stashes hold a few megabytes for each core, which a lower limit on the cache would notice.
+constexpr std::int64_t least_limit_with_stashes = std::int64_t{256} << 20;
+
+[[gnu::tls_model("initial-exec")]] constinit thread_local bool has_waited_for_lock = false;
 
 /// Whether adding a segment would leave too little under an address-space limit for what does not
 /// go through this allocator, and so cannot ask it for the cache.
@@ -48,8 +54,25 @@ CachingAllocator& CachingAllocator::make(Device device) {
   return *slot;
 }
 
+std::unique_lock<std::mutex> CachingAllocator::lock_noting_contention() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) {
+    has_waited_for_lock = true;
+    lock.lock();
+  }
+  return lock;
+}
+
+bool CachingAllocator::uses_stash(std::int64_t bytes) const {
+  return has_waited_for_lock && device_.is_cpu() && bytes <= BlockStash::most_block_bytes &&
+         limit_ >= least_limit_with_stashes;
+}
+
 void* CachingAllocator::allocate(std::int64_t bytes, int stream) {
-  const std::lock_guard lock(mutex_);
+  if (uses_stash(bytes)) {
+    if (void* stashed = BlockStash::of_this_core().take(bytes)) return stashed;
+  }
+  const std::unique_lock lock = lock_noting_contention();
   StreamMemory& memory = memory_of(stream);
   // A block that cannot be cached gains nothing by rounding or sharing, which would hide overruns.
   const std::int64_t rounded = BlockPool::round_up(bytes);
@@ -75,7 +98,19 @@ void* CachingAllocator::allocate(std::int64_t bytes, int stream) {
 }
 
 void CachingAllocator::free(void* block, std::int64_t bytes, int stream) noexcept {
-  const std::lock_guard lock(mutex_);
+  BlockStash::Block freed{block, bytes};
+  if (uses_stash(bytes)) freed = BlockStash::of_this_core().put(freed);
+  if (freed.data == nullptr) return;
+  const std::unique_lock lock = lock_noting_contention();
+  free_to_pool(freed.data, freed.bytes, stream);
+}
+
+void CachingAllocator::drain_stashes() noexcept {
+  if (!device_.is_cpu()) return;
+  BlockStash::drain_all([&](BlockStash::Block block) { free_to_pool(block.data, block.bytes, 0); });
+}
+
+void CachingAllocator::free_to_pool(void* block, std::int64_t bytes, int stream) noexcept {
   StreamMemory& memory = *streams_[stream];
   memory.in_use -= bytes;
   BlockPool::Block& freed = memory.pool.give_back(block, ++clock_);
@@ -217,6 +252,7 @@ void CachingAllocator::trim(std::int64_t bytes) noexcept {
 }
 
 void CachingAllocator::release(std::int64_t bytes) noexcept {
+  drain_stashes();
   trim(bytes);
   if (!device_.is_cpu() || cached_bytes() <= bytes) return;
   for (const auto& memory : streams_) {
@@ -226,6 +262,7 @@ void CachingAllocator::release(std::int64_t bytes) noexcept {
 
 MemoryStats CachingAllocator::stats() {
   const std::lock_guard lock(mutex_);
+  drain_stashes();
   return {.live_bytes = live_,
           .peak_bytes = peak_,
           .cached_bytes = cached_bytes(),

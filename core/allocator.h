@@ -22,6 +22,8 @@ namespace spool::detail {
 /// A stream's memory stays close to its peak use. When no free block is large enough,
 /// free ones go back to the system to make up for the new one. Only smaller blocks go, and a larger
 /// one can be split to serve their requests, so a loop soon stops asking the system.
+///
+/// On the host, a thread that has once had to wait for the lock keeps small blocks in a BlockStash.
 class CachingAllocator {
  public:
   /// Throws DeviceError if there is no such device.
@@ -67,7 +69,13 @@ class CachingAllocator {
 
   explicit CachingAllocator(Device device);
 
+  /// Takes the lock, and notes if this thread had to wait for it.
+  std::unique_lock<std::mutex> lock_noting_contention();
+  bool uses_stash(std::int64_t bytes) const;
+
   // All of these need the lock.
+  void free_to_pool(void* block, std::int64_t bytes, int stream) noexcept;
+  void drain_stashes() noexcept;
   StreamMemory& memory_of(int stream);
   bool should_split(const StreamMemory& memory, const BlockPool::Block& block,
                     std::int64_t size) const;
@@ -87,7 +95,9 @@ class CachingAllocator {
   const Runtime& runtime_;
   /// All the memory that the process may have on the device.
   const std::int64_t device_bytes_;
-  std::atomic<std::int64_t> live_ = 0;
+  std::atomic<std::int64_t> limit_;
+  /// All threads write these, so they have a cache line apart from what is only read.
+  alignas(64) std::atomic<std::int64_t> live_ = 0;
   std::atomic<std::int64_t> peak_ = 0;
 
   std::mutex mutex_;
@@ -95,7 +105,6 @@ class CachingAllocator {
   std::vector<std::unique_ptr<StreamMemory>> streams_;
   std::map<const std::byte*, std::shared_ptr<std::atomic<bool>>> watched_;
   std::uint64_t clock_ = 0;
-  std::int64_t limit_;
 };
 
 /// The host's cache, for scratch that comes and goes with each step. malloc would give large blocks

@@ -1,5 +1,6 @@
 // The cache of freed memory, and what bounds it.
 #include <algorithm>
+#include <atomic>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -117,6 +118,30 @@ TEST_CASE("a tensor may die on another thread than made it") {
   }).join();
   std::thread([&] { made.clear(); }).join();
   CHECK(memory_stats(device()).live_bytes == start);
+}
+
+TEST_CASE("threads that allocate at once get blocks of their own, which can all be released") {
+  release_cached_memory();
+  const MemoryStats start = memory_stats();
+  std::atomic<int> shared = 0;
+  std::vector<std::jthread> threads;
+  for (std::uint8_t mark = 0; mark < 8; ++mark) {
+    threads.emplace_back([&, mark] {
+      Tensors held(5);
+      for (int i = 0; i < 20'000; ++i) {
+        Tensor& x = held[i % held.size()];
+        if (x.defined() && *x.data<std::uint8_t>() != mark) ++shared;
+        x = empty({2000 + 1000 * (i % 11)}, {.dtype = uint8, .device = Device::cpu()});
+        *x.data<std::uint8_t>() = mark;
+      }
+    });
+  }
+  threads.clear();
+  CHECK(shared == 0);
+  CHECK(memory_stats().live_bytes == start.live_bytes);
+  CHECK(memory_stats().cached_bytes > start.cached_bytes);
+  release_cached_memory();
+  CHECK(memory_stats().cached_bytes == start.cached_bytes);
 }
 
 TEST_CASE_METHOD(Footprint, "tensors that grow leave no trail of old sizes in the cache") {
