@@ -55,11 +55,11 @@ class Buffers {
       : allocate_(find<void*(int)>(library, "blas_memory_alloc")),
         free_(find<void(void*)>(library, "blas_memory_free")) {
     // The table has two entries for each of MAX_THREADS, and half may serve OpenBLAS's own threads.
-    // In adding a buffer, we hold up to twice as many as we have.
     const char* field =
         std::strstr(find<char*()>(library, "openblas_get_config")(), "MAX_THREADS=");
     if (field != nullptr) {
-      most_ = std::max(1L, std::strtol(std::strchr(field, '=') + 1, nullptr, 10) / 2);
+      const long useful = std::max(64L, sysconf(_SC_NPROCESSORS_CONF));
+      most_ = std::clamp(std::strtol(std::strchr(field, '=') + 1, nullptr, 10), 1L, useful);
     }
     if (is_new && find<int()>(library, "openblas_get_parallel")() == OPENBLAS_OPENMP) {
       // This frees the buffers of its own threads, until somebody wants those threads.
@@ -71,8 +71,7 @@ class Buffers {
   void acquire() {
     if (try_acquire()) return;
     const std::lock_guard first_in_line(mutex_);
-    if (try_acquire() || add_buffer()) return;
-    while (!try_acquire()) std::this_thread::yield();
+    if (!try_acquire() && !add_buffers()) wait_and_acquire();
   }
 
   void release() { ++idle_; }
@@ -85,18 +84,28 @@ class Buffers {
     return idle > 0;
   }
 
-  /// Holding one more buffer than are mapped forces a new one. At worst they are all new, as the
-  /// others may be in use.
-  bool add_buffer() {
-    const int count = mapped_ + 1;
-    if (count == 1 && !make_room_to_map(buffer_bytes)) {
+  void wait_and_acquire() {
+    while (!try_acquire()) std::this_thread::yield();
+  }
+
+  /// Maps more buffers, and acquires one. Holding more than are mapped forces new ones. Calls under
+  /// way are waited for, since their buffers and these together could overrun the table. The count
+  /// doubles, so that this is rare, unless addresses are scarce.
+  bool add_buffers() {
+    if (mapped_ == 0 && !make_room_to_map(buffer_bytes)) {
       fail<OutOfMemory>("there is no room for OpenBLAS's buffer of {} bytes", buffer_bytes);
     }
-    if (count > most_ || !can_map(count * buffer_bytes)) return false;
+    if (mapped_ >= most_) return false;
+    const int count =
+        mapped_ == 0 || address_space_limit() ? mapped_ + 1 : std::min<int>(2 * mapped_, most_);
+    // At worst they are all new, as the program's own calls may be using the others.
+    if (!can_map(count * buffer_bytes)) return false;
     std::vector<void*> buffers(count);
+    for (int held = 0; held < mapped_; ++held) wait_and_acquire();
     for (void*& buffer : buffers) buffer = allocate_(0);
     for (void* buffer : buffers) free_(buffer);
     mapped_ = count;
+    idle_ += count - 1;
     return true;
   }
 
