@@ -10,6 +10,7 @@
 #include <spool/core/raw.h>
 #include <spool/ops/index/cpu/order.h>
 #include <spool/ops/index/cpu/reduce.h>
+#include <spool/ops/index/cpu/resample.h>
 #include <spool/ops/index/cpu/sample.h>
 #include <spool/ops/index/cpu/shares.h>
 #include <spool/ops/index/cpu/unique.h>
@@ -82,34 +83,6 @@ void take_as(T* values, const T* table, const std::int64_t* indices, const Looku
 }
 
 template <class T>
-void spmm_as(T* values, const T* table, const CsrMap& map, const Lookup& lookup) {
-  const auto* const starts = map.starts.data<std::int64_t>();
-  const auto* const sources = map.sources.data<std::int64_t>();
-  const T* const weights = map.weights.data<T>();
-  const std::int64_t inner = lookup.inner;
-  const std::int64_t terms = map.sources.numel() / lookup.count + 1;
-  if (inner == 1) {
-    for_each_row(lookup, 2 * terms, [=](std::int64_t row, std::int64_t first, std::int64_t k) {
-      T sum = 0;
-      for (auto j = starts[k]; j < starts[k + 1]; ++j)
-        sum += weights[j] * table[first + sources[j]];
-      values[row] = sum;
-    });
-    return;
-  }
-  for_each_row(lookup, inner * terms, [=](std::int64_t row, std::int64_t first, std::int64_t k) {
-    T* const sums = values + row * inner;
-    std::fill_n(sums, inner, 0);
-    for (auto j = starts[k]; j < starts[k + 1]; ++j) {
-      const T weight = weights[j];
-      const T* const source = table + (first + sources[j]) * inner;
-#pragma omp simd
-      for (std::int64_t i = 0; i < inner; ++i) sums[i] += weight * source[i];
-    }
-  });
-}
-
-template <class T>
 void search_as(std::int64_t* positions, const T* sorted, std::int64_t size, const T* x,
                std::int64_t rows, std::int64_t count, bool right) {
   constexpr int abreast = 16;
@@ -153,8 +126,7 @@ struct CpuIndex final : IndexKernels {
 
   void spmm(const Tensor& values, const Tensor& table, const CsrMap& map,
             const Lookup& lookup) const override {
-    dispatch<NativeFloats>(
-        table.dtype(), [&]<class T>() { spmm_as(values.data<T>(), table.data<T>(), map, lookup); });
+    resample(values, table, map, lookup);
   }
 
   Tensor find_true(const Tensor& mask) const override {
