@@ -1,10 +1,14 @@
 #include <algorithm>
+#include <utility>
 #include <vector>
 
+#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/layout.h>
+#include <spool/core/raw.h>
 #include <spool/ops/create/create.h>
+#include <spool/ops/index/detail/arguments.h>
 #include <spool/ops/index/detail/lookup.h>
 #include <spool/ops/shape/detail/selection.h>
 #include <spool/ops/shape/shape.h>
@@ -58,21 +62,55 @@ int64_t source_of(int64_t cell, int64_t size, PadMode mode) {
   return std::min(wrapped(cell, period), wrapped(-cell, period));
 }
 
-Tensor pad_with_own_cells(const Tensor& x, const Box& frame, PadMode mode) {
-  Tensor y = x;
-  for (int64_t axis = x.rank() - 1; axis >= 0; --axis) {
-    const int64_t size = x.size(axis);
-    if (frame.shape[axis] == size) continue;
-    if (size == 0) fail("pad: axis {} of shape {} has no cells to pad with", axis, x.shape());
-    std::vector<int64_t> sources(frame.shape[axis]);
-    for (int64_t i = 0; i < frame.shape[axis]; ++i) {
-      sources[i] = source_of(i - frame.corner[axis], size, mode);
+/// Padding with the input's own cells. Only the borders are looked up, an axis at a time.
+struct PadOp {
+  static constexpr Linearity linearity = Linearity::selection;
+  static constexpr const char* name = "pad";
+  static constexpr Role role = Role::moves;
+  Shape shape;
+  Box inside;
+  PadMode mode;
+
+  /// The positions of an axis's two borders, or of the cells that those repeat.
+  Tensor border(int64_t axis, Device device, bool gives_sources) const {
+    const int64_t before = inside.corner[axis];
+    const int64_t size = inside.shape[axis];
+    std::vector<int64_t> cells(shape[axis] - size);
+    for (int64_t i = 0; i < std::ssize(cells); ++i) {
+      const int64_t cell = i < before ? i : i + size;
+      cells[i] = gives_sources ? before + source_of(cell - before, size, mode) : cell;
     }
-    const Tensor cells = tensor(sources, {sources.size()}, {.device = x.device()});
-    y = gather_checked("pad", y, cells, axis);
+    return tensor(cells, {cells.size()}, {.device = device});
   }
-  return y.is(x) ? clone(x) : y;
-}
+
+  Tensor forward(const Tensor& x) const {
+    Tensor y = EmbedOp<Box>{name, shape, inside}.forward(x);
+    for (int64_t axis = x.rank() - 1; axis >= 0; --axis) {
+      const int64_t before = inside.corner[axis];
+      const int64_t after = shape[axis] - before - x.size(axis);
+      if (before + after == 0) continue;
+      const Tensor cells = gather_checked(name, y, border(axis, x.device(), true), axis);
+      copy(narrow_view(y, axis, 0, before), narrow_view(cells, axis, 0, before));
+      copy(narrow_view(y, axis, shape[axis] - after, after),
+           narrow_view(cells, axis, before, after));
+    }
+    return y;
+  }
+
+  void vjp(Backward& tape) const {
+    Tensor g = tape.take_grad();
+    const DType dtype = g.dtype();
+    g = widened(g);
+    for (int64_t axis = 0; axis < shape.rank(); ++axis) {
+      if (shape[axis] == inside.shape[axis]) continue;
+      const Tensor sources = border(axis, g.device(), true);
+      const Tensor cells = gather_checked(name, g, border(axis, g.device(), false), axis);
+      g = add_at(name, std::move(g), sources, cells,
+                 lookup_along(shape, axis, sources.numel(), false), shape);
+    }
+    tape.set(0, astype(apply(ViewOp<Box>{name, inside}, g), dtype));
+  }
+};
 
 }  // namespace
 
@@ -84,7 +122,12 @@ Tensor pad(const Tensor& x, const Ints& before, const Ints& after, const PadOpti
   if (options.value.real() != 0 || options.value.imag() != 0) {
     fail("pad: a value is given, but only the constant mode has one");
   }
-  return compose("pad", {x}, [&] { return pad_with_own_cells(x, frame, options.mode); });
+  for (int64_t axis = x.rank() - 1; axis >= 0; --axis) {
+    if (x.size(axis) == 0 && frame.shape[axis] > 0) {
+      fail("pad: axis {} of shape {} has no cells to pad with", axis, x.shape());
+    }
+  }
+  return apply(PadOp{frame.shape, {frame.corner, x.shape()}, options.mode}, x);
 }
 
 }  // namespace spool

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/index/mask.h>
 #include <spool/ops/index/repeat.h>
@@ -150,6 +151,8 @@ TEST_CASE("tile, repeat_interleave, roll and pad copy the right elements", "[rep
   check_copies([](In x) { return roll(x, -5, 1); }, {2, 3}, {2, 0, 1, 5, 3, 4});
   check_copies([](In x) { return pad(x, {1, 0}, {0, 1}, {.mode = PadMode::reflect}); }, {3, 4},
                {3, 4, 5, 4, 0, 1, 2, 1, 3, 4, 5, 4});
+  check_copies([](In x) { return pad(x, {1, 1}, {1, 2}, {.mode = PadMode::replicate}); }, {4, 6},
+               {0, 0, 1, 2, 2, 2, 0, 0, 1, 2, 2, 2, 3, 3, 4, 5, 5, 5, 3, 3, 4, 5, 5, 5});
 
   const Tensor row = positions({1, 2, 3});
   CHECK_THAT(pad(row, 2, 1, {.mode = PadMode::replicate}), equals(positions({1, 1, 1, 2, 3, 3})));
@@ -211,6 +214,18 @@ TEST_CASE("resize works on each axis in turn, in both layouts", "[resize]") {
   const Tensor volume = normal({2, 3, 4, 2, 5});
   CHECK_THAT(resize(permute(volume, {0, 2, 3, 4, 1}), {2, 7, 5}, last),
              close_to(permute(resize(volume, {2, 7, 5}, options), {0, 2, 3, 4, 1}), 1e-12));
+}
+
+TEST_CASE("resize gives each of many lines what it gives that line alone", "[resize]") {
+  const Threads threads(3);
+  const std::int64_t channels = GENERATE(1, 3, 9, 70);
+  const ResizeOptions options{.mode = Interpolation::cubic, .layout = Layout::channels_last};
+  const Tensor x = astype(normal({53, is_emulated() ? 5 : 500, channels}), DType::float32);
+  for (const std::int64_t size : {std::int64_t{3}, 2 * x.size(1) + 1}) {
+    Tensors lines;
+    for (const Tensor& one : unstack(x)) lines.push_back(resize(unsqueeze(one, 0), size, options));
+    CHECK_THAT(resize(x, size, options), close_to(concat(lines)));
+  }
 }
 
 TEST_CASE("resize keeps labels exact, and infinities in their place", "[resize]") {
