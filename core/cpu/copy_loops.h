@@ -14,8 +14,15 @@ void convert_run(float* to, const BFloat16* from, std::int64_t count);
 void convert_run(Float16* to, const float* from, std::int64_t count);
 void convert_run(BFloat16* to, const float* from, std::int64_t count);
 
+/// CoreKernels::refresh, for `count` neighbouring elements.
+void refresh_run(float* master, const Float16* rounded, std::int64_t count);
+void refresh_run(float* master, const BFloat16* rounded, std::int64_t count);
+
 /// A memcpy whose writes bypass the caches. That is faster for a result which they could not hold.
 void stream_copy(std::byte* to, const std::byte* from, std::int64_t bytes);
+
+/// Copies `count` adjacent pixels of `bytes` bytes each, at most 16, in reverse order.
+void reverse_pixels(std::byte* to, const std::byte* from, std::int64_t count, std::int64_t bytes);
 
 /// to[row * columns + column] = from[row * row_stride + column * stride]
 using GatherKernel = void (*)(void* to, const void* from, std::int64_t rows,
@@ -31,7 +38,7 @@ struct StridedCopies {
   TransposeKernel transpose;
 };
 
-/// For elements of that many bytes. Both are null unless that is 4 or 8.
+/// For elements of that many bytes. `gather` is null above 8, and `transpose` unless it is 4 or 8.
 StridedCopies strided_copies(std::int64_t element_size);
 
 }  // namespace spool::detail::cpu

@@ -48,6 +48,8 @@ void run(std::byte* out_bytes, std::int64_t out_step, const std::byte* in_bytes,
   if (out_step == 1 && in_step == 1) {
     if constexpr (std::same_as<Op, Assign> && requires { convert_run(out, in, count); }) {
       convert_run(out, in, count);
+    } else if constexpr (std::same_as<Op, Refresh>) {
+      refresh_run(out, in, count);
     } else if constexpr (std::same_as<To, From> && std::same_as<Op, Assign>) {
       std::memcpy(out, in, count * sizeof(To));
     } else {
@@ -125,13 +127,32 @@ void add_short_rows(T* out, const std::int64_t* targets, const T* values, std::i
   }
 }
 
+/// The blocks of a draw whose 16-bit values are those of float32, rounded.
+template <HalfPrecision T>
+void rounded_blocks(const RandomDraw& draw, std::int64_t begin, std::int64_t end, T* values) {
+  constexpr std::int64_t tile = 384;
+  float wide[tile * values_per_block<T>];
+  for (std::int64_t block = begin; block < end; block += tile) {
+    const std::int64_t count = std::min(tile, end - block);
+    uniform_blocks(draw, block, block + count, wide);
+    convert_run(values + (block - begin) * values_per_block<T>, wide, count * values_per_block<T>);
+  }
+}
+
 struct HostKernels final : CoreKernels {
   void fill(const Tensor& out, const Scalar& value) const override {
-    alignas(16) std::byte element[16];
+    alignas(16) std::byte element[16] = {};
     dispatch<AllTypes>(out.dtype(), [&]<class T>() {
       const T converted = scalar_as<T>(value);
       std::memcpy(element, &converted, sizeof converted);
     });
+    if (constexpr std::byte zeros[16] = {};
+        out.is_contiguous() && std::ranges::equal(element, zeros)) {
+      const std::int64_t size = size_of(out.dtype());
+      return parallel_for(out.numel(), 1, [=, to = elements_of(out)](auto begin, auto end) {
+        std::memset(to + begin * size, 0, (end - begin) * size);
+      });
+    }
     const RunKernel kernel = copy_kernel(out.dtype(), out.dtype());
     if (out.is_contiguous() && out.numel() <= work_per_thread) {
       kernel(elements_of(out), 1, element, 0, out.numel());
@@ -223,9 +244,12 @@ struct HostKernels final : CoreKernels {
       T* values = out.data<T>();
       const std::int64_t whole = out.numel() / lanes;
       parallel_for(whole, block_cost, [values, draw](std::int64_t begin, std::int64_t end) {
-        if constexpr (std::same_as<T, float>) {
+        if constexpr (std::floating_point<T>) {
           if (draw.kind != RandomDraw::Kind::normal)
-            return uniform_blocks(draw, begin, end, values + 4 * begin);
+            return uniform_blocks(draw, begin, end, values + lanes * begin);
+        } else if constexpr (HalfPrecision<T>) {
+          if (draw.kind == RandomDraw::Kind::bernoulli)
+            return rounded_blocks(draw, begin, end, values + lanes * begin);
         }
         for (std::int64_t i = begin; i < end; ++i) random_block(draw, i, values + i * lanes);
       });

@@ -1,6 +1,7 @@
 #include <spool/core/cpu/simd.h>
 
 #include <cstdint>
+#include <limits>
 
 #include <spool/core/cpu/random.h>
 
@@ -18,8 +19,6 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr hn::ScalableTag<std::uint64_t> blocks;
 constexpr hn::Repartition<std::uint32_t, decltype(blocks)> words;
-constexpr hn::Repartition<std::int32_t, decltype(blocks)> integers;
-constexpr hn::Repartition<float, decltype(blocks)> reals;
 constexpr std::int64_t lanes = hn::MaxLanes(blocks);
 using Wide = hn::Vec<decltype(blocks)>;
 
@@ -54,14 +53,27 @@ struct Generator {
   Wide word[4];
 };
 
+/// unit_value of each T's worth of the bits.
+template <class T>
+HWY_INLINE auto unit_values(Wide bits) {
+  constexpr int digits = std::numeric_limits<T>::digits;
+  const hn::Repartition<T, decltype(blocks)> reals;
+  const auto kept = hn::ShiftRight<8 * sizeof(T) - digits>(
+      hn::BitCast(hn::RebindToUnsigned<decltype(reals)>(), bits));
+  return hn::Mul(hn::ConvertTo(reals, hn::BitCast(hn::RebindToSigned<decltype(reals)>(), kept)),
+                 hn::Set(reals, T(1) / T(std::int64_t{1} << digits)));
+}
+
 /// Does a whole number of batches, and returns the first block that is left.
-std::int64_t whole_batches(RandomDraw draw, std::int64_t block, std::int64_t end, float* values) {
+template <class T>
+std::int64_t whole_batches(RandomDraw draw, std::int64_t block, std::int64_t end, T* values) {
+  const hn::Repartition<T, decltype(blocks)> reals;
   // Each round waits for the one before, so several generators take turns.
   constexpr std::int64_t turns = lanes >= 8 ? 4 : 3;
-  const auto probability = hn::Set(reals, static_cast<float>(draw.probability));
-  const auto success = hn::Set(reals, static_cast<float>(draw.scale));
+  const auto probability = hn::Set(reals, static_cast<T>(draw.probability));
+  const auto success = hn::Set(reals, static_cast<T>(draw.scale));
   Wide counter = hn::Iota(blocks, block);
-  for (; block + turns * lanes <= end; block += turns * lanes, values += 4 * turns * lanes) {
+  for (; block + turns * lanes <= end; block += turns * lanes) {
     Generator generators[turns];
     for (Generator& generator : generators) {
       generator.start(draw.index, counter);
@@ -78,14 +90,12 @@ std::int64_t whole_batches(RandomDraw draw, std::int64_t block, std::int64_t end
                             bits + 2 * lanes * i);
     }
     for (int i = 0; i < 2 * turns; ++i) {
-      const auto digits =
-          hn::ShiftRight<8>(hn::BitCast(words, hn::LoadU(blocks, bits + i * lanes)));
-      auto value =
-          hn::Mul(hn::ConvertTo(reals, hn::BitCast(integers, digits)), hn::Set(reals, 0x1p-24F));
+      auto value = unit_values<T>(hn::LoadU(blocks, bits + i * lanes));
       if (draw.kind == RandomDraw::Kind::bernoulli) {
         value = hn::IfThenElseZero(hn::Lt(value, probability), success);
       }
-      hn::StoreU(value, reals, values + 2 * lanes * i);
+      hn::StoreU(value, reals, values);
+      values += hn::Lanes(reals);
     }
   }
   return block;
@@ -93,12 +103,21 @@ std::int64_t whole_batches(RandomDraw draw, std::int64_t block, std::int64_t end
 
 #endif
 
-void uniform_blocks(const RandomDraw& draw, std::int64_t begin, std::int64_t end, float* values) {
+template <class T>
+void uniform_blocks(const RandomDraw& draw, std::int64_t begin, std::int64_t end, T* values) {
   std::int64_t block = begin;
 #if HWY_TARGET != HWY_SCALAR
   block = whole_batches(draw, begin, end, values);
 #endif
-  for (; block < end; ++block) random_block(draw, block, values + 4 * (block - begin));
+  for (; block < end; ++block)
+    random_block(draw, block, values + values_per_block<T> * (block - begin));
+}
+
+void uniform_floats(const RandomDraw& draw, std::int64_t begin, std::int64_t end, float* values) {
+  uniform_blocks(draw, begin, end, values);
+}
+void uniform_doubles(const RandomDraw& draw, std::int64_t begin, std::int64_t end, double* values) {
+  uniform_blocks(draw, begin, end, values);
 }
 
 }  // namespace
@@ -108,11 +127,16 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace spool::detail {
 
-HWY_EXPORT(uniform_blocks);
+HWY_EXPORT(uniform_floats);
+HWY_EXPORT(uniform_doubles);
 
 void cpu::uniform_blocks(const RandomDraw& draw, std::int64_t begin, std::int64_t end,
                          float* values) {
-  HWY_DYNAMIC_DISPATCH(uniform_blocks)(draw, begin, end, values);
+  HWY_DYNAMIC_DISPATCH(uniform_floats)(draw, begin, end, values);
+}
+void cpu::uniform_blocks(const RandomDraw& draw, std::int64_t begin, std::int64_t end,
+                         double* values) {
+  HWY_DYNAMIC_DISPATCH(uniform_doubles)(draw, begin, end, values);
 }
 
 }  // namespace spool::detail

@@ -7,6 +7,7 @@
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/cpu/walk.h>
 #include <spool/core/deferred.h>
+#include <spool/core/dispatch.h>
 #include <spool/core/layout.h>
 
 namespace spool::detail::cpu {
@@ -17,6 +18,8 @@ constexpr std::int64_t elements_per_tile = 8192;
 constexpr std::int64_t crossing_side = 32;
 /// A run shorter than this costs more to start than to do.
 constexpr std::int64_t short_run = 8;
+/// In bytes. A shorter run gains nothing from the GatherKernel.
+constexpr std::int64_t widest_vector = 64;
 
 /// At least two axes, of which the last two are cut into tiles. Runs follow the last.
 struct Plan {
@@ -28,6 +31,11 @@ struct Plan {
   void swap_axes(std::int64_t a, std::int64_t b) {
     std::swap(shape[a], shape[b]);
     for (Strides& steps : strides) std::swap(steps[a], steps[b]);
+  }
+
+  void cut_into_rows() {
+    tile_columns = std::min(shape.back(), elements_per_tile);
+    tile_rows = std::min(shape[shape.rank() - 2], elements_per_tile / tile_columns);
   }
 
   /// For runs that cross the rows of one of the arrays.
@@ -69,8 +77,7 @@ Plan make_plan(const Tensor& out, const Strides& in_strides) {
     plan.swap_axes(densest, last - 1);
     plan.cut_into_squares();
   } else {
-    plan.tile_columns = std::min(plan.shape[last], elements_per_tile);
-    plan.tile_rows = std::min(plan.shape[last - 1], elements_per_tile / plan.tile_columns);
+    plan.cut_into_rows();
   }
   return plan;
 }
@@ -123,20 +130,49 @@ std::int64_t pitch_of(const Strides& steps, DType dtype) {
 }
 
 void walk_by(Plan plan, const Tensor& out, const Source& in, RunKernel kernel,
-             TransposeKernel transpose = nullptr) {
+             StridedCopies copies = {}) {
   plan.lengthen_runs();
   const std::int64_t out_pitch = pitch_of(plan.strides[0], out.dtype());
   const std::int64_t in_pitch = pitch_of(plan.strides[1], in.dtype);
   const std::int64_t out_step = plan.strides[0].back();
   const std::int64_t in_step = plan.strides[1].back();
   const std::int64_t size = size_of(in.dtype);
-  const bool transposes = transpose != nullptr && out_step == 1 && in_pitch == size;
+  const bool transposes = copies.transpose != nullptr && out_step == 1 && in_pitch == size;
+  const bool gathers = copies.gather != nullptr && out_step == 1 &&
+                       plan.tile_columns * size >= widest_vector &&
+                       (in_step == -1 ? size > 1 : in_step >= 2 && in_step <= 4);
   for_each_tile(plan, out, in, [=](Tile tile) {
     if (transposes &&
-        transpose(tile.out, out_pitch / size, tile.in, in_step, tile.rows, tile.columns))
+        copies.transpose(tile.out, out_pitch / size, tile.in, in_step, tile.rows, tile.columns))
       return;
-    for (std::int64_t row = 0; row < tile.rows; ++row) {
-      kernel(tile.out + row * out_pitch, out_step, tile.in + row * in_pitch, in_step, tile.columns);
+    if (gathers && out_pitch == tile.columns * size) {
+      return copies.gather(tile.out, tile.in, tile.rows, in_pitch / size, tile.columns, in_step);
+    }
+    for (; tile.rows > 0; --tile.rows, tile.out += out_pitch, tile.in += in_pitch) {
+      if (gathers) {
+        copies.gather(tile.out, tile.in, 1, 0, tile.columns, in_step);
+      } else {
+        kernel(tile.out, out_step, tile.in, in_step, tile.columns);
+      }
+    }
+  });
+}
+
+/// Copies each row as `Count` moves of `Piece` bytes, which start that many bytes apart.
+template <std::int64_t Piece, int Count>
+void copy_short_rows(Plan plan, const Tensor& out, const Source& in, std::int64_t out_gap,
+                     std::int64_t in_gap) {
+  plan.cut_into_rows();
+  const std::int64_t out_pitch = pitch_of(plan.strides[0], in.dtype);
+  const std::int64_t in_pitch = pitch_of(plan.strides[1], in.dtype);
+  for_each_tile(plan, out, in, [=](Tile tile) {
+    // Copies, which the compiler knows that no store changes.
+    const std::array steps{out_pitch, in_pitch, out_gap, in_gap};
+#pragma GCC unroll 4
+    for (; tile.rows > 0; --tile.rows, tile.out += steps[0], tile.in += steps[1]) {
+      for (int i = 0; i < Count; ++i) {
+        std::memcpy(tile.out + i * steps[2], tile.in + i * steps[3], Piece);
+      }
     }
   });
 }
@@ -145,6 +181,7 @@ void walk_by(Plan plan, const Tensor& out, const Source& in, RunKernel kernel,
 template <std::int64_t Piece>
 void copy_in_pieces(const Plan& plan, const Tensor& out, const Source& in) {
   const std::int64_t last = plan.shape.back() * size_of(in.dtype) - Piece;
+  if (last <= Piece) return copy_short_rows<Piece, 2>(plan, out, in, last, last);
   const std::int64_t out_pitch = pitch_of(plan.strides[0], in.dtype);
   const std::int64_t in_pitch = pitch_of(plan.strides[1], in.dtype);
   for_each_tile(plan, out, in, [=](Tile tile) {
@@ -154,6 +191,17 @@ void copy_in_pieces(const Plan& plan, const Tensor& out, const Source& in) {
       }
       std::memcpy(tile.out + last, tile.in + last, Piece);
     }
+  });
+}
+
+/// Copies rows of two to four elements, such as pixels, that are not adjacent in both arrays.
+void copy_few_columns(const Plan& plan, const Tensor& out, const Source& in) {
+  dispatch_size(in.dtype, [&]<class T>() {
+    constexpr std::int64_t size = sizeof(T);
+    constexpr std::array copies{copy_short_rows<size, 2>, copy_short_rows<size, 3>,
+                                copy_short_rows<size, 4>};
+    copies[plan.shape.back() - 2](plan, out, in, plan.strides[0].back() * size,
+                                  plan.strides[1].back() * size);
   });
 }
 
@@ -170,11 +218,21 @@ void walk_copying(const Tensor& out, const Tensor& in, RunKernel kernel) {
   const std::int64_t bytes = plan.shape.back() * size_of(in.dtype());
   const bool has_dense_rows = plan.strides[0].back() == 1 && plan.strides[1].back() == 1 &&
                               plan.tile_columns == plan.shape.back();
-  if (has_dense_rows && bytes >= 8 && bytes <= 128) {
-    return bytes < 16 ? copy_in_pieces<8>(plan, out, source)
-                      : copy_in_pieces<16>(plan, out, source);
+  if (has_dense_rows && bytes <= 16 && plan.tile_rows >= 32 &&
+      pitch_of(plan.strides[0], in.dtype()) == bytes &&
+      pitch_of(plan.strides[1], in.dtype()) == -bytes) {
+    return for_each_tile(plan, out, source, [=](Tile tile) {
+      reverse_pixels(tile.out, tile.in - (tile.rows - 1) * bytes, tile.rows, bytes);
+    });
   }
-  walk_by(plan, out, source, kernel, strided_copies(size_of(in.dtype())).transpose);
+  if (has_dense_rows && bytes >= 2 && bytes <= 128) {
+    if (bytes < 4) return copy_in_pieces<2>(plan, out, source);
+    if (bytes < 8) return copy_in_pieces<4>(plan, out, source);
+    if (bytes < 16) return copy_in_pieces<8>(plan, out, source);
+    return copy_in_pieces<16>(plan, out, source);
+  }
+  if (plan.shape.back() >= 2 && plan.shape.back() <= 4) return copy_few_columns(plan, out, source);
+  walk_by(plan, out, source, kernel, strided_copies(size_of(in.dtype())));
 }
 
 void walk(const Tensor& out, const Tensor& in, RunKernel kernel) {

@@ -25,9 +25,9 @@ void walk(const Tensor& out, const Source& in, RunKernel kernel);
 /// The same for a tensor of out's shape.
 void walk(const Tensor& out, const Tensor& in, RunKernel kernel);
 
-/// The same for a kernel that only copies, within one dtype. Rows of a few adjacent elements, as in
-/// a swap of attention heads and positions, are moved without a call for each, and a transposition
-/// in squares.
+/// The same for a kernel that only copies, within one dtype. Short rows, as in a flip of
+/// pixels or a swap of attention heads and positions, are moved without a call for each, and a
+/// transposition in squares.
 void walk_copying(const Tensor& out, const Tensor& in, RunKernel kernel);
 
 }  // namespace spool::detail::cpu

@@ -3,6 +3,7 @@
 #include <hwy/targets.h>
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include <spool/core/philox.h>
@@ -11,6 +12,7 @@
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/math.h>
+#include <spool/ops/index/resize.h>
 #include <spool/ops/matmul/matmul.h>
 #include <spool/ops/norm/norm.h>
 #include <spool/ops/recurrent/recurrent.h>
@@ -37,6 +39,10 @@ Tensors run_samples(DType dtype) {
        {Shape{13, 21, 70}, {31, 150, 37}, {9, 330, 7}, {1, 70, 3}, {40, 9, 64}}) {
     const Tensors x = {input({size[0], size[1]}), input({size[2], size[1]}), input({size[2]})};
     keep(linear(x[0], x[1], x[2]), x);
+  }
+  for (const Layout layout : {Layout::channels_first, Layout::channels_last}) {
+    const Tensor x = input({2, 19, 13, 3});
+    keep(resize(x, {9, 23}, {.mode = Interpolation::cubic, .layout = layout}), {x});
   }
   for (const Shape& shape : {Shape{11, 19}, {16, 3}, {3, 37, 37}}) {
     const Tensors x = {input(shape), input({shape[1]}), input({shape[1]})};
@@ -71,9 +77,53 @@ TEST_CASE("products, norms and cells agree on every SIMD target", "[matmul][norm
   }
 }
 
-TEST_CASE("every SIMD target draws the bits of the plain generator") {
+TEST_CASE("every SIMD target flips, separates and joins the channels of pixels") {
+  const DType dtype = GENERATE(DType::uint8, DType::int16, DType::float32, DType::float64);
+  const std::int64_t channels = GENERATE(1, 2, 3, 4, 5, 16);
+  constexpr std::int64_t rows = 3;
+  constexpr std::int64_t width = 131;
+  // An image whose element at a position of the result is the one that `source` names.
+  const auto image = [&](const Shape& shape, const auto& source) {
+    std::vector<std::int64_t> values;
+    for (std::int64_t i = 0; i < shape.numel(); ++i) {
+      const auto [row, column, channel] =
+          source(i / shape[2] / shape[1], i / shape[2] % shape[1], i % shape[2]);
+      values.push_back(((row * width + column) * channels + channel) % 251);
+    }
+    return tensor(values, shape, {.dtype = dtype});
+  };
+  const Shape shape = {rows, width, channels};
+  const Tensor x = image(shape, [](auto i, auto j, auto k) { return std::tuple(i, j, k); });
+  const Tensor mirrored =
+      image(shape, [&](auto i, auto j, auto k) { return std::tuple(i, width - 1 - j, k); });
+  const Tensor swapped =
+      image(shape, [&](auto i, auto j, auto k) { return std::tuple(i, j, channels - 1 - k); });
+  const Tensor planes =
+      image({channels, rows, width}, [](auto k, auto i, auto j) { return std::tuple(i, j, k); });
+  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    hwy::GetChosenTarget().Update(target);
+    const Tensors found = {flip(x, 1),
+                           flip(x, 2),
+                           clone(permute(x, {2, 0, 1})),
+                           clone(permute(planes, {1, 2, 0})),
+                           stack(unstack(planes), 2),
+                           concat(split(x, {100, 31}, 1), 1)};
+    hwy::SetSupportedTargetsForTest(0);
+    const Tensors expected = {mirrored, swapped, planes, x, x, x};
+    for (std::size_t i = 0; i < found.size(); ++i) {
+      CAPTURE(hwy::TargetName(target), dtype, channels, i);
+      CHECK_THAT(found[i], equals(expected[i]));
+    }
+  }
+}
+
+template <class T>
+void check_draws() {
+  constexpr std::int64_t per_block = detail::values_per_block<T>;
+  const TensorOptions type{.dtype = dtype_of<T>};
   using Kind = detail::RandomDraw::Kind;
-  constexpr std::int64_t count = 1003;
+  constexpr std::int64_t count = 2003;
   // Every 32-bit half matters, and the keys wrap.
   constexpr RandomState state{.seed = 0xFEDC'BA98'F654'3210, .draws = 0x89AB'CDEF'0123'4567};
   const auto plain = [&](Kind kind) {
@@ -82,8 +132,9 @@ TEST_CASE("every SIMD target draws the bits of the plain generator") {
                                   .probability = 0.4,
                                   .seed = state.seed,
                                   .index = state.draws};
-    std::vector<float> drawn(count + 1);
-    for (std::int64_t i = 0; i < count; i += 4) random_block(draw, i / 4, &drawn[i]);
+    std::vector<T> drawn(count + 1);
+    for (std::int64_t i = 0; i < count; i += per_block)
+      random_block(draw, i / per_block, &drawn[i]);
     drawn.pop_back();
     return tensor(drawn);
   };
@@ -91,14 +142,20 @@ TEST_CASE("every SIMD target draws the bits of the plain generator") {
     hwy::SetSupportedTargetsForTest(target);
     hwy::GetChosenTarget().Update(target);
     const RandomScope scope(state);
-    const Tensor uniform = rand({count});
+    const Tensor uniform = rand({count}, type);
     set_random_state(state);
-    const Tensor mask = dropout(ones({count}), 0.6);
+    const Tensor mask = dropout(ones({count}, type), 0.6);
     hwy::SetSupportedTargetsForTest(0);
     CAPTURE(hwy::TargetName(target));
     CHECK_THAT(uniform, equals(plain(Kind::uniform)));
     CHECK_THAT(mask, equals(plain(Kind::bernoulli)));
   }
+}
+
+TEST_CASE("every SIMD target draws the bits of the plain generator") {
+  check_draws<float>();
+  check_draws<double>();
+  check_draws<BFloat16>();
 }
 
 void on_every_target(const std::function<void()>& body) {

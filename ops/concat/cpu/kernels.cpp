@@ -1,5 +1,8 @@
+#include <spool/core/cpu/simd.h>
+
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <span>
 
@@ -12,9 +15,15 @@
 #include <spool/core/small_vector.h>
 #include <spool/ops/concat/detail/kernels.h>
 
-namespace spool::detail::cpu {
+#define HWY_TARGET_INCLUDE "spool/ops/concat/cpu/kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace spool::detail::HWY_NAMESPACE {
 namespace {
 
+namespace hn = hwy::HWY_NAMESPACE;
 using std::int64_t;
 
 constexpr int64_t cache_line = 64;
@@ -36,26 +45,41 @@ struct RowCopy {
   int64_t bytes;
 };
 
+template <int64_t word>
+HWY_INLINE void copy_word(std::byte* to, const std::byte* from) {
+  if constexpr (word == cache_line && SPOOL_HAS_VECTORS) {
+    constexpr int64_t lead = 4 << 10;
+    __builtin_prefetch(to + lead, 0, 2);
+    __builtin_prefetch(from + lead, 0, 2);
+    const hn::ScalableTag<std::uint8_t> d;
+    for (std::size_t i = 0; i < word; i += hn::Lanes(d)) {
+      hn::StoreU(hn::LoadU(d, reinterpret_cast<const std::uint8_t*>(from + i)), d,
+                 reinterpret_cast<std::uint8_t*>(to + i));
+    }
+  } else {
+    std::memcpy(to, from, word);
+  }
+}
+
 /// For rows of at least one word. The last word of a row may overlap the one before it.
 template <int64_t word>
-void copy_by_words(RowCopy job) {
-  const auto copy_word = [&](int64_t offset) {
-    if constexpr (word == cache_line) {
-      constexpr int64_t lead = 4 << 10;
-      __builtin_prefetch(job.to + offset + lead, 0, 2);
-      __builtin_prefetch(job.from + offset + lead, 0, 2);
-    }
-    std::memcpy(job.to + offset, job.from + offset, word);
-  };
+HWY_INLINE void copy_by_words(RowCopy job) {
   const int64_t last = job.bytes - word;
+  if (last == 0) {
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < job.rows; ++row) {
+      copy_word<word>(job.to + row * job.to_pitch, job.from + row * job.from_pitch);
+    }
+    return;
+  }
   for (; job.rows > 0; --job.rows, job.to += job.to_pitch, job.from += job.from_pitch) {
-    for (int64_t i = 0; i < last; i += word) copy_word(i);
-    copy_word(last);
+    for (int64_t i = 0; i < last; i += word) copy_word<word>(job.to + i, job.from + i);
+    copy_word<word>(job.to + last, job.from + last);
   }
 }
 
 /// A call to memcpy costs more than a short row does.
-void copy_rows(RowCopy job) {
+HWY_INLINE void copy_rows(RowCopy job) {
   if (job.bytes < 2) return copy_by_words<1>(job);
   if (job.bytes < 4) return copy_by_words<2>(job);
   if (job.bytes < 8) return copy_by_words<4>(job);
@@ -72,7 +96,7 @@ void copy_rows(RowCopy job) {
 void stream_rows(RowCopy job) {
   if (job.bytes < 16 << 10) return copy_rows(job);
   for (; job.rows > 0; --job.rows, job.to += job.to_pitch, job.from += job.from_pitch) {
-    stream_copy(job.to, job.from, job.bytes);
+    cpu::stream_copy(job.to, job.from, job.bytes);
   }
 }
 
@@ -144,8 +168,12 @@ struct Kernels final : ConcatKernels {
   }
 };
 
-}  // namespace
-
 const ConcatKernels& concat_kernels() { return immortal<Kernels>(); }
 
-}  // namespace spool::detail::cpu
+}  // namespace
+}  // namespace spool::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+SPOOL_DISPATCH(concat_kernels)
+#endif
