@@ -195,9 +195,9 @@ Tensor probability_loss(const Tensor& logits, const Tensor& targets,
     factors = factors * (1 - smoothing) + smoothing / static_cast<double>(logits.size(axis));
   }
   if (options.weight.defined()) factors = factors * along_classes(widened(options.weight), logits);
-  const Tensor total =
-      fused_pointwise("cross_entropy", PointwiseLoss::soft_nll, log_softmax(widened(logits), axis),
-                      factors, options.reduction, logits.numel() / logits.size(axis));
+  const Tensor total = fused_pointwise("cross_entropy", {PointwiseLoss::soft_nll},
+                                       log_softmax(widened(logits), axis), factors,
+                                       options.reduction, logits.numel() / logits.size(axis));
   return options.reduction == Reduction::none ? sum(total, {.axes = axis}) : total;
 }
 

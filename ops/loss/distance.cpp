@@ -1,13 +1,11 @@
 #include <spool/ops/loss/distance.h>
 
-#include <cmath>
-
 #include <spool/autograd/cast_policy.h>
+#include <spool/autograd/convert.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
-#include <spool/ops/elementwise/math.h>
-#include <spool/ops/loss/detail/shared.h>
+#include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 
@@ -15,20 +13,6 @@ namespace spool {
 namespace {
 
 using namespace detail;
-
-/// The reduction of `loss(predictions - targets)`.
-Tensor distance_loss(const char* op, const Tensor& predictions, const Tensor& targets,
-                     Reduction reduction, FunctionRef<Tensor(const Tensor&)> loss) {
-  if (const Autocaster cast{op})
-    return distance_loss(op, cast(predictions), targets, reduction, loss);
-  check_pointwise(op, predictions, targets);
-  const DType dtype = predictions.dtype();
-  return compose(op, {predictions, targets}, [&] {
-    const Tensor losses = loss(widened(predictions) - astype(targets, compute_dtype(dtype)));
-    if (reduction == Reduction::none) return astype(losses, dtype);
-    return astype(reduction == Reduction::sum ? sum(losses) : mean(losses), dtype);
-  });
-}
 
 /// In x's compute_dtype.
 Tensor directions(const char* op, const Tensor& x, const DirectionOptions& options) {
@@ -39,22 +23,6 @@ Tensor directions(const char* op, const Tensor& x, const DirectionOptions& optio
 }
 
 }  // namespace
-
-Tensor l1_loss(const Tensor& predictions, const Tensor& targets, const LossOptions& options) {
-  return distance_loss("l1_loss", predictions, targets, options.reduction,
-                       [](const Tensor& d) { return abs(d); });
-}
-
-Tensor huber_loss(const Tensor& predictions, const Tensor& targets,
-                  const HuberLossOptions& options) {
-  if (!std::isfinite(options.delta) || options.delta <= 0) {
-    fail("huber_loss: delta is {}, but must be finite and positive", options.delta);
-  }
-  return distance_loss("huber_loss", predictions, targets, options.reduction, [&](const Tensor& d) {
-    const Tensor slope = clamp(d, -options.delta, options.delta);
-    return slope * (d - slope / 2);
-  });
-}
 
 Tensor normalize(const Tensor& x, const DirectionOptions& options) {
   if (const Autocaster cast{"normalize"}) return normalize(cast(x), options);

@@ -1,5 +1,6 @@
 // Losses that compare element by element.
 #include <cfloat>
+#include <cmath>
 
 #include <spool/autograd/cast_policy.h>
 #include <spool/autograd/op.h>
@@ -9,6 +10,7 @@
 #include <spool/ops/elementwise/activation.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/loss/detail/shared.h>
+#include <spool/ops/loss/distance.h>
 #include <spool/ops/reduce/reduce.h>
 
 namespace spool {
@@ -38,9 +40,11 @@ EndpointVariance endpoint_variance(const Tensor& probabilities) {
 /// The derivatives of each loss, from recorded ops.
 Tensor slope_for_prediction(PointwiseLoss kind, const Tensor& x, const Tensor& target,
                             const EndpointVariance& endpoints) {
-  if (kind == PointwiseLoss::squared_error) return 2 * (x - target);
-  if (kind == PointwiseLoss::soft_nll) return -target;
-  if (kind == PointwiseLoss::binary_with_logits) {
+  if (kind.formula == PointwiseLoss::squared_error) return 2 * (x - target);
+  if (kind.formula == PointwiseLoss::absolute_error) return sign(x - target);
+  if (kind.formula == PointwiseLoss::huber) return clamp(x - target, -kind.delta, kind.delta);
+  if (kind.formula == PointwiseLoss::soft_nll) return -target;
+  if (kind.formula == PointwiseLoss::binary_with_logits) {
     return (1 - target) * sigmoid(x) - target * sigmoid(-x);
   }
   const double least = x.dtype() == DType::float32 ? FLT_MIN : DBL_MIN;
@@ -49,10 +53,11 @@ Tensor slope_for_prediction(PointwiseLoss kind, const Tensor& x, const Tensor& t
 }
 
 Tensor slope_for_target(PointwiseLoss kind, const Tensor& x, const Tensor& target) {
-  if (kind == PointwiseLoss::squared_error) return 2 * (target - x);
-  if (kind == PointwiseLoss::soft_nll) return where(logical_and(isinf(x), target == 0), 0, -x);
-  if (kind == PointwiseLoss::binary_with_logits) return -x;
-  return limited_log(1 - x) - limited_log(x);
+  if (kind.formula == PointwiseLoss::soft_nll)
+    return where(logical_and(isinf(x), target == 0), 0, -x);
+  if (kind.formula == PointwiseLoss::binary_with_logits) return -x;
+  if (kind.formula == PointwiseLoss::binary) return limited_log(1 - x) - limited_log(x);
+  return slope_for_prediction(kind, target, x, {});  // The others are symmetric.
 }
 
 struct PointwiseKernel {
@@ -135,25 +140,7 @@ void check_probabilities(const Tensor& x) {
       view(packed(p), {}, {}, first).item<double>(), unravel_index(first, p.shape()));
 }
 
-Tensor pointwise_loss(const char* op, PointwiseLoss kind, const Tensor& predictions,
-                      const Tensor& targets, const LossOptions& options) {
-  check_pointwise(op, predictions, targets);
-  // The predictions are not converted first, since endpoint_variance needs their own dtype.
-  const DType result_dtype = Autocaster(op).dtype_for(predictions.dtype());
-  return compose(op, {predictions, targets}, [&] {
-    if (kind == PointwiseLoss::binary)
-      check_values(op, predictions, check_probabilities, has_improper);
-    const DType dtype = compute_dtype(predictions.dtype());
-    const Tensor y =
-        fused_pointwise(op, kind, astype(predictions, dtype), astype(targets, dtype),
-                        options.reduction, predictions.numel(), endpoint_variance(predictions));
-    return astype(y, result_dtype);
-  });
-}
-
-}  // namespace
-
-void detail::check_pointwise(const char* op, const Tensor& predictions, const Tensor& targets) {
+void check_pointwise(const char* op, const Tensor& predictions, const Tensor& targets) {
   check_floating(op, "the input", predictions);
   check_same_device(op, "the target tensor", targets, "the input", predictions);
   if (is_complex(targets.dtype())) {
@@ -165,6 +152,24 @@ void detail::check_pointwise(const char* op, const Tensor& predictions, const Te
   }
 }
 
+Tensor pointwise_loss(const char* op, PointwiseLoss kind, const Tensor& predictions,
+                      const Tensor& targets, const LossOptions& options) {
+  check_pointwise(op, predictions, targets);
+  // The predictions are not converted first, since endpoint_variance needs their own dtype.
+  const DType result_dtype = Autocaster(op).dtype_for(predictions.dtype());
+  return compose(op, {predictions, targets}, [&] {
+    if (kind.formula == PointwiseLoss::binary)
+      check_values(op, predictions, check_probabilities, has_improper);
+    const DType dtype = compute_dtype(predictions.dtype());
+    const Tensor y =
+        fused_pointwise(op, kind, astype(predictions, dtype), astype(targets, dtype),
+                        options.reduction, predictions.numel(), endpoint_variance(predictions));
+    return astype(y, result_dtype);
+  });
+}
+
+}  // namespace
+
 Tensor detail::fused_pointwise(const char* op, PointwiseLoss kind, const Tensor& x,
                                const Tensor& targets, Reduction reduction, std::int64_t count,
                                const EndpointVariance& endpoints) {
@@ -172,18 +177,31 @@ Tensor detail::fused_pointwise(const char* op, PointwiseLoss kind, const Tensor&
 }
 
 Tensor mse_loss(const Tensor& predictions, const Tensor& targets, const LossOptions& options) {
-  return pointwise_loss("mse_loss", PointwiseLoss::squared_error, predictions, targets, options);
+  return pointwise_loss("mse_loss", {PointwiseLoss::squared_error}, predictions, targets, options);
+}
+
+Tensor l1_loss(const Tensor& predictions, const Tensor& targets, const LossOptions& options) {
+  return pointwise_loss("l1_loss", {PointwiseLoss::absolute_error}, predictions, targets, options);
+}
+
+Tensor huber_loss(const Tensor& predictions, const Tensor& targets,
+                  const HuberLossOptions& options) {
+  if (!std::isfinite(options.delta) || options.delta <= 0) {
+    fail("huber_loss: delta is {}, but must be finite and positive", options.delta);
+  }
+  return pointwise_loss("huber_loss", {PointwiseLoss::huber, options.delta}, predictions, targets,
+                        {.reduction = options.reduction});
 }
 
 Tensor binary_cross_entropy(const Tensor& probabilities, const Tensor& targets,
                             const LossOptions& options) {
-  return pointwise_loss("binary_cross_entropy", PointwiseLoss::binary, probabilities, targets,
+  return pointwise_loss("binary_cross_entropy", {PointwiseLoss::binary}, probabilities, targets,
                         options);
 }
 
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
                                         const LossOptions& options) {
-  return pointwise_loss("binary_cross_entropy_with_logits", PointwiseLoss::binary_with_logits,
+  return pointwise_loss("binary_cross_entropy_with_logits", {PointwiseLoss::binary_with_logits},
                         logits, targets, options);
 }
 

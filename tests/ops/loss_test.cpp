@@ -320,6 +320,18 @@ TEST_CASE("l1_loss and huber_loss measure differences", "[loss]") {
   CHECK_THAT(grad(sum(losses), {x})[0], equals(values({0.5, -2, 2})));
   const auto both = [](const Tensors& t) { return huber_loss(t[0], t[1]) + l1_loss(t[0], t[1]); };
   CHECK_THAT(gradcheck(both, {x, values({0, 1, 2})}, {.order = 2}), testing::passes());
+  const Tensors inputs = {distinct({5, 7}) * 3, zeros_like(normal({5, 7})) + 0.013};
+  check_pointwise(
+      l1_loss, [](double a, double b) { return std::abs(a - b); }, inputs, Reduction::mean);
+  check_pointwise(
+      [](const Tensor& a, const Tensor& b, const LossOptions& options) {
+        return huber_loss(a, b, {.reduction = options.reduction, .delta = 0.731});
+      },
+      [](double a, double b) {
+        const double size = std::abs(a - b);
+        return size < 0.731 ? size * size / 2 : 0.731 * (size - 0.731 / 2);
+      },
+      inputs, Reduction::none);
   CHECK_THROWS_WITH(l1_loss(x, normal({3, 1})), mentions({"l1_loss", "[3, 1]"}));
   CHECK_THROWS_WITH(huber_loss(x, x, {.delta = 0}), mentions({"huber_loss", "delta is 0"}));
 }

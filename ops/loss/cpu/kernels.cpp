@@ -96,8 +96,9 @@ struct Loops : Vectors<T> {
   }
 
   static int64_t cost_of(PointwiseLoss kind) {
-    const bool is_cheap = kind == PointwiseLoss::squared_error || kind == PointwiseLoss::soft_nll;
-    return is_cheap ? 1 : logarithm_cost;
+    const bool is_binary =
+        kind.formula == PointwiseLoss::binary || kind.formula == PointwiseLoss::binary_with_logits;
+    return is_binary ? logarithm_cost : 1;
   }
 
   /// Calls `body(offset, count)` for each vector of `size` elements, in parallel.

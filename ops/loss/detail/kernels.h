@@ -53,11 +53,18 @@ struct ClassificationArrays {
   Real others_share;  ///< The probability of all classes but the target.
 };
 
-enum class PointwiseLoss : std::uint8_t {
-  squared_error,
-  binary,
-  binary_with_logits,
-  soft_nll,  ///< -target * x for a log probability x, and 0 for a target of 0 where x is -inf.
+struct PointwiseLoss {
+  enum Formula : std::uint8_t {
+    squared_error,
+    absolute_error,
+    huber,
+    binary,
+    binary_with_logits,
+    soft_nll,  ///< -target * x for a log probability x, and 0 for a target of 0 where x is -inf.
+  };
+
+  Formula formula;
+  double delta = 0;  ///< Where Huber's loss turns from a parabola into a line.
 };
 
 /// The limit that binary_cross_entropy puts on log(p).

@@ -9,14 +9,25 @@ SPOOL_HOST_DEVICE V at_least(V x, double least) {
   return choose(x < V(least), V(least), x);
 }
 
+/// x held to [-limit, limit]. It keeps a NaN too.
+template <class V>
+SPOOL_HOST_DEVICE V clipped(V x, double limit) {
+  return choose(x > V(limit), V(limit), at_least(x, -limit));
+}
+
 template <class T, class V>
 SPOOL_HOST_DEVICE V pointwise_loss(PointwiseLoss kind, V x, V target) {
-  if (kind == PointwiseLoss::squared_error) return (x - target) * (x - target);
-  if (kind == PointwiseLoss::soft_nll) {
+  if (kind.formula == PointwiseLoss::squared_error) return (x - target) * (x - target);
+  if (kind.formula == PointwiseLoss::absolute_error) return abs(x - target);
+  if (kind.formula == PointwiseLoss::huber) {
+    const V slope = clipped(x - target, kind.delta);
+    return slope * (x - target - V(0.5) * slope);
+  }
+  if (kind.formula == PointwiseLoss::soft_nll) {
     const V loss = 0 - target * x;
     return choose(x == -std::numeric_limits<T>::infinity(), choose(target == 0, 0, loss), loss);
   }
-  if (kind == PointwiseLoss::binary) {
+  if (kind.formula == PointwiseLoss::binary) {
     const V of_positive = target * at_least(log(x), least_log_probability);
     return (target - 1) * at_least(log1p(-x), least_log_probability) - of_positive;
   }
@@ -28,9 +39,14 @@ SPOOL_HOST_DEVICE V pointwise_loss(PointwiseLoss kind, V x, V target) {
 template <class T, class V>
 SPOOL_HOST_DEVICE V pointwise_slope(PointwiseLoss kind, V x, V target,
                                     const EndpointVariance& endpoints) {
-  if (kind == PointwiseLoss::squared_error) return 2 * (x - target);
-  if (kind == PointwiseLoss::soft_nll) return -target;
-  if (kind == PointwiseLoss::binary_with_logits) {
+  if (kind.formula == PointwiseLoss::squared_error) return 2 * (x - target);
+  if (kind.formula == PointwiseLoss::absolute_error) {
+    const V error = x - target;
+    return choose(error < 0, -1, choose(error > 0, 1, error));
+  }
+  if (kind.formula == PointwiseLoss::huber) return clipped(x - target, kind.delta);
+  if (kind.formula == PointwiseLoss::soft_nll) return -target;
+  if (kind.formula == PointwiseLoss::binary_with_logits) {
     const V odds = exp(-abs(x));
     const V tail = odds / (1 + odds);
     return choose(x < 0, tail - target, (1 - target) - tail);

@@ -29,9 +29,6 @@ inline double reduction_slope(Reduction kind, const Operand& count) {
   return kind == Reduction::mean && count.scalar().real() > 0 ? 1 / count.scalar().real() : 1;
 }
 
-/// Throws unless the predictions are floating, and the targets real and of their shape and device.
-void check_pointwise(const char* op, const Tensor& predictions, const Tensor& targets);
-
 /// The reduced losses of `x` against `targets`, which have one shape and are both float32 or both
 /// float64. A mean divides by `count`. Only PointwiseLoss::binary reads `endpoints`.
 Tensor fused_pointwise(const char* op, PointwiseLoss kind, const Tensor& x, const Tensor& targets,
