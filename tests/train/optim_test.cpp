@@ -306,6 +306,19 @@ TEST_CASE("clipping takes any mix of dtypes and devices") {
   CHECK(optim::clip_grad_norm({leaf({1})}, 1).item<double>() == 0);
 }
 
+TEST_CASE("a compiled step clips each gradient that it finds") {
+  const Tensor w = leaf({0, 0, 0});
+  optim::Sgd sgd({w}, {.learning_rate = 1});
+  auto step = compile([](optim::Sgd& own, const Tensor& weights, const Tensor& slopes) {
+    own.zero_grad();
+    backward(sum(weights * slopes));
+    optim::clip_grad_value({weights}, 2);
+    own.step();
+  });
+  for (int i = 0; i < 7; ++i) step(sgd, w, values({1.0 * i, -0.25 * i, -9}));
+  CHECK_THAT(detach(w), equals(values({-11, 5.25, 14})));
+}
+
 /// Where two steps lead, and how many evaluations they take. In between, the state is moved to a
 /// new optimiser.
 Tensor descend_valley(double phase, const optim::LbfgsOptions& options) {

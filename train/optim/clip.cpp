@@ -13,6 +13,7 @@
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/elementwise/arithmetic.h>
+#include <spool/ops/elementwise/detail/map.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/optim/detail/step.h>
 #include <spool/ops/reduce/reduce.h>
@@ -100,6 +101,15 @@ struct ScaleOp {
   }
 };
 
+/// Clamps a contiguous tensor of reals, in place.
+struct ClampOp : detail::MapOp {
+  std::tuple<> forward(const Tensor& x, const Operand& low, const Operand& high) const {
+    map_into(x, {x, low, high});
+    detail::mark_written(x);
+    return {};
+  }
+};
+
 void check_limit(const char* op, const char* name, double limit) {
   if (std::isnan(limit) || limit < 0) fail("{}: {} is {}, but must be at least 0", op, name, limit);
 }
@@ -131,7 +141,12 @@ void clip_grad_value(TensorList parameters, double limit) {
   const NoGrad unrecorded;
   for (ClippedGradient& gradient : gradients_of(op, parameters)) {
     const Tensor reals = detail::as_reals(gradient.elements());
-    assign(reals, clamp(reals, -limit, limit));
+    if (reals.is_contiguous()) {
+      const ClampOp in_place{{op, detail::function_of<detail::fn::Clamp>, reals.dtype()}};
+      detail::apply(in_place, reals, Operand(-limit), Operand(limit));
+    } else {
+      assign(reals, clamp(reals, -limit, limit));
+    }
     gradient.store();
   }
 }

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <limits>
-#include <memory_resource>
-#include <unordered_map>
+#include <span>
+#include <vector>
 
 #include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/copy_loops.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/kernels.h>
@@ -82,25 +84,28 @@ void update_range(const Step& step, const ParameterUpdate& update, std::int64_t 
     for (std::int64_t at = begin; at < end; at += tile) {
       const std::int64_t count = std::min(tile, end - at);
       float* const master = update.master + at;
-      for (std::int64_t i = 0; i < count; ++i) master[i] = refreshed(master[i], values[at + i]);
-      std::copy_n(gradient + (at + shift), count, wide_gradient);
+      cpu::refresh_run(master, values + at, count);
+      cpu::convert_run(wide_gradient, gradient + (at + shift), count);
       update_run(step, Arrays<float>{master, wide_gradient, average(0, at), average(1, at)}, count);
-      for (std::int64_t i = 0; i < count; ++i) values[at + i] = T(master[i]);
+      cpu::convert_run(values + at, master, count);
     }
   }
 }
 
-/// Updates the elements [begin, end) of all the parameters laid end to end.
-template <class Rule>
-void update_share(const Updates& updates, const Rule& rule, std::int64_t begin, std::int64_t end) {
-  dispatch<Floats>(updates.dtype, [&]<class T>() {
-    StepCache<Compute<T>, Rule> steps(rule);
-    std::int64_t start = 0;
-    for (const ParameterUpdate& update : updates.parameters) {
-      const std::int64_t first = std::max<std::int64_t>(begin - start, 0);
-      const std::int64_t last = std::min(end - start, update.count);
-      if (first < last) update_range<T>(steps.at(update.step), update, first, last);
-      start += update.count;
+/// Shares out the elements of all the arrays, laid end to end, so that small ones keep the threads
+/// busy too. Each thread calls its own copy of `body(array, begin, end)`.
+template <class Array, class Body>
+void for_each_range(std::span<const Array> arrays, std::int64_t cost, const Body& shared_body) {
+  std::int64_t count = 0;
+  for (const Array& array : arrays) count += array.count;
+  parallel_for(count, cost, [&](std::int64_t begin, std::int64_t end) {
+    Body body = shared_body;
+    for (auto array = arrays.begin(); end > 0; ++array) {
+      if (begin < array->count) {
+        body(*array, std::max<std::int64_t>(begin, 0), std::min(end, array->count));
+      }
+      begin -= array->count;
+      end -= array->count;
     }
   });
 }
@@ -122,10 +127,12 @@ void update_rows(DType dtype, const RowUpdate& update, const Rule& rule, std::in
 /// An element takes about `cost` simple operations.
 template <class Rule>
 void update_all(const Updates& updates, const Rule& rule, std::int64_t cost) {
-  std::int64_t count = 0;
-  for (const ParameterUpdate& update : updates.parameters) count += update.count;
-  parallel_for(count, cost, [&](std::int64_t begin, std::int64_t end) {
-    update_share(updates, rule, begin, end);
+  dispatch<Floats>(updates.dtype, [&]<class T>() {
+    auto body = [steps = StepCache<Compute<T>, Rule>(rule)](
+                    const ParameterUpdate& update, std::int64_t begin, std::int64_t end) mutable {
+      update_range<T>(steps.at(update.step), update, begin, end);
+    };
+    for_each_range(updates.parameters, cost, body);
   });
   for (const RowUpdate& update : updates.by_rows) {
     parallel_for(update.arrays.count / update.width, cost * update.width,
@@ -158,12 +165,10 @@ struct CpuOptim final : OptimKernels {
     std::atomic<bool> has_overflowed = false;
     dispatch<Floats>(work.dtype, [&]<class T>() {
       const Compute<T> factor = 1 / Compute<T>(*work.scale);
-      for (const ScaledGradient& gradient : work.gradients) {
-        parallel_for(gradient.count, 1, [&](std::int64_t begin, std::int64_t end) {
-          T* const first = static_cast<T*>(gradient.values) + begin;
-          if (!multiply_run(first, end - begin, factor)) has_overflowed = true;
-        });
-      }
+      for_each_range(work.gradients, 1, [&](const ScaledGradient& gradient, auto begin, auto end) {
+        T* const first = static_cast<T*>(gradient.values) + begin;
+        if (!multiply_run(first, end - begin, factor)) has_overflowed = true;
+      });
     });
     if (has_overflowed) *work.has_overflowed = true;
   }
@@ -171,10 +176,14 @@ struct CpuOptim final : OptimKernels {
                    std::int64_t /*row_count*/) const override {
     std::int64_t* const out = firsts.data<std::int64_t>();
     const std::int64_t* const row = rows.data<std::int64_t>();
-    std::pmr::monotonic_buffer_resource arena;
-    std::pmr::unordered_map<std::int64_t, std::int64_t> first_of(rows.numel(), &arena);
+    // A hash table with linear probing, of the first entry for each row. It is at most half full.
+    const int bits = std::bit_width(static_cast<std::uint64_t>(rows.numel())) + 1;
+    std::vector<std::int64_t> table(std::size_t{1} << bits, -1);
     for (std::int64_t i = 0; i < rows.numel(); ++i) {
-      out[i] = first_of.try_emplace(row[i], i).first->second;
+      std::size_t slot = hash_word(row[i], 0) >> (64 - bits);
+      while (table[slot] >= 0 && row[table[slot]] != row[i]) slot = (slot + 1) & (table.size() - 1);
+      if (table[slot] < 0) table[slot] = i;
+      out[i] = table[slot];
     }
   }
 };
