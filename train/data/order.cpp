@@ -72,7 +72,9 @@ Plan group(const char* op, const Plan& input, std::int64_t size, bool drop_last)
   if (output.size) output.size = drop_last ? *output.size / size : runs_in(*output.size, size);
   const auto open = [=](const Stage& stage, const Epoch& epoch) {
     return make_cursor(epoch, [=, source = stage.open_input(epoch.from(epoch.first, size))] {
+      constexpr std::int64_t most_reserved = 4096;  // The size may be far more than the input's.
       Items items;
+      items.reserve(std::min(size, most_reserved));
       fill(items, *source, size);
       return std::ssize(items) < (drop_last ? size : 1) ? Item() : Item(box(std::move(items)));
     });

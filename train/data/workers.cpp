@@ -1,4 +1,5 @@
 // The threads behind `prefetch` and a `map` with workers.
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -20,6 +21,36 @@ std::vector<Stream> current_streams() {
     if (stream.id() != 0) streams.push_back(stream);
   }
   return streams;
+}
+
+/// Locks the mutex once `is_ready()` holds under it, and returns false if that takes long. Sleeping
+/// and waking cost more than a small element does, so a thread first polls in this way.
+template <class IsReady>
+bool poll(std::unique_lock<std::mutex>& lock, const IsReady& is_ready) {
+  using Clock = std::chrono::steady_clock;
+  for (const auto deadline = Clock::now() + std::chrono::microseconds(50); Clock::now() < deadline;
+       std::this_thread::yield()) {
+    if (!lock.try_lock()) continue;
+    if (is_ready()) return true;
+    lock.unlock();
+  }
+  return false;
+}
+
+std::unique_lock<std::mutex> lock_soon(std::mutex& mutex) {
+  std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock && !poll(lock, [] { return true; })) lock.lock();
+  return lock;
+}
+
+template <class IsReady>
+std::unique_lock<std::mutex> lock_when(std::mutex& mutex, std::condition_variable& changed,
+                                       const IsReady& is_ready) {
+  std::unique_lock lock(mutex, std::defer_lock);
+  if (poll(lock, is_ready)) return lock;
+  lock.lock();
+  changed.wait(lock, is_ready);
+  return lock;
 }
 
 class Workers final : public Cursor {
@@ -61,8 +92,7 @@ class Workers final : public Cursor {
   };
 
   Item advance() override {
-    std::unique_lock lock(mutex_);
-    front_is_ready_.wait(lock, [&] {
+    std::unique_lock lock = lock_when(mutex_, front_is_ready_, [&] {
       return results_.empty() ? fatal_error_ != nullptr : results_.front().is_ready;
     });
     if (results_.empty()) std::rethrow_exception(fatal_error_);
@@ -78,7 +108,7 @@ class Workers final : public Cursor {
   bool process_one() {
     // The input lock is held from reserving a slot to reading the element, so slots are in input
     // order.
-    std::unique_lock input_lock(input_mutex_);
+    std::unique_lock input_lock = lock_soon(input_mutex_);
     Result* const slot = reserve_slot();
     if (slot == nullptr) return false;
     Result result{{}, nullptr, true};
@@ -92,7 +122,7 @@ class Workers final : public Cursor {
     }
     if (!result.item) close();
     {
-      const std::lock_guard lock(mutex_);
+      const std::unique_lock lock = lock_soon(mutex_);
       *slot = std::move(result);
     }
     front_is_ready_.notify_one();
@@ -101,8 +131,8 @@ class Workers final : public Cursor {
 
   /// Waits for room at the end of the queue. Null once it is closed.
   Result* reserve_slot() {
-    std::unique_lock lock(mutex_);
-    has_room_.wait(lock, [&] { return is_closed_ || std::ssize(results_) < depth_; });
+    const std::unique_lock lock =
+        lock_when(mutex_, has_room_, [&] { return is_closed_ || std::ssize(results_) < depth_; });
     return is_closed_ ? nullptr : &results_.emplace_back();
   }
 
