@@ -199,7 +199,7 @@ std::string_view ElementBytes::next() {
           static_cast<std::size_t>(block.numel() * size_of(block.dtype()))};
 }
 
-void write_elements(const OutputFile& file, const Tensor& tensor) {
+void write_elements(OutputFile& file, const Tensor& tensor) {
   ElementBytes bytes(tensor);
   for (std::string_view block; !(block = bytes.next()).empty();) file.write(block);
 }

@@ -57,6 +57,6 @@ class ElementBytes {
 };
 
 /// Appends those bytes.
-void write_elements(const OutputFile& file, const Tensor& tensor);
+void write_elements(OutputFile& file, const Tensor& tensor);
 
 }  // namespace spool::detail

@@ -7,6 +7,8 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/io/pytorch_files.h>
 #include <spool/io/safetensors_file.h>
@@ -234,6 +236,32 @@ Tensor SafetensorsReader::read(const Entry& entry, Device device) const {
   return tensor;
 }
 
+std::vector<Tensor> SafetensorsReader::read_all(std::span<const Entry* const> entries,
+                                                Device device) const {
+  constexpr std::int64_t least_shared_bytes = 8 << 20;  // The threads share the read of each.
+  constexpr std::int64_t bytes_per_operation = 8;
+  std::vector<Tensor> tensors;
+  std::vector<std::size_t> small;
+  std::vector<std::int64_t> starts = {0};  // Of the small ones, laid end to end.
+  for (const Entry* entry : entries) {
+    const std::int64_t bytes = entry->end - entry->begin;
+    if (!device.is_cpu() || bytes == 0 || bytes >= least_shared_bytes) {
+      tensors.push_back(read(*entry, device));
+      continue;
+    }
+    small.push_back(tensors.size());
+    starts.push_back(starts.back() + ceil_div(bytes, bytes_per_operation));
+    tensors.push_back(allocate(entry->shape, entry->type->dtype, device));
+  }
+  // A thread takes the tensors that start in its range.
+  parallel_for(starts.back(), 1, [&](std::int64_t begin, std::int64_t end) {
+    for (auto i = std::ranges::lower_bound(starts, begin) - starts.begin(); starts[i] < end; ++i) {
+      read_into(tensors[small[i]], *entries[small[i]]);
+    }
+  });
+  return tensors;
+}
+
 void SafetensorsReader::read_into(const Tensor& out, const Entry& entry, std::int64_t first) const {
   read_elements(file_, data_start_ + entry.begin + bytes_for(first, *entry.type), *entry.type, out);
 }
@@ -248,7 +276,7 @@ SafetensorsWriter::SafetensorsWriter(const char* op, const std::string& path,
   file_.write(header_);
 }
 
-void SafetensorsWriter::write(const std::string& name, const Tensor& tensor) const {
+void SafetensorsWriter::write(const std::string& name, const Tensor& tensor) {
   if (access_ == Access::random) file_.seek(std::ssize(header_) + entries_.at(name).begin);
   write_elements(file_, tensor);
 }
@@ -266,9 +294,14 @@ void save_safetensors(const std::string& path, const TensorMap& tensors,
 
 TensorMap load_safetensors(const std::string& path, const LoadOptions& options) {
   const SafetensorsReader reader("load_safetensors", path);
+  const auto ordered = in_file_order(reader.entries());
+  std::vector<const Entry*> entries;
+  entries.reserve(ordered.size());
+  for (const auto* named : ordered) entries.push_back(&named->second);
+  std::vector<Tensor> values = reader.read_all(entries, options.device);
   TensorMap tensors;
-  for (const auto* named : in_file_order(reader.entries())) {
-    tensors.emplace(named->first, reader.read(named->second, options.device));
+  for (std::size_t i = 0; i < ordered.size(); ++i) {
+    tensors.emplace(ordered[i]->first, std::move(values[i]));
   }
   return tensors;
 }

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
+#include <vector>
 
 #include <spool/io/elements.h>
 #include <spool/io/output/output_file.h>
@@ -30,6 +32,9 @@ class SafetensorsReader {
   const Metadata& metadata() const { return metadata_; }
   const SafetensorsEntries& entries() const { return entries_; }
   Tensor read(const SafetensorsEntry& entry, Device device) const;
+  /// The same for each of several entries, of which the small ones are read in parallel.
+  std::vector<Tensor> read_all(std::span<const SafetensorsEntry* const> entries,
+                               Device device) const;
   /// Fills `out`, of any dtype, strides and device, with the entry's elements from number `first`,
   /// which starts a byte.
   void read_into(const Tensor& out, const SafetensorsEntry& entry, std::int64_t first = 0) const;
@@ -49,7 +54,7 @@ class SafetensorsWriter {
 
   const SafetensorsEntries& entries() const { return entries_; }
   /// The tensor has the dtype and shape given for `name`. Access::random allows any order.
-  void write(const std::string& name, const Tensor& tensor) const;
+  void write(const std::string& name, const Tensor& tensor);
   /// Call it once every tensor has been written.
   void commit() { file_.commit(); }
 

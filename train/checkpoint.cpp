@@ -161,10 +161,13 @@ class CheckpointReader {
 
   /// On the CPU, under the part's own names.
   TensorMap read(const std::string& part) const {
+    const TensorMap names = schema(part);
+    std::vector<const SafetensorsEntry*> entries;
+    for (const auto& [name, model] : names) entries.push_back(&reader_.entries().at(name));
+    std::vector<Tensor> values = reader_.read_all(entries, Device::cpu());
     TensorMap state;
-    for (const auto& [name, model] : schema(part)) {
-      state.emplace(key_of(name), reader_.read(reader_.entries().at(name), Device::cpu()));
-    }
+    auto value = values.begin();
+    for (const auto& [name, model] : names) state.emplace(key_of(name), std::move(*value++));
     return state;
   }
 

@@ -1,9 +1,13 @@
 #include <spool/io/matrix_market/lines.h>
 
+#include <bit>
 #include <charconv>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <optional>
+
+#include <spool/core/raw.h>
 
 namespace spool::detail::matrix_market {
 namespace {
@@ -11,9 +15,29 @@ namespace {
 bool is_space(char letter) { return letter == ' ' || letter == '\t'; }
 bool ends_line(char letter) { return letter == '\n' || letter == '\r'; }
 
+/// Goes up to the first letter that may end a word, which only % and those below it can, or to the
+/// last few before `end`. It tests eight at a time, since a word's length is hard to predict.
+const char* skip_plain_letters(const char* at, const char* end) {
+  constexpr std::uint64_t each_byte = 0x0101010101010101;
+  for (; end - at >= 8; at += 8) {
+    std::uint64_t letters = 0;
+    std::memcpy(&letters, at, 8);
+    const std::uint64_t borrows = (letters - each_byte * ('%' + 1)) & ~letters & each_byte * 0x80;
+    if (borrows != 0) return at + std::countr_zero(borrows) / 8;
+  }
+  return at;
+}
+
 /// The number that is the whole of `word`.
 template <class T>
 std::optional<T> read_plain(std::string_view word) {
+  // Most words are indices, which are too short to overflow.
+  if (std::integral<T> && word.size() <= std::numeric_limits<std::int64_t>::digits10) {
+    std::int64_t sum = 0;
+    const char* at = word.begin();
+    for (; at != word.end() && *at >= '0' && *at <= '9'; ++at) sum = 10 * sum + (*at - '0');
+    if (at == word.end()) return static_cast<T>(sum);
+  }
   if (word.starts_with('+') && !word.starts_with("+-")) word.remove_prefix(1);
   T value{};
   const auto [end, error] = std::from_chars(word.begin(), word.end(), value);
@@ -34,23 +58,38 @@ std::string with_c_exponent(std::string word) {
 
 }  // namespace
 
-Lines::Lines(const InputFile& file) : file_(file), text_(file.read_text(0, file.size())) {
-  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-  if (text_.starts_with(byte_order_mark)) position_ = byte_order_mark.size();
+Lines::Lines(const InputFile& file)
+    : file_(file), bytes_(allocate({file.size()}, DType::uint8, Device::cpu())) {
+  auto* const text = static_cast<char*>(bytes_.raw_data());
+  file.read(0, text, file.size());
+  rest_ = {text, static_cast<std::size_t>(file.size())};
   constexpr std::string_view no_break_space = "\xC2\xA0";  // As in text copied from a web page.
-  for (std::size_t at = 0; (at = text_.find(no_break_space, at)) != std::string::npos;) {
-    text_[at] = text_[at + 1] = ' ';
+  for (std::size_t at = 0; (at = rest_.find(no_break_space, at)) != std::string::npos;) {
+    text[at] = text[at + 1] = ' ';
   }
+  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+  if (rest_.starts_with(byte_order_mark)) rest_.remove_prefix(byte_order_mark.size());
+}
+
+std::vector<Lines> Lines::split(std::int64_t parts) const {
+  std::vector<Lines> runs;
+  for (std::string_view rest = rest_; !rest.empty(); --parts) {
+    const std::string_view run = rest.substr(0, rest.find_first_of("\r\n", rest.size() / parts));
+    runs.emplace_back(*this).rest_ = run;
+    rest.remove_prefix(run.size());
+  }
+  return runs;
 }
 
 bool Lines::advance(bool skips_comments) {
-  const char* at = text_.data() + position_;
-  const char* const end = text_.data() + text_.size();
+  const char* at = rest_.data();
+  const char* const end = at + rest_.size();
   const auto has_more = [&] { return at != end && !ends_line(*at); };
   const auto is_comment = [&] { return skips_comments && *at == '%'; };
   for (words_.clear(); words_.empty() && at != end; ++number_) {
     while (has_more() && !is_comment()) {
       const char* start = at;
+      at = skip_plain_letters(at, end);
       while (has_more() && !is_comment() && !is_space(*at)) ++at;
       if (at == start) {
         ++at;
@@ -62,7 +101,7 @@ bool Lines::advance(bool skips_comments) {
     if (at != end && *at == '\r') ++at;
     if (at != end && *at == '\n') ++at;
   }
-  position_ = at - text_.data();
+  rest_ = {at, end};
   return !words_.empty();
 }
 

@@ -13,8 +13,11 @@ namespace spool::detail::matrix_market {
 class Lines {
  public:
   explicit Lines(const InputFile& file);
-  Lines(const Lines&) = delete;
-  Lines& operator=(const Lines&) = delete;
+
+  /// The lines that are still to come, as at most `parts` runs of about equal length. Their line
+  /// numbers mean nothing.
+  std::vector<Lines> split(std::int64_t parts) const;
+  std::int64_t remaining_bytes() const { return std::ssize(rest_); }
 
   /// Moves to the next line that is not blank, unless there is none.
   bool next() { return advance(false); }
@@ -41,8 +44,8 @@ class Lines {
   bool advance(bool skips_comments);
 
   const InputFile& file_;
-  std::string text_;
-  std::size_t position_ = 0;
+  Tensor bytes_;  ///< The whole file.
+  std::string_view rest_;
   std::int64_t number_ = 0;
   std::vector<std::string_view> words_;
 };

@@ -1,9 +1,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include <spool/core/cpu/parallel.h>
+#include <spool/core/raw.h>
 #include <spool/io/matrix_market.h>
 #include <spool/io/matrix_market/format.h>
 #include <spool/io/matrix_market/lines.h>
@@ -83,40 +87,47 @@ void read_sizes(Lines& lines, Header& header) {
   }
 }
 
+using Position = std::pair<int64_t, int64_t>;
+
+/// The entries on some of a file's lines. The lists grow as entries come, so that a false count in
+/// the header allocates nothing.
+template <class T>
+struct Entries {
+  int64_t listed = 0;
+  /// These two have a listed entry's mirror image right after it.
+  std::vector<std::int32_t> indices;
+  std::vector<T> values;
+  /// In a file with a symmetry, the entries above the diagonal and their lines.
+  std::vector<std::pair<Position, int64_t>> upper_lines;
+};
+
 template <class T>
 class EntryReader {
  public:
-  EntryReader(const InputFile& file, Lines& lines, const Header& header)
-      : file_(file), lines_(lines), header_(header) {}
+  EntryReader(Lines lines, const Header& header) : lines_(std::move(lines)), header_(header) {}
 
-  CsrMatrix read() {
+  /// Unless `is_whole`, the lines are a run of those in a coordinate file, and may hold fewer
+  /// entries than the header calls for.
+  Entries<T> read(bool is_whole) && {
     const int64_t sizes_line = lines_.number();
     Position next_in_array{header_.first_listed_row(0), 0};
-    for (int64_t entry = 0; entry < header_.entries; ++entry) {
-      if (!lines_.next_data()) {
-        lines_.fail("the file ends after {} entries, but line {} calls for {}", entry, sizes_line,
-                    header_.entries);
+    for (; lines_.next_data(); ++entries_.listed) {
+      if (entries_.listed == header_.entries) {
+        lines_.fail("there is more after the {} entries that line {} calls for", header_.entries,
+                    sizes_line);
       }
       check_word_count();
       const Position at = is_array() ? step_down(next_in_array) : parse_position();
       add(at, parse_value());
     }
-    if (lines_.next_data()) {
-      lines_.fail("there is more after the {} entries that line {} calls for", header_.entries,
-                  sizes_line);
+    if (is_whole && entries_.listed < header_.entries) {
+      lines_.fail("the file ends after {} entries, but line {} calls for {}", entries_.listed,
+                  sizes_line, header_.entries);
     }
-    check_one_of_each_pair();
-
-    // Each vector is freed as soon as it has been copied.
-    const Tensor indices = tensor(std::exchange(indices_, {}), {values_.size(), 2});
-    const Tensor values = tensor(std::exchange(values_, {}));
-    const CsrMatrix matrix = csr_from_coo(indices, values, {header_.rows, header_.columns});
-    return header_.field == Field::pattern ? matrix.with_values(ones_like(matrix.values()))
-                                           : matrix;
+    return std::move(entries_);
   }
 
  private:
-  using Position = std::pair<int64_t, int64_t>;
   static constexpr bool is_complex = std::same_as<T, std::complex<double>>;
 
   bool is_array() const { return header_.format == Format::array; }
@@ -180,40 +191,86 @@ class EntryReader {
     }
     store(column, row, *image);
     if (header_.field != Field::pattern && row < column)
-      upper_lines_.emplace_back(at, lines_.number());
+      entries_.upper_lines.emplace_back(at, lines_.number());
   }
 
   void store(int64_t row, int64_t column, T value) {
-    indices_.push_back(row);
-    indices_.push_back(column);
-    values_.push_back(value);
+    entries_.indices.push_back(static_cast<std::int32_t>(row));
+    entries_.indices.push_back(static_cast<std::int32_t>(column));
+    entries_.values.push_back(value);
   }
 
-  /// An entry may be listed in either triangle. If it were in both, its value would be doubled.
-  void check_one_of_each_pair() {
-    std::ranges::sort(upper_lines_);
-    for (std::size_t entry = 0; entry < values_.size() && !upper_lines_.empty(); ++entry) {
-      const int64_t row = indices_[2 * entry];
-      const int64_t column = indices_[2 * entry + 1];
-      if (row != column) ++entry;  // Skips the mirror image, which was stored next.
+  Lines lines_;
+  const Header& header_;
+  Entries<T> entries_;
+};
+
+/// An entry may be listed in either triangle. If it were in both, its value would be doubled.
+template <class T>
+void check_one_of_each_pair(const InputFile& file, const Header& header,
+                            const std::vector<Entries<T>>& parts) {
+  std::vector<std::pair<Position, int64_t>> upper_lines;
+  for (const Entries<T>& part : parts) {
+    upper_lines.insert(upper_lines.end(), part.upper_lines.begin(), part.upper_lines.end());
+  }
+  if (upper_lines.empty()) return;
+  std::ranges::sort(upper_lines);
+  for (const Entries<T>& part : parts) {
+    for (std::size_t entry = 0; entry < part.values.size(); ++entry) {
+      const int64_t row = part.indices[2 * entry];
+      const int64_t column = part.indices[2 * entry + 1];
+      if (row != column) ++entry;  // Skips the mirror image.
       const Position image(column, row);
-      const auto upper = std::ranges::lower_bound(upper_lines_, std::pair(image, int64_t{0}));
-      if (upper == upper_lines_.end() || upper->first != image) continue;
-      file_.fail(
+      const auto upper = std::ranges::lower_bound(upper_lines, std::pair(image, int64_t{0}));
+      if (upper == upper_lines.end() || upper->first != image) continue;
+      file.fail(
           "line {0}: entries ({1}, {2}) and ({2}, {1}) are both listed, but in a {3} file each "
           "stands for the two; drop one triangle, or change the banner to 'general'",
-          upper->second, column + 1, row + 1, name_of(header_.symmetry));
+          upper->second, column + 1, row + 1, name_of(header.symmetry));
     }
   }
+}
 
-  const InputFile& file_;
-  Lines& lines_;
-  const Header& header_;
-  // These grow as entries come, so that a false count in the header allocates nothing.
-  std::vector<int64_t> indices_;
-  std::vector<T> values_;
-  std::vector<std::pair<Position, int64_t>> upper_lines_;
-};
+/// The entries, read by several threads. Empty if the file does not suit that, or has any fault,
+/// whose line only a reading from the start can name.
+template <class T>
+std::vector<Entries<T>> read_in_parallel(const InputFile& file, const Lines& lines,
+                                         const Header& header) try {
+  const int64_t threads = detail::threads_for(lines.remaining_bytes());
+  if (threads == 1 || header.format == Format::array) return {};
+  const std::vector<Lines> runs = lines.split(threads);
+  std::vector<Entries<T>> parts(runs.size());
+  detail::parallel_for_each(std::ssize(runs), detail::work_per_thread, [&](int64_t i) {
+    parts[i] = EntryReader<T>(runs[i], header).read(/*is_whole=*/false);
+  });
+  int64_t listed = 0;
+  for (const Entries<T>& part : parts) listed += part.listed;
+  if (listed != header.entries) return {};
+  check_one_of_each_pair(file, header, parts);
+  return parts;
+} catch (const FileError&) {
+  return {};
+}
+
+template <class T>
+CsrMatrix read_matrix(const InputFile& file, const Lines& lines, const Header& header) {
+  std::vector<Entries<T>> parts = read_in_parallel<T>(file, lines, header);
+  if (parts.empty()) {
+    parts.push_back(EntryReader<T>(lines, header).read(/*is_whole=*/true));
+    check_one_of_each_pair(file, header, parts);
+  }
+  std::vector<int64_t> starts = {0};
+  for (const Entries<T>& part : parts) starts.push_back(starts.back() + std::ssize(part.values));
+  const Tensor indices = detail::allocate({starts.back(), 2}, DType::int64, Device::cpu());
+  const Tensor values = detail::allocate({starts.back()}, dtype_of<T>, Device::cpu());
+  detail::parallel_for_each(std::ssize(parts), detail::work_per_thread, [&](int64_t i) {
+    const Entries<T> part = std::move(parts[i]);  // It is freed as soon as it has been copied.
+    std::ranges::copy(part.indices, indices.data<int64_t>() + 2 * starts[i]);
+    std::ranges::copy(part.values, values.data<T>() + starts[i]);
+  });
+  const CsrMatrix matrix = csr_from_coo(indices, values, {header.rows, header.columns});
+  return header.field == Field::pattern ? matrix.with_values(ones_like(matrix.values())) : matrix;
+}
 
 }  // namespace
 
@@ -222,8 +279,8 @@ CsrMatrix load_matrix_market(const std::string& path, const LoadOptions& options
   Lines lines(file);
   Header header = read_banner(file, lines);
   read_sizes(lines, header);
-  const CsrMatrix host = with_value_type(
-      header.field, [&]<class T>() { return EntryReader<T>(file, lines, header).read(); });
+  const CsrMatrix host =
+      with_value_type(header.field, [&]<class T>() { return read_matrix<T>(file, lines, header); });
   return to(host, options.device);
 }
 

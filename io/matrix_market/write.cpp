@@ -1,3 +1,4 @@
+#include <fmt/compile.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -5,6 +6,7 @@
 #include <vector>
 
 #include <spool/autograd/grad_mode.h>
+#include <spool/core/cpu/parts.h>
 #include <spool/io/matrix_market.h>
 #include <spool/io/matrix_market/format.h>
 #include <spool/io/output/output_file.h>
@@ -89,6 +91,25 @@ std::string format_header(const Header& header, std::string_view comment) {
 }
 
 template <class T>
+void append_line(std::string& text, const Header& header, std::pair<int64_t, int64_t> position,
+                 T value) {
+  char line[128];
+  char* end = line;
+  const auto append = [&](auto number) { end = fmt::format_to(end, FMT_COMPILE("{} "), number); };
+  if (header.format == Format::coordinate) {
+    append(position.second + 1);
+    append(position.first + 1);
+  }
+  if constexpr (std::same_as<T, std::complex<double>>) {
+    append(value.real());
+    append(value.imag());
+  } else if (header.field != Field::pattern) {
+    append(value);
+  }
+  text.append(line, end).back() = '\n';
+}
+
+template <class T>
 void write(const std::string& path, Header header, const Entries<T>& entries,
            std::string_view comment) {
   const auto is_listed = [&](int64_t entry) {
@@ -99,24 +120,25 @@ void write(const std::string& path, Header header, const Entries<T>& entries,
 
   detail::OutputFile file(op, path);
   file.write(format_header(header, comment));
-  fmt::basic_memory_buffer<char> text;
-  const fmt::appender out(text);
-  for (int64_t entry = 0; entry < entries.size(); ++entry) {
-    if (!is_listed(entry)) continue;
-    const auto [column, row] = entries.position(entry);
-    if (header.format == Format::coordinate) fmt::format_to(out, "{} {} ", row + 1, column + 1);
-    if constexpr (std::same_as<T, std::complex<double>>) {
-      fmt::format_to(out, "{} {} ", entries.value(entry).real(), entries.value(entry).imag());
-    } else if (header.field != Field::pattern) {
-      fmt::format_to(out, "{} ", entries.value(entry));
-    }
-    text[text.size() - 1] = '\n';
-    if (constexpr std::size_t block_bytes = 1 << 16; text.size() >= block_bytes) {
-      file.write({text.data(), text.size()});
+  // In each round, every thread formats one block of entries.
+  constexpr int64_t block = 1 << 13;
+  constexpr int64_t entry_cost = 64;
+  std::vector<std::string> texts(detail::threads_for(entries.size() * entry_cost));
+  const int64_t round = block * std::ssize(texts);
+  for (int64_t start = 0; start < entries.size(); start += round) {
+    const auto format_part = [&](int64_t part, int64_t begin, int64_t end) {
+      std::string text = std::move(texts[part]);  // Its neighbours share a cache line.
       text.clear();
-    }
+      for (int64_t entry = start + begin; entry < start + end; ++entry) {
+        if (is_listed(entry))
+          append_line(text, header, entries.position(entry), entries.value(entry));
+      }
+      texts[part] = std::move(text);
+    };
+    detail::cpu::for_each_part(std::ssize(texts), std::min(round, entries.size() - start),
+                               format_part);
+    for (const std::string& text : texts) file.write(text);
   }
-  file.write({text.data(), text.size()});
   file.commit();
 }
 

@@ -20,6 +20,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::size_t buffer_bytes = 256 << 10;
+constexpr std::int64_t writeback_bytes = 2 << 20;
+
 fs::path folder_of(const fs::path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
 }
@@ -114,10 +117,37 @@ void OutputFile::open_temporary(bool is_replacement) {
                 ::access(target_.c_str(), F_OK) != 0;
 }
 
-void OutputFile::write(std::string_view bytes) const { write_to(descriptor_, bytes); }
+void OutputFile::write(std::string_view bytes) {
+  position_ += std::ssize(bytes);
+  if (buffer_.size() + bytes.size() > buffer_bytes) flush();
+  if (bytes.size() >= buffer_bytes) return write_through(bytes);
+  buffer_ += bytes;
+}
 
-void OutputFile::seek(std::int64_t offset) const {
+void OutputFile::seek(std::int64_t offset) {
+  if (offset == position_) return;
+  flush();
   if (::lseek(descriptor_, offset, SEEK_SET) < 0) fail_to("write");
+  position_ = offset;
+}
+
+void OutputFile::flush() {
+  write_through(buffer_);
+  buffer_.clear();
+}
+
+void OutputFile::write_through(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const std::string_view piece = bytes.substr(0, writeback_bytes);
+    write_to(descriptor_, piece);
+    bytes.remove_prefix(piece.size());
+    since_writeback_ += std::ssize(piece);
+    if (!temporary_ || since_writeback_ < writeback_bytes) continue;
+    // The disk then works while more is written. This waits for nothing, and so leaves any failure
+    // for fsync to report.
+    ::sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
+    since_writeback_ = 0;
+  }
 }
 
 void OutputFile::write_to(int descriptor, std::string_view bytes) const {
@@ -146,6 +176,7 @@ void OutputFile::copy_to(int descriptor, std::int64_t start, std::int64_t stop) 
 }
 
 void OutputFile::commit() {
+  flush();
   if (stream_) return commit_to_stream();
   // The data must reach the disk before the name does, or a crash could leave an empty file.
   if (::fsync(descriptor_) != 0) fail_to("write");

@@ -6,6 +6,7 @@
 #include <spool/io/matrix_market.h>
 #include <spool/io/npy.h>
 #include <spool/io/safetensors.h>
+#include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/sparse/sparse.h>
@@ -216,6 +217,23 @@ TEST_CASE("what is written reads back exactly, in every field and symmetry") {
 TEST_CASE("a file longer than the writer's block reads back") {
   const Tensor dense = normal({70, 60}).set_requires_grad(true);
   CHECK_THAT(to_dense(parse(written(dense))), equals(detach(dense)));
+}
+
+TEST_CASE("threads share a long file, and an error in it still has its line") {
+  const Threads threads(GENERATE(1, 3));
+  const Tensor half = normal({250, 250});
+  const Tensor dense = half + transpose(half);
+  const std::string text = written(csr_from_dense(dense), {.symmetry = Symmetry::symmetric});
+  CHECK_THAT(to_dense(parse(text)), equals(dense));
+
+  const std::string entries = text.substr(text.find(" 31375\n") + 7);
+  const auto with_last = [&](const std::string& count, const std::string& line) {
+    return mtx("coordinate real symmetric\n250 250 " + count + '\n' + entries + line);
+  };
+  check_refused(with_last("31376", "1 x 1"), "line 31378: the column is 'x'");
+  check_refused(with_last("31376", "1 2 1"), "line 31378: entries (1, 2) and (2, 1)");
+  check_refused(with_last("31375", "1 1 1"), "line 31378: there is more");
+  check_refused(with_last("31376", ""), "ends after 31375 entries");
 }
 
 TEST_CASE("a matrix that lacks the symmetry is not written") {
