@@ -342,7 +342,7 @@ Tensors operands_of(const Setup& setup, const Tensors& inputs) {
 
 /// The case's op with its settings, and under autocast if it asks for that.
 std::function<Tensor(X)> bound_op(const Setup& setup) {
-  const auto call = [&op = op_named(setup.text("op")), settings = Settings(setup)](X x) {
+  auto call = [&op = op_named(setup.text("op")), settings = Settings(setup)](X x) {
     return op(x, settings);
   };
   if (setup.text("autocast").empty()) return call;
