@@ -124,15 +124,15 @@ TEST_CASE("threads that allocate at once get blocks of their own, which can all 
   release_cached_memory();
   const MemoryStats start = memory_stats();
   std::atomic<int> shared = 0;
-  std::vector<std::jthread> threads;
-  for (std::uint8_t mark = 0; mark < 8; ++mark) {
-    threads.emplace_back([&, mark] {
+  std::vector<std::jthread> threads(8);
+  for (std::size_t mark = 0; mark < threads.size(); ++mark) {
+    threads[mark] = std::jthread([&, mark] {
       Tensors held(5);
       for (int i = 0; i < 20'000; ++i) {
         Tensor& x = held[i % held.size()];
         if (x.defined() && *x.data<std::uint8_t>() != mark) ++shared;
         x = empty({2000 + 1000 * (i % 11)}, {.dtype = uint8, .device = Device::cpu()});
-        *x.data<std::uint8_t>() = mark;
+        *x.data<std::uint8_t>() = static_cast<std::uint8_t>(mark);
       }
     });
   }
