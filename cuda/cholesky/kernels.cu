@@ -178,7 +178,7 @@ struct CudaCholesky final : MultifrontalKernels<Sweeper> {
     });
   }
 
-  void trsm(const Tensor& l, const Tensor& x, bool transposed) const override {
+  void trsm(const Tensor& l, Triangle /*stored*/, const Tensor& x, bool transposed) const override {
     const std::int64_t n = x.size(1);
     const std::int64_t k = x.size(2);
     dispatch<CholeskyTypes>(x.dtype(), [&]<class T>() {

@@ -1,5 +1,4 @@
-// The kernels' matrices are column-major, so they work on transposed copies, and a factor is a
-// view.
+// The kernels' matrices are column-major, so they see a tensor's transpose, and a factor is a view.
 #include <spool/ops/cholesky/cholesky.h>
 
 #include <array>
@@ -37,8 +36,11 @@ struct TriangularSolveOp {
     Tensor x = copy_of(b);
     if (x.numel() == 0) return x;
 
-    // The kernels solve with the conjugate of a lower triangle, or with its transpose.
-    Tensor l = options.lower ? adjoint(a) : a;
+    // The kernels solve with the conjugate of a lower triangle, or with its transpose. The CPU's
+    // read it as it is stored.
+    const bool is_row_major = a.strides()[a.rank() - 1] == 1;
+    const bool is_upper = options.lower == is_row_major && a.device().is_cpu();
+    Tensor l = options.lower != is_upper ? adjoint(a) : a;
     if (options.unit_diagonal) {
       l = copy_of(l);
       fill(diagonal(l), 1);
@@ -48,8 +50,8 @@ struct TriangularSolveOp {
     l = as_batch(packed(batch_of(a).numel() == 1 ? l : broadcast_view(l, shape)));
     const Tensor rhs = as_batch(x);
     cholesky_kernels(x.device())
-        .trsm(broadcast_view(l, {rhs.size(0), l.size(1), l.size(2)}), rhs,
-              options.adjoint == options.lower);
+        .trsm(broadcast_view(l, {rhs.size(0), l.size(1), l.size(2)}),
+              is_upper ? Triangle::upper : Triangle::lower, rhs, options.adjoint == options.lower);
     return x;
   }
   static void save(Node& node, const Tensor& x, const Tensor& a, const Tensor& /*b*/) {

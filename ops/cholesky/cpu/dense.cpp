@@ -93,7 +93,8 @@ HWY_INLINE void update_tile(Block<T> c, Block<T> a, Multipliers<T> b) {
     hn::Vec<Full<T>> term[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) term[v] = load(&a(0, p), v);
-    if (update != Update::solve) __builtin_prefetch(&b(0, 2 * Columns));
+    // The column varies so that all of a later tile's are fetched, however b is stored.
+    if (update != Update::solve) __builtin_prefetch(&b(0, 2 * Columns + (p & 7)));
 #pragma GCC unroll 6
     for (int j = 0; j < Columns; ++j) {
       const auto factor = hn::Set(d, b(0, column[j]));
@@ -182,7 +183,7 @@ void subtract(const Product<T>& product) {
   const std::int64_t depth = product.depth();
   const std::int64_t step = depth <= deepest ? depth : ceil_div(depth, ceil_div(depth, deepest));
   const Block<T> a = product.a.stored;
-  const bool packs = product.a.is_adjoint || (a.pitch > 64 && product.c.columns > 24);
+  const bool packs = product.a.is_adjoint || (a.pitch > 32 && product.c.columns > 24);
   for (std::int64_t p = 0; p < depth; p += step) {
     Product<T> terms = product;
     terms.a = product.a.column_range(p, std::min(p + step, depth));
@@ -219,13 +220,13 @@ HWY_NOINLINE void solve_columns_of(const Block<T>& given, std::int64_t first, st
 }
 
 template <class T>
-void trsm(const Block<T>& given, const Block<T>& l, bool adjoint) {
+void trsm(const Block<T>& given, const Multiplicand<T>& l, bool adjoint) {
   Block<T> b = given;
-  Multipliers<T> upper{l.data, l.pitch, 1};
+  Multipliers<T> upper = multipliers_of(l.adjoint());
   if (!adjoint) {
     // Read backwards, a lower triangle is an upper one.
-    const std::int64_t last = l.rows - 1;
-    upper = {&l(last, last), -1, -l.pitch};
+    const std::int64_t last = b.columns - 1;
+    upper = {&upper(last, last), -upper.column_stride, -upper.row_stride};
     b = {&b(0, last), b.rows, b.columns, -b.pitch};
   }
   solve_columns_of(b, 0, b.columns, upper);
@@ -285,7 +286,7 @@ constexpr cpu::DenseKernels<T> all_kernels{
     .potrf = potrf<T>,
     .trsm = trsm<T>,
     .subtract = subtract<T>,
-    .rivals_blas = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2};
+    .has_wide_vectors = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2};
 
 const cpu::AllDenseKernels& dense_kernels() {
   static constexpr cpu::AllDenseKernels kernels{all_kernels<float>, all_kernels<double>};

@@ -15,12 +15,12 @@ struct DenseKernels {
 
   void (*potrf)(const Block<T>& a);
   /// `l` is square.
-  void (*trsm)(const Block<T>& b, const Block<T>& l, bool adjoint);
+  void (*trsm)(const Block<T>& b, const Multiplicand<T>& l, bool adjoint);
 
   /// For a depth of 1 or more. It reads b in place, so a few hundred columns of that are enough.
   void (*subtract)(const Product<T>& product);
-  /// Whether that has been measured to suit large fronts too, with this instruction set.
-  bool rivals_blas;
+  /// Whether these use AVX2 or AVX-512, without which they are no match for BLAS on large blocks.
+  bool has_wide_vectors;
 };
 
 using AllDenseKernels = std::tuple<DenseKernels<float>, DenseKernels<double>>;

@@ -88,14 +88,15 @@ struct CpuCholesky final : MultifrontalKernels<Sweeper> {
     });
   }
 
-  void trsm(const Tensor& l, const Tensor& x, bool transposed) const override {
+  void trsm(const Tensor& l, Triangle stored, const Tensor& x, bool transposed) const override {
     const std::int64_t n = x.size(1);
     const std::int64_t k = x.size(2);
     dispatch<CholeskyTypes>(x.dtype(), [&]<class T>() {
       const ThreadExecutor<T> executor;
       for_each_member(x.size(0), n * n * k, [&](std::int64_t b) {
+        const Block<T> triangle = packed_block(l.data<T>() + b * l.strides()[0], n, n);
         executor.trsm(packed_block(x.data<T>() + b * n * k, k, n),
-                      packed_block(l.data<T>() + b * l.strides()[0], n, n), !transposed);
+                      {triangle, stored == Triangle::upper}, !transposed);
       });
     });
   }

@@ -9,6 +9,7 @@
 #include <spool/core/cpu/gemm/library_gemm.h>
 #include <spool/core/cpu/openblas.h>
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/processor.h>
 #include <spool/core/layout.h>
 #include <spool/ops/cholesky/cpu/dense.h>
 #include <spool/ops/cholesky/cpu/moves.h>
@@ -30,7 +31,7 @@ void take_turns(std::int64_t count, std::int64_t threads, const Body& body) {
 
 /// The Executor of block.h that is all threads, or inside a parallel_for just the caller. It halves
 /// panels until they are narrow, which leaves nearly all the work to products. Real blocks go to
-/// spool's kernels, and complex ones to OpenBLAS.
+/// spool's kernels and complex ones to OpenBLAS, which on most processors takes large products too.
 template <class T>
 class ThreadExecutor {
  public:
@@ -38,6 +39,7 @@ class ThreadExecutor {
     if constexpr (is_real) {
       dense_ = std::get<DenseKernels<T>>(dense_kernels());
       one_vector_ = std::get<OneVectorKernels<T>>(one_vector_kernels());
+      rivals_blas_ = dense_.has_wide_vectors && processor() == Processor::zen5;
     }
   }
 
@@ -105,7 +107,8 @@ class ThreadExecutor {
     const std::int64_t products = c.rows * c.columns * product.depth();
     const bool is_gemv =
         is_real && is_vector(c) && !product.a.is_adjoint && product.a.stored.pitch == 1;
-    const bool is_own = is_real && (dense_.rivals_blas || products <= small_product);
+    const bool is_thin = std::min({c.rows, c.columns, product.depth()}) <= narrow_width;
+    const bool is_own = is_real && (rivals_blas_ || is_thin || products <= small_product);
     if (products > 0 && is_own && !is_gemv) {
       return products <= small_product ? dense_.subtract(product) : subtract_in_tiles(product);
     }
@@ -131,31 +134,45 @@ class ThreadExecutor {
     trsm(a.bottom(), a.top(), true);
   }
 
-  void trsm(const Block<T>& b, const Block<T>& l, bool adjoint) const {
-    if (b.empty() || l.empty()) return;
-    const bool is_trsv = is_real && is_vector(b);
-    if (is_trsv && (threads_for(l.rows * l.columns) == 1 || l.rows <= widest_trsv)) {
-      return one_vector_.trsv(b.data, l, adjoint);
+  /// `l` may also be the adjoint of a stored upper triangle.
+  void trsm(const Block<T>& b, const Multiplicand<T>& l, bool adjoint) const {
+    if (b.empty() || l.stored.empty()) return;
+    const std::int64_t rows = l.rows();
+    const std::int64_t columns = l.columns();
+    const bool is_trsv = is_real && is_vector(b) && !l.is_adjoint;
+    if (is_trsv && (threads_for(rows * columns) == 1 || rows <= widest_trsv)) {
+      return one_vector_.trsv(b.data, l.stored, adjoint);
     }
-    if (!is_real && b.rows * l.rows * l.columns <= 512) {
-      return substitute(b, l, adjoint);
-    }
-    if (l.rows == l.columns && (!is_real || l.rows <= narrow_width)) {
-      return trsm_by_rows(b, l, adjoint);
-    }
+    if (!is_real && b.rows * rows * columns <= 512) return substitute(b, l, adjoint);
 
-    const std::int64_t cut = l.rows > l.columns ? l.columns : half_of(l.columns);
+    // Threads that have rows of their own never wait for each other. With too few rows for all of
+    // them, they share the products below.
+    const bool is_whole = rows == columns && (!is_real || rows <= narrow_width);
+    constexpr std::int64_t unit = 128 / sizeof(T);
+    const std::int64_t units = ceil_div(b.rows, unit);
+    const std::int64_t cost = unit * rows * columns / 16;
+    const std::int64_t threads = threads_for(units * cost);
+    if (threads > 1 && (is_whole ? units > 1 : b.rows >= threads * least_own_rows)) {
+      return parallel_for(units, cost, [&](std::int64_t begin, std::int64_t end) {
+        trsm(b.row_range(begin * unit, std::min(end * unit, b.rows)), l, adjoint);
+      });
+    }
+    if (is_whole) return trsm_square(b, l, adjoint);
+
+    const std::int64_t cut = rows > columns ? columns : half_of(columns);
     const Block<T> left = b.column_range(0, cut);
-    const Block<T> right = b.column_range(cut, l.rows);
-    const Block<T> corner = l.column_range(0, cut).bottom();
+    const Block<T> right = b.column_range(cut, rows);
+    const Multiplicand<T> top = l.row_range(0, cut).column_range(0, cut);
+    const Multiplicand<T> corner = l.row_range(cut, rows).column_range(0, cut);
+    const Multiplicand<T> rest = l.row_range(cut, rows).column_range(cut, columns);
     if (adjoint) {
-      trsm(left, l.square(0, cut), true);
-      subtract({right, left, adjoint_of(corner)});
-      trsm(right, l.panel(cut, l.columns), true);
+      trsm(left, top, true);
+      subtract({right, left, corner.adjoint()});
+      trsm(right, rest, true);
     } else {
-      trsm(right, l.panel(cut, l.columns), false);
+      trsm(right, rest, false);
       subtract({left, right, corner});
-      trsm(left, l.square(0, cut), false);
+      trsm(left, top, false);
     }
   }
 
@@ -167,6 +184,8 @@ class ThreadExecutor {
   static constexpr std::int64_t small_product = 1 << 19;
   /// The most elements of a panel that the first-level cache holds.
   static constexpr std::int64_t cached_size = (32 << 10) / sizeof(T);
+  /// The fewest rows of a solve that repay a thread for reading the whole triangle.
+  static constexpr std::int64_t least_own_rows = 32;
   /// The largest triangle through which one thread takes a vector while the others wait.
   static constexpr std::int64_t widest_trsv = 256;
 
@@ -239,34 +258,34 @@ class ThreadExecutor {
   }
 
   /// A call of BLAS would take longer than this.
-  static void substitute(Block<T> b, Block<T> l, bool adjoint) {
+  static void substitute(Block<T> b, Multiplicand<T> l, bool adjoint) {
     for (std::int64_t i = 0; i < b.rows; ++i) {
-      for (std::int64_t j = 0; adjoint && j < l.columns; ++j) {
+      for (std::int64_t j = 0; adjoint && j < l.columns(); ++j) {
         const T known = b(i, j) = b(i, j) / conjugate(l(j, j));
-        for (auto k = j + 1; k < l.rows; ++k) b(i, k) = b(i, k) - known * conjugate(l(k, j));
+        for (auto k = j + 1; k < b.columns; ++k) b(i, k) = b(i, k) - known * conjugate(l(k, j));
       }
-      for (std::int64_t j = l.columns - 1; !adjoint && j >= 0; --j) {
+      for (std::int64_t j = l.columns() - 1; !adjoint && j >= 0; --j) {
         T rest = b(i, j);
-        for (auto k = j + 1; k < l.rows; ++k) rest = rest - b(i, k) * l(k, j);
+        for (auto k = j + 1; k < b.columns; ++k) rest = rest - b(i, k) * l(k, j);
         b(i, j) = rest / l(j, j);
       }
     }
   }
 
-  void trsm_by_rows(const Block<T>& b, const Block<T>& l, bool adjoint) const {
-    constexpr std::int64_t unit = 32;
-    parallel_for(ceil_div(b.rows, unit), 2 * l.rows * l.rows, [&](auto begin, auto end) {
-      const Block<T> own = b.row_range(begin * unit, std::min(end * unit, b.rows));
-      if (is_real) return dense_.trsm(own, l, adjoint);
-      BlasCall<T>()->trsm(CblasColMajor, CblasRight, CblasLower,
-                          adjoint ? CblasConjTrans : CblasNoTrans, CblasNonUnit, own.rows,
-                          own.columns, blas_factor<T, 1>(), l.data, l.pitch, own.data, own.pitch);
-    });
+  /// For a narrow square, or a complex one.
+  void trsm_square(const Block<T>& b, const Multiplicand<T>& l, bool adjoint) const {
+    if (is_real) return dense_.trsm(b, l, adjoint);
+    BlasCall<T>()->trsm(CblasColMajor, CblasRight, l.is_adjoint ? CblasUpper : CblasLower,
+                        adjoint != l.is_adjoint ? CblasConjTrans : CblasNoTrans, CblasNonUnit,
+                        b.rows, b.columns, blas_factor<T, 1>(), l.stored.data, l.stored.pitch,
+                        b.data, b.pitch);
   }
 
   // Null for a complex T.
   DenseKernels<T> dense_{};
   OneVectorKernels<T> one_vector_{};
+  /// Whether `dense_` has been measured to suit large products too, on this processor.
+  bool rivals_blas_ = false;
   const MoveLoops& moves_ = move_loops();
 };
 

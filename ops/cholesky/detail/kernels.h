@@ -11,6 +11,9 @@ namespace spool::detail {
 
 using CholeskyTypes = Join<NativeFloats, Complexes>;
 
+/// Where a matrix holds L: in its lower triangle, or as its adjoint in the upper one.
+enum class Triangle : std::uint8_t { lower, upper };
+
 /// The products on the factor's pattern that derivative_steps.h describes.
 enum class PanelProduct : std::uint8_t { rank_2k, hermitian };
 
@@ -30,8 +33,9 @@ struct CholeskyKernels {
   /// Replaces each matrix of [B, N, N] by its factor. `ratios` is [B, N].
   virtual void potrf(const Tensor& a, const Tensor& ratios) const = 0;
   /// Replaces x of [B, N, K] by inverse(conj(L)) x, or inverse(transpose(L)) x. `l` is [B, N, N],
-  /// and may be broadcast along its first axis. Only its lower triangle is read.
-  virtual void trsm(const Tensor& l, const Tensor& x, bool transposed) const = 0;
+  /// and may be broadcast along its first axis. Only the `stored` triangle is read, which on a
+  /// GPU is always the lower.
+  virtual void trsm(const Tensor& l, Triangle stored, const Tensor& x, bool transposed) const = 0;
 
   virtual Granularity granularity() const = 0;
   /// How many temporary elements `factor`, or any kernel for its derivatives, allocates.

@@ -191,6 +191,26 @@ TEST_CASE("triangular_solve matches plain loops in every form", "[cholesky]") {
             .half = false});
 }
 
+TEST_CASE("triangular_solve reads one triangle of a large matrix in either layout", "[cholesky]") {
+  const DType dtype = GENERATE(DType::float64, DType::complex128);
+  const std::int64_t n = is_emulated() ? 70 : 301;
+  const std::int64_t columns = is_emulated() ? 3 : GENERATE(1, 7, 97);
+  const Tensor a = triangles({n, n}, dtype);
+  const Tensor x = normal({n, columns}, dtype);
+  for (const bool lower : {false, true}) {
+    const Tensor triangle = lower ? tril(a) : triu(a);
+    const Tensor stored = contiguous(where(triangle == 0, NAN, triangle));
+    for (const Tensor& view : {stored, transpose(contiguous(transpose(stored)))}) {
+      for (const bool adjoint : {false, true}) {
+        CAPTURE(dtype, columns, lower, view.is_contiguous(), adjoint);
+        const Tensor b = matmul(adjoint ? adjoint_of(triangle) : triangle, x);
+        CHECK_THAT(triangular_solve(view, b, {.lower = lower, .adjoint = adjoint}),
+                   close_to(x, 1e-12));
+      }
+    }
+  }
+}
+
 TEST_CASE("cholesky_solve broadcasts, and takes a vector", "[cholesky]") {
   struct Case {
     Shape l, b, x;
