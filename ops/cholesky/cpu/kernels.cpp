@@ -58,7 +58,7 @@ struct Sweeper {
           return std::get<TaskKernel<Step>>(kernels.solve)(step, visit, task);
         }
       }
-      run_task(step, executor, visit, task);
+      walk_task(step, visit, task, [&](const Visit<T>& at) { step(executor, at); });
     };
     // A vector holds about this many right-hand sides.
     const double scale = std::max(1.0, static_cast<double>(step.payloads) / 8);

@@ -21,7 +21,7 @@ using namespace simd;
 /// How many columns are taken together.
 constexpr int group = 4;
 /// A vector that loads what was just stored in other pieces waits for longer than these rows take.
-constexpr int few_rows = 8;
+constexpr int few_rows = 12;
 
 template <class T>
 std::int64_t distance_ahead(Block<T> a, bool is_forward) {
@@ -58,9 +58,15 @@ HWY_INLINE void subtract_columns(T* y, Block<T> a, const T* x, std::int64_t ahea
 template <int Columns, class T>
 HWY_INLINE void subtract_dots(T* y, Block<T> a, const T* x, std::int64_t ahead) {
   if (a.rows <= few_rows) {
+    const hn::CappedTag<T, 1> one;  // The compiler would vectorise a plain loop.
+    hn::Vec<decltype(one)> sums[Columns];
+    for (int j = 0; j < Columns; ++j) sums[j] = hn::Set(one, y[j]);
     for (std::int64_t i = a.rows - 1; i >= 0; --i) {
-      for (int j = 0; j < Columns; ++j) y[j] -= a(i, j) * x[i];
+      for (int j = 0; j < Columns; ++j) {
+        sums[j] = hn::NegMulAdd(hn::LoadU(one, &a(i, j)), hn::LoadU(one, x + i), sums[j]);
+      }
     }
+    for (int j = 0; j < Columns; ++j) y[j] = hn::GetLane(sums[j]);
     return;
   }
   const Full<T> d;
@@ -137,12 +143,34 @@ struct OneVectorExecutor {
   void trsm(Block<T> b, Block<T> l, bool adjoint) const { trsv(b.data, l, adjoint); }
 };
 
+/// SolveStep at a leaf with one column, such as a random effect, whose arithmetic is less than the
+/// general step's set-up.
+template <class T, bool is_backward>
+HWY_INLINE void solve_leaf(const SolveStep<T, is_backward>& step, const Visit<T>& visit) {
+  using element::Move;
+  const Supernode& node = visit.node();
+  const Block<T> l = step.factor.of(node, visit.copy);
+  T* const below = visit.vectors_of(node, 1).data + 1;
+  T unknown;
+  const Block<T> own = packed_block(&unknown, 1, 1);
+  step.b.template mover<Move::gather>(own, node, visit.copy)(0, 0);
+  const std::int64_t ahead = distance_ahead(l, !is_backward);
+  __builtin_prefetch(&l(ahead, 0));
+  if (is_backward) subtract_dots<1>(&unknown, l.bottom(), below, ahead);
+  unknown /= l(0, 0);
+  step.x.template mover<Move::scatter>(own, node, visit.copy)(0, 0);
+  for (std::int64_t i = 0; !is_backward && i < node.below; ++i) below[i] = -unknown * l(i + 1, 0);
+}
+
 template <class T, bool is_backward>
 HWY_FLATTEN void solve(const SolveStep<T, is_backward>& given, const Visit<T>& visit,
                        const Task& task) {
   SolveStep<T, is_backward> step = given;
   step.payloads = step.b.first.rows = step.x.first.rows = 1;  // Now the compiler knows that too.
-  cpu::run_task(step, OneVectorExecutor<T>(), visit, task);
+  cpu::walk_task(step, visit, task, [&](const Visit<T>& at) HWY_ATTR {
+    if (at.node().width == 1 && at.node().first_child < 0) return solve_leaf(step, at);
+    step(OneVectorExecutor<T>(), at);
+  });
 }
 
 template <class T>

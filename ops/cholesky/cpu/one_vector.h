@@ -17,7 +17,8 @@ struct OneVectorKernels {
   void (*trsv)(T* x, const Block<T>& l, bool adjoint);
   /// y -= x b
   void (*subtract_gemv)(T* y, const T* x, Multiplicand<T> b);
-  /// run_task as one function, since the calls of a step would take longer than most supernodes.
+  /// A whole task as one function, since the calls of a step would take longer than most
+  /// supernodes.
   std::tuple<TaskKernel<SolveStep<T, false>>, TaskKernel<SolveStep<T, true>>> solve;
 };
 

@@ -24,6 +24,15 @@ template <class T>
   prefetch(panel.data, panel.rows * panel.columns);
 }
 
+/// Any of the three may be null.
+template <class T>
+[[gnu::always_inline]] inline void prefetch(const Panels<T> (&all)[3], const Supernode& node,
+                                            std::int64_t copy) {
+  for (const Panels<T>& panels : all) {
+    if (panels.data != nullptr) prefetch(panels.of(node, copy));
+  }
+}
+
 template <class T>
 [[gnu::always_inline]] inline void prefetch(const T* values, const FrontEntry* entries,
                                             const Supernode& node) {
@@ -56,7 +65,22 @@ template <class T>
 [[gnu::always_inline]] inline void prefetch_for(const ReverseStep<T>& step, const Supernode& node,
                                                 std::int64_t copy) {
   prefetch(step.result + copy * step.result_per_copy, step.entries, node);
-  prefetch(step.factor.of(node, copy));
+  prefetch({step.factor, step.seed, step.whole}, node, copy);
+}
+
+template <class T>
+[[gnu::always_inline]] inline void prefetch_for(const TangentStep<T>& step, const Supernode& node,
+                                                std::int64_t copy) {
+  if (step.at_entries != nullptr) {
+    prefetch(step.at_entries + copy * step.entries_per_copy, step.entries, node);
+  }
+  prefetch({step.factor, step.whole, step.result}, node, copy);
+}
+
+template <class T>
+[[gnu::always_inline]] inline void prefetch_for(const HermitianProductStep<T>& step,
+                                                const Supernode& node, std::int64_t copy) {
+  prefetch({step.hermitian, step.triangular, step.result}, node, copy);
 }
 
 template <class T, bool is_backward>
@@ -68,9 +92,10 @@ template <class T, bool is_backward>
   if (step.payloads > 1) prefetch(step.factor.of(node, copy));
 }
 
-template <class Step, class Executor>
-void run_task(const Step& step, const Executor& executor, Visit<typename Step::Element> visit,
-              const Task& task) {
+/// Calls `run(visit)` at each supernode, in the step's order.
+template <class Step, class Run>
+void walk_task(const Step& step, Visit<typename Step::Element> visit, const Task& task,
+               const Run& run) {
   constexpr std::int32_t ahead = 2;
   const auto at = [&](std::int32_t i) {
     return Step::descends ? task.end - 1 - i : task.first + i;
@@ -79,7 +104,7 @@ void run_task(const Step& step, const Executor& executor, Visit<typename Step::E
   for (std::int32_t i = 0; i < count; ++i) {
     if (i + ahead < count) prefetch_for(step, visit.tree.nodes[at(i + ahead)], visit.copy);
     visit.index = at(i);
-    step(executor, visit);
+    run(visit);
   }
 }
 
