@@ -45,22 +45,33 @@ Tensor for_each_column(const Schedule& schedule, Device device, const Value& val
   return values.upload(device);
 }
 
-/// Sorts the entries by front, and returns where each front's end. An entry goes to the front that
-/// eliminates the earlier of its row and its column. Those are left in the schedule's numbering.
-Scratch<std::int64_t> sort_entries(const HostPattern& pattern, IndexSpan rows, IndexSpan node_of,
-                                   std::size_t nodes, std::span<FrontEntry> entries) {
+/// How many entries each column takes in, by its position in the permutation. An entry goes to the
+/// earlier of its row and its column.
+Scratch<std::int32_t> count_entries(const HostPattern& pattern, IndexSpan permutation) {
+  const Scratch<std::int32_t> position = inverse_permutation(permutation);
+  Scratch<std::int32_t> counts(permutation.size(), 0);
+  for (std::int32_t member = 0; member < pattern.members; ++member) {
+    pattern.for_each_lower(member, [&](std::int64_t /*e*/, auto i, auto j) {
+      ++counts[std::min(position[i], position[j])];
+    });
+  }
+  return counts;
+}
+
+/// Sorts the entries by front, given count_entries, and returns where each front's end. Their rows
+/// and columns are left in the schedule's numbering.
+Scratch<std::int64_t> sort_entries(const HostPattern& pattern, IndexSpan rows, const Fronts& fronts,
+                                   IndexSpan counts, std::size_t nodes,
+                                   std::span<FrontEntry> entries) {
   struct Place {
     std::int32_t column;
     std::int32_t node;
   };
   Scratch<Place> place_of(rows.size());
-  for (std::int32_t j = 0; j < std::ssize(rows); ++j) place_of[rows[j]] = {j, node_of[j]};
   Scratch<std::int64_t> next(nodes, 0);
-  const auto next_for = [&](std::int32_t i, std::int32_t j) -> std::int64_t& {
-    return next[std::min(place_of[i].node, place_of[j].node)];
-  };
-  for (std::int32_t member = 0; member < pattern.members; ++member) {
-    pattern.for_each_lower(member, [&](std::int64_t /*e*/, auto i, auto j) { ++next_for(i, j); });
+  for (std::int32_t j = 0; j < std::ssize(rows); ++j) {
+    place_of[rows[j]] = {j, fronts.node_of[j]};
+    next[fronts.node_of[j]] += counts[fronts.positions[j]];
   }
   std::exclusive_scan(next.begin(), next.end(), next.begin(), std::int64_t{0});
 
@@ -70,7 +81,8 @@ Scratch<std::int64_t> sort_entries(const HostPattern& pattern, IndexSpan rows, I
         pattern.has_upper(member) ? FrontEntry::unpaired : FrontEntry::lower_only;
     pattern.for_each_lower(member, [&](std::int64_t e, auto i, auto j) {
       const std::int64_t mirror = mirrors.take(member, i, j);
-      FrontEntry* const place = entries.data() + next_for(i, j)++;
+      const std::int32_t node = std::min(place_of[i].node, place_of[j].node);
+      FrontEntry* const place = entries.data() + next[node]++;
       // Too many fronts fill at once for the hardware to prefetch.
       if (entries.data() + entries.size() - place > 6) __builtin_prefetch(place + 6, 1);
       *place = {e, mirror >= 0 ? mirror : no_mirror, place_of[i].column, place_of[j].column};
@@ -122,7 +134,11 @@ std::shared_ptr<const CholeskyAnalysis> analyze(const CsrPattern& pattern, const
   schedule.columns = host.rows();
   schedule.values = host.entries();
 
-  Fronts& fronts = analysis->fronts = find_supernodes(elimination, schedule);
+  Fronts& fronts = analysis->fronts;
+  Scratch<std::int32_t> counts;
+  parallel_invoke(
+      4 * host.lower_entries, [&] { fronts = find_supernodes(elimination, schedule); },
+      [&] { counts = count_entries(host, elimination.permutation); });
   Scratch<std::int32_t> rows(schedule.columns);
   std::ranges::transform(fronts.positions, rows.begin(),
                          [&](std::int32_t position) { return elimination.permutation[position]; });
@@ -136,7 +152,7 @@ std::shared_ptr<const CholeskyAnalysis> analyze(const CsrPattern& pattern, const
   parallel_invoke(
       4 * host.lower_entries,
       [&] { find_front_rows(host.graph, rows, nodes, fronts, rows_in_parent); },
-      [&] { ends = sort_entries(host, rows, fronts.node_of, nodes.size(), entries); });
+      [&] { ends = sort_entries(host, rows, fronts, counts, nodes.size(), entries); });
   place_entries(ends, fronts, nodes, entries);
 
   plan_traversals(schedule, device);
