@@ -254,6 +254,14 @@ TEST_CASE("nested dissection stays near minimum degree where that is best", "[or
 
 TEST_CASE("the automatic ordering dissects a large mesh, and not a power-law graph", "[ordering]") {
   CHECK(flops_by(Ordering::automatic, solid(24)) == flops_by(Ordering::metis, solid(24)));
+  // Minimum degree leaves nine tenths of a hypercube's work in one block, and yet is far from best.
+  Edges hypercube{4096};
+  for (std::int64_t i = 0; i < hypercube.size; ++i) {
+    for (std::int64_t bit = 1; bit <= i; bit *= 2) {
+      if ((i & bit) != 0) hypercube.join(i, i - bit);
+    }
+  }
+  CHECK(flops_by(Ordering::automatic, hypercube) < 0.7 * flops_by(Ordering::amd, hypercube));
   const Edges hubs = grown(8000, 2, 3);
   CHECK(flops_by(Ordering::automatic, hubs) == flops_by(Ordering::amd, hubs));
 }
@@ -269,6 +277,26 @@ TEST_CASE("the automatic ordering shortens a long band's tree", "[ordering]") {
   } else {
     CHECK(plan.nnz() < 2 * pattern.nnz());
     CHECK(height_of(plan) <= 64 + width * std::log2(size));
+  }
+}
+
+TEST_CASE("the CPU eliminates any chain from both ends with no more fill", "[ordering]") {
+  constexpr std::int64_t size = 24'000;
+  Edges ragged{size};
+  Edges branched{size};
+  for (std::int64_t i = 1; i < size; ++i) {
+    ragged.join(i, i - 1);
+    if (i % 7 == 6) ragged.join(i, i - 2 - i % 5);
+    branched.join(i - 1, i % 40 == 1 ? std::min(i + 3, size - 1) : i);
+  }
+  for (const Edges& edges : {ragged, branched, bordered(band(size, 2), 3), grid(size / 3, 3),
+                             side_by_side({band(50, 2), band(size, 1), {40}})}) {
+    CAPTURE(edges.size, edges.ends.size());
+    const CsrPattern pattern = to(pattern_of(edges), Device::cpu());
+    const CholeskyPlan plan = analyze_cholesky(pattern);
+    check_structure(edges, plan);
+    CHECK(plan.nnz() <= analyze_cholesky(pattern, {.ordering = Ordering::natural}).nnz());
+    CHECK(height_of(plan) < 0.6 * size);
   }
 }
 

@@ -1,10 +1,12 @@
 #include <spool/ops/cholesky/detail/analysis/elimination.h>
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 #include <utility>
 
 #include <spool/core/cpu/parallel.h>
+#include <spool/ops/cholesky/detail/analysis/parallel_invoke.h>
 
 namespace spool::detail {
 namespace {
@@ -14,12 +16,15 @@ class OrderedGraph {
  public:
   OrderedGraph(const Graph& graph, IndexSpan permutation)
       : bounds_(2 * permutation.size() + 1), neighbours_(graph.total_degree()) {
-    Scratch<std::int32_t> position(graph.size());
-    bounds_[0] = 0;
-    for (std::int64_t i = 0; i < graph.size(); ++i) {
-      position[permutation[i]] = i;
-      bounds_[2 * i + 2] = bounds_[2 * i] + graph.degree(permutation[i]);
-    }
+    Scratch<std::int32_t> position;
+    const auto find_bounds = [&] {
+      bounds_[0] = 0;
+      for (std::int64_t i = 0; i < graph.size(); ++i) {
+        bounds_[2 * i + 2] = bounds_[2 * i] + graph.degree(permutation[i]);
+      }
+    };
+    parallel_invoke(graph.size(), find_bounds,
+                    [&] { position = inverse_permutation(permutation); });
     parallel_for_each(graph.size(), graph.cost_of_vertex(), [&](std::int64_t i) {
       std::int64_t front = bounds_[2 * i];
       std::int64_t back = bounds_[2 * i + 2] - 1;
@@ -130,14 +135,51 @@ Elimination eliminate(const Graph& graph, Indices permutation) {
   return {std::move(permutation), std::move(parent), std::move(counts)};
 }
 
-std::int32_t forest_height(IndexSpan parent) {
+// Rose, Tarjan and Lueker's test: the first of a vertex's later neighbours has all the others too.
+bool is_naturally_perfect(const Graph& graph) {
+  std::atomic<bool> is_perfect = true;
+  parallel_for(graph.size(), 4 * graph.cost_of_vertex(), [&](std::int32_t begin, std::int32_t end) {
+    for (std::int32_t vertex = begin; vertex < end && is_perfect; ++vertex) {
+      const IndexSpan neighbours = graph.of(vertex);
+      const auto parent = std::ranges::upper_bound(neighbours, vertex);
+      if (parent == neighbours.end()) continue;
+      const auto is_shared = [of_parent = graph.of(*parent)](std::int32_t other) {
+        return std::ranges::binary_search(of_parent, other);
+      };
+      if (!std::all_of(parent + 1, neighbours.end(), is_shared)) is_perfect = false;
+    }
+  });
+  return is_perfect;
+}
+
+Elimination eliminate_perfectly(const Graph& graph, Indices permutation) {
+  const Scratch<std::int32_t> position = inverse_permutation(permutation);
+  Elimination result{std::move(permutation), Indices(graph.size()), Indices(graph.size())};
+  parallel_for_each(graph.size(), graph.cost_of_vertex(), [&](std::int32_t vertex) {
+    const std::int32_t j = position[vertex];
+    std::int32_t parent = INT32_MAX;
+    std::int32_t count = 1;
+    for (const std::int32_t other : graph.of(vertex)) {
+      const std::int32_t i = position[other];
+      parent = std::min(parent, i > j ? i : INT32_MAX);
+      count += i > j ? 1 : 0;
+    }
+    result.parent[j] = count > 1 ? parent : -1;
+    result.counts[j] = count;
+  });
+  return result;
+}
+
+Scratch<std::int32_t> node_depths(IndexSpan parent) {
   Scratch<std::int32_t> depths(parent.size());
-  std::int32_t height = 0;
   for (auto node = std::ssize(parent) - 1; node >= 0; --node) {
     depths[node] = parent[node] < 0 ? 1 : depths[parent[node]] + 1;
-    height = std::max(height, depths[node]);
   }
-  return height;
+  return depths;
+}
+
+std::int32_t forest_height(IndexSpan parent) {
+  return parent.empty() ? 0 : std::ranges::max(node_depths(parent));
 }
 
 }  // namespace spool::detail

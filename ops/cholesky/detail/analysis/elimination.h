@@ -19,8 +19,18 @@ struct Elimination {
 
 Elimination eliminate(const Graph& graph, Indices permutation);
 
-/// The number of nodes on the longest path from a leaf to a root. Parents must have higher numbers
+/// Whether the natural order causes no fill, as on a band. Each vertex must list its neighbours in
+/// order. It stops at the first fill that it finds.
+bool is_naturally_perfect(const Graph& graph);
+
+/// A quicker `eliminate`, for a permutation that is known to cause no fill.
+Elimination eliminate_perfectly(const Graph& graph, Indices permutation);
+
+/// The number of nodes on the path from each node to its root. Parents must have higher numbers
 /// than their children.
+Scratch<std::int32_t> node_depths(IndexSpan parent);
+
+/// The greatest of those.
 std::int32_t forest_height(IndexSpan parent);
 
 }  // namespace spool::detail

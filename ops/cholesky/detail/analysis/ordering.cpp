@@ -1,5 +1,6 @@
 #include <spool/ops/cholesky/detail/analysis/ordering.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <utility>
@@ -7,6 +8,8 @@
 #include <spool/core/cpu/parallel.h>
 #include <spool/ops/cholesky/detail/analysis/dissection/nested_dissection.h>
 #include <spool/ops/cholesky/detail/analysis/minimum_degree.h>
+#include <spool/ops/cholesky/detail/analysis/parallel_invoke.h>
+#include <spool/ops/cholesky/detail/analysis/rotation.h>
 #include <spool/ops/cholesky/detail/analysis/supernodes.h>
 
 namespace spool::detail {
@@ -18,17 +21,30 @@ Elimination natural_elimination(const Graph& graph) {
 
 /// The better of the two orderings that are quick to find.
 Elimination natural_or_minimum_degree(const Graph& graph) {
-  Elimination natural = natural_elimination(graph);
-  const bool has_fill = natural.entries() > graph.size() + graph.total_degree() / 2;
-  if (!has_fill) return natural;
-  Elimination other = eliminate(graph, minimum_degree(graph));
+  if (is_naturally_perfect(graph)) {
+    return eliminate_perfectly(graph, identity_permutation(graph.size()));
+  }
+  Indices by_degree;
+  Elimination natural;
+  parallel_invoke(
+      8 * graph.total_degree(), [&] { by_degree = minimum_degree(graph); },
+      [&] { natural = natural_elimination(graph); });
+  Elimination other = eliminate(graph, std::move(by_degree));
   return std::move(other.flops() < natural.flops() ? other : natural);
 }
 
-/// For each entry, nested dissection takes as long as some 12,000 of a factorisation's operations.
+bool has_fill(const Graph& graph, const Elimination& elimination) {
+  return elimination.entries() > graph.size() + graph.total_degree() / 2;
+}
+
+/// For each entry, nested dissection takes as long as some 10,000 of a factorisation's operations.
 /// It tends to save a third of them or more, so from here on some 30 factorisations repay it.
+///
+/// The largest dense block does not count. Where that has nearly all the work, as with crossed
+/// effects or a social network, the graph has no small separator.
 bool has_work_to_save(const Graph& graph, const Elimination& elimination) {
-  return elimination.flops() > 1000.0 * graph.total_degree();
+  const double block = std::ranges::max(elimination.counts);
+  return elimination.flops() - block * block * block / 3 > 700.0 * graph.total_degree();
 }
 
 Elimination best_for_cpu(const Graph& graph) {
@@ -38,16 +54,15 @@ Elimination best_for_cpu(const Graph& graph) {
     return std::move(dissected.flops() < quick.flops() ? dissected : quick);
   }
 
-  // A long chain leaves nothing to do in parallel. One cut lets two threads share it for free,
-  // while more would add half to its entries.
+  // A long chain leaves nothing to do in parallel. From both ends two threads share it for free,
+  // while more cuts would add half to its entries.
   constexpr std::int32_t long_chain = 20'000;
   if (graph.size() < long_chain) return quick;
   const std::int32_t height = forest_height(quick.parent);
   if (height < 0.75 * graph.size()) return quick;
-  Elimination cut = eliminate(graph, single_dissection(graph));
-  const bool is_better =
-      cut.flops() <= 1.05 * quick.flops() && forest_height(cut.parent) <= 0.75 * height;
-  return std::move(is_better ? cut : quick);
+  const auto analyze = has_fill(graph, quick) ? eliminate : eliminate_perfectly;
+  Elimination twisted = analyze(graph, from_both_ends(graph, quick));
+  return std::move(forest_height(twisted.parent) <= 0.75 * height ? twisted : quick);
 }
 
 /// A GPU takes the levels of supernodes one after another, with a few launches for each.

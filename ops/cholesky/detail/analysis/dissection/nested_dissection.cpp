@@ -52,8 +52,7 @@ WeightedGraph weighted_subgraph(const WeightedGraph& graph, IndexSpan vertices, 
 /// Pieces write only to their own ranges, so the order in which they are done changes nothing.
 class Dissector {
  public:
-  Dissector(const WeightedGraph& whole, std::int32_t leaf_size)
-      : whole_(whole), leaf_size_(leaf_size) {}
+  explicit Dissector(const WeightedGraph& whole) : whole_(whole) {}
 
   Indices run() const {
     Indices permutation = identity_permutation(whole_.size());
@@ -110,7 +109,7 @@ class Dissector {
     const ClusterMembers components(connected_components(piece.graph));
     Indices bounds = {0};
     for (std::size_t c = 1; c + 1 < components.starts.size(); ++c) {
-      if (components.starts[c + 1] - bounds.back() > leaf_size_) {
+      if (components.starts[c + 1] - bounds.back() > small_leaf) {
         bounds.push_back(components.starts[c]);
       }
     }
@@ -145,7 +144,7 @@ class Dissector {
     parallel_for_each(std::ssize(pieces), cost, [&](std::int64_t p) {
       const std::int32_t size = bounds[p + 1] - bounds[p];
       pieces[p].vertices = vertices.subspan(bounds[p], size);
-      if (size <= leaf_size_) return;
+      if (size <= small_leaf) return;
       const IndexSpan own = order.subspan(bounds[p], size);
       for (std::int32_t i = 0; i < size; ++i) labels[own[i]] = i;
       pieces[p].graph = weighted_subgraph(graph, own, labels);
@@ -154,31 +153,23 @@ class Dissector {
   }
 
   const WeightedGraph& whole_;
-  std::int64_t leaf_size_;
 };
 
-/// Pieces with up to `leaf_share` of the vertices are leaves, and so are all small ones.
-Indices dissect(const Graph& graph, double leaf_share) {
-  const auto order = [&](const WeightedGraph& whole) {
-    return Dissector(whole, std::max<std::int32_t>(small_leaf, leaf_share * whole.size())).run();
-  };
+}  // namespace
+
+Indices nested_dissection(const Graph& graph) {
   WeightedGraph compressed{graph, Scratch<std::int32_t>(graph.size(), 1), graph.size()};
   const Clustering clusters = indistinguishable_vertices(graph);
-  if (clusters.count > 0.95 * graph.size()) return order(compressed);
+  if (clusters.count > 0.95 * graph.size()) return Dissector(compressed).run();
 
   compressed = contract(compressed, clusters);
   const ClusterMembers members(clusters);
   Indices permutation;
   permutation.reserve(graph.size());
-  for (const std::int32_t cluster : order(compressed)) {
+  for (const std::int32_t cluster : Dissector(compressed).run()) {
     std::ranges::copy(members.of(cluster), std::back_inserter(permutation));
   }
   return permutation;
 }
-
-}  // namespace
-
-Indices nested_dissection(const Graph& graph) { return dissect(graph, 0); }
-Indices single_dissection(const Graph& graph) { return dissect(graph, 0.9); }
 
 }  // namespace spool::detail

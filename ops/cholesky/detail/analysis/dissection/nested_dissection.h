@@ -6,12 +6,8 @@
 
 namespace spool::detail {
 
-// Both use all the available threads, and give permutations that do not depend on how many there
-// are.
-
+/// Uses all the available threads, and gives a permutation that does not depend on how many there
+/// are.
 Indices nested_dissection(const Graph& graph);
-
-/// The same, but with one separator only. A band is then eliminated from both ends, with no fill.
-Indices single_dissection(const Graph& graph);
 
 }  // namespace spool::detail

@@ -74,6 +74,15 @@ double stakes_of(const Bisection& bisection, const Graph& graph) {
   return size * size * size / graph.total_degree();
 }
 
+/// Whether no vertex has over twice the mean degree, as on a grid.
+bool is_regular(const Graph& graph) {
+  const std::int64_t most = 2 * graph.total_degree() / graph.size();
+  for (std::int32_t vertex = 0; vertex < graph.size(); ++vertex) {
+    if (graph.degree(vertex) > most) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Bisection find_separator(const WeightedGraph& graph, const LevelStructure& levels) {
@@ -81,6 +90,7 @@ Bisection find_separator(const WeightedGraph& graph, const LevelStructure& level
   // dimensions.
   constexpr double for_second_root = 0.05;
   constexpr double for_multilevel = 2;
+  constexpr double for_multilevel_if_regular = 16;
   constexpr double for_two_multilevels = 1000;
 
   Bisection level = bisect_at_level(graph, levels);
@@ -90,7 +100,9 @@ Bisection find_separator(const WeightedGraph& graph, const LevelStructure& level
   }
   refine(graph, level);
   const double stakes = stakes_of(level, graph);
-  if (stakes <= for_multilevel) return level;
+  if (stakes <= for_multilevel || (stakes <= for_multilevel_if_regular && is_regular(graph))) {
+    return level;
+  }
 
   const bool is_thorough = stakes > for_two_multilevels;
   Candidates candidates(is_thorough ? 2 : 1);

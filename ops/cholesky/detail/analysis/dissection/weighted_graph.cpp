@@ -1,6 +1,7 @@
 #include <spool/ops/cholesky/detail/analysis/dissection/weighted_graph.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <numeric>
 
@@ -67,14 +68,18 @@ Clustering heavy_edge_clusters(const WeightedGraph& graph, std::int64_t most_wei
     const std::int32_t vertex = from_last ? graph.size() - 1 - turn : turn;
     if (cluster_of[vertex] >= 0) continue;
     const std::int64_t room = most_weight - weights[vertex];
-    std::int32_t best = vertex;
-    float best_rating = 0;
-    for (std::int64_t e = graph.starts[vertex]; e < graph.starts[vertex + 1]; ++e) {
-      const std::int32_t other = leader[graph.neighbours[e]];
-      const float rating = weights[other] <= room ? edge_weight(graph, e) / weights[other] : 0;
-      best = rating > best_rating ? other : best;
-      best_rating = std::max(best_rating, rating);
+    // Ratings compare as their bits do. With the edge in the low bits, one maximum finds the first
+    // of the best.
+    const std::int64_t end = graph.starts[vertex + 1];
+    std::uint64_t best_key = 0;
+    for (std::int64_t e = graph.starts[vertex]; e < end; ++e) {
+      const std::int32_t weight = weights[leader[graph.neighbours[e]]];
+      const std::uint64_t rating = std::bit_cast<std::uint32_t>(edge_weight(graph, e) / weight);
+      const std::uint64_t fits = weight <= room ? 1 : 0;
+      best_key = std::max(best_key, (rating << 32 | (end - e)) * fits);
     }
+    const std::int32_t best =
+        best_key == 0 ? vertex : leader[graph.neighbours[end - (best_key & UINT32_MAX)]];
     if (cluster_of[best] < 0) cluster_of[best] = result.count++;
     if (best == vertex) continue;
     cluster_of[vertex] = cluster_of[best];
