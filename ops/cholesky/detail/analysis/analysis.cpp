@@ -106,10 +106,12 @@ void place_entries(std::span<const std::int64_t> ends, const Fronts& fronts,
   });
 }
 
-Tensor gradient_weights(const HostPattern& pattern, bool mirrors_share, Device device) {
+/// Empty if every weight is 1.
+std::optional<Staged<std::uint8_t>> gradient_weights(const HostPattern& pattern,
+                                                     bool mirrors_share) {
   const std::int64_t shared = mirrors_share ? pattern.entries() - pattern.lower_entries : 0;
   if (shared == pattern.graph.total_degree() / 2) return {};
-  const Staged<std::uint8_t> staged(pattern.entries(), DType::uint8);
+  Staged<std::uint8_t> staged(pattern.entries(), DType::uint8);
   std::uint8_t* const weights = staged.data();
   std::fill_n(weights, staged.size(), shared > 0 ? 1 : 0);
   std::optional<HostPattern::Mirrors> mirrors;
@@ -119,7 +121,7 @@ Tensor gradient_weights(const HostPattern& pattern, bool mirrors_share, Device d
       weights[e] = i == j || (mirrors && mirrors->take(member, i, j) >= 0) ? 1 : 2;
     });
   }
-  return staged.upload(device);
+  return staged;
 }
 
 }  // namespace
@@ -136,9 +138,15 @@ std::shared_ptr<const CholeskyAnalysis> analyze(const CsrPattern& pattern, const
 
   Fronts& fronts = analysis->fronts;
   Scratch<std::int32_t> counts;
+  std::optional<Staged<std::uint8_t>> hermitian_weights;
+  std::optional<Staged<std::uint8_t>> lower_weights;
   parallel_invoke(
       4 * host.lower_entries, [&] { fronts = find_supernodes(elimination, schedule); },
-      [&] { counts = count_entries(host, elimination.permutation); });
+      [&] {
+        counts = count_entries(host, elimination.permutation);
+        hermitian_weights = gradient_weights(host, true);
+        lower_weights = gradient_weights(host, false);
+      });
   Scratch<std::int32_t> rows(schedule.columns);
   std::ranges::transform(fronts.positions, rows.begin(),
                          [&](std::int32_t position) { return elimination.permutation[position]; });
@@ -166,8 +174,8 @@ std::shared_ptr<const CholeskyAnalysis> analyze(const CsrPattern& pattern, const
     const Supernode& node = nodes[fronts.node_of[j]];
     return node.panel + (j - node.first_column) * (node.width + node.below + 1);
   });
-  analysis->hermitian_weights = gradient_weights(host, true, device);
-  analysis->lower_weights = gradient_weights(host, false, device);
+  if (hermitian_weights) analysis->hermitian_weights = hermitian_weights->upload(device);
+  if (lower_weights) analysis->lower_weights = lower_weights->upload(device);
   analysis->sharing.emplace(device);
   return analysis;
 }
