@@ -94,7 +94,7 @@ HWY_INLINE void update_tile(Block<T> c, Block<T> a, Multipliers<T> b) {
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) term[v] = load(&a(0, p), v);
     // The column varies so that all of a later tile's are fetched, however b is stored.
-    if (update != Update::solve) __builtin_prefetch(&b(0, 2 * Columns + (p & 7)));
+    if (update != Update::solve) __builtin_prefetch(&b(0, (p & 7) + std::int64_t{2} * Columns));
 #pragma GCC unroll 6
     for (int j = 0; j < Columns; ++j) {
       const auto factor = hn::Set(d, b(0, column[j]));

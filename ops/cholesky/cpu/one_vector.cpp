@@ -33,6 +33,7 @@ std::int64_t distance_ahead(Block<T> a, bool is_forward) {
 template <int Columns, class T>
 HWY_INLINE void subtract_columns(T* y, Block<T> a, const T* x, std::int64_t ahead) {
   if (a.rows <= few_rows) {
+    for (int j = 0; j < Columns; ++j) __builtin_prefetch(&a(a.rows / 2 + ahead, j));
     for (std::int64_t i = 0; i < a.rows; ++i) {
       T sum = y[i];
       for (int j = 0; j < Columns; ++j) sum -= a(i, j) * x[j];
@@ -58,6 +59,7 @@ HWY_INLINE void subtract_columns(T* y, Block<T> a, const T* x, std::int64_t ahea
 template <int Columns, class T>
 HWY_INLINE void subtract_dots(T* y, Block<T> a, const T* x, std::int64_t ahead) {
   if (a.rows <= few_rows) {
+    for (int j = 0; j < Columns; ++j) __builtin_prefetch(&a(a.rows / 2 + ahead, j));
     const hn::CappedTag<T, 1> one;  // The compiler would vectorise a plain loop.
     hn::Vec<decltype(one)> sums[Columns];
     for (int j = 0; j < Columns; ++j) sums[j] = hn::Set(one, y[j]);
