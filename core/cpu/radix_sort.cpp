@@ -7,12 +7,15 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 #include <limits>
-#include <numeric>
+#include <tuple>
 #include <utility>
 #include <vector>
 
+#include <spool/core/cpu/extreme_keys.h>
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/partition.h>
 #include <spool/core/cpu/parts.h>
 #include <spool/core/layout.h>
 
@@ -50,10 +53,7 @@ struct KeyRange {
 template <class Item>
 auto range_of(const Item* items, int64_t size) {
   KeyRange<decltype(key_of(*items))> range;
-  for (int64_t i = 0; i < size; ++i) {
-    range.low = std::min(range.low, key_of(items[i]));
-    range.high = std::max(range.high, key_of(items[i]));
-  }
+  std::tie(range.low, range.high) = extreme_keys(items, size);
   range.is_sorted = std::is_sorted(
       items, items + size, [](const Item& a, const Item& b) { return key_of(a) < key_of(b); });
   return range;
@@ -91,15 +91,37 @@ void sort_equal_prefixes(Item* items, Item* spare, int64_t size, const PrefixOf&
   }
 }
 
+/// A short array's counters, of which a word holds four.
+using Counter = std::uint16_t;
+constexpr unsigned counters_per_word = 4;
+static_assert(most_by_lsd <= std::numeric_limits<Counter>::max());
+static_assert(std::endian::native == std::endian::little);
+
+/// An exclusive scan of whole words. One product adds each counter of a word to the later ones.
+void counts_to_places(Counter* counters, unsigned size) {
+  constexpr std::uint64_t each = 0x0001'0001'0001'0001;
+  std::uint64_t before = 0;
+  for (unsigned i = 0; i < size; i += counters_per_word) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, counters + i, sizeof word);
+    const std::uint64_t sums = word * each;
+    word = (sums << 16) + before * each;
+    before += sums >> 48;
+    std::memcpy(counters + i, &word, sizeof word);
+  }
+}
+
 /// Moves the items to `to` in the order of their digits. Inlining it would put its counters on the
 /// stack of a recursion.
 template <class Item, class DigitOf>
 [[gnu::noinline]] void counting_sort(Item* to, const Item* items, int64_t size, unsigned digits,
                                      const DigitOf digit_of) {
-  std::array<std::uint32_t, 1 << widest_only_digit> places;
-  std::fill_n(places.begin(), digits, 0);
+  std::array<Counter, 1 << widest_only_digit> places;
+  std::fill_n(places.begin(), std::max(digits, counters_per_word), 0);
+#pragma GCC unroll 4
   for (int64_t i = 0; i < size; ++i) ++places[digit_of(items[i])];
-  std::exclusive_scan(places.begin(), places.begin() + digits, places.begin(), 0U);
+  counts_to_places(places.data(), digits);
+#pragma GCC unroll 4
   for (int64_t i = 0; i < size; ++i) to[places[digit_of(items[i])]++] = items[i];
 }
 
@@ -130,31 +152,6 @@ Item* lsd_sort(Item* items, Item* spare, int64_t size) {
   return items;
 }
 
-/// counting_sort on several threads. Returns where each digit's bucket starts, and then `size`.
-template <class Item, class DigitOf>
-std::vector<int64_t> partition(Item* to, const Item* items, int64_t size, int64_t parts,
-                               int64_t digits, const DigitOf& shared_digit_of) {
-  std::vector<int64_t> places(parts * digits);
-  for_each_part(parts, size, [&](int64_t part, int64_t begin, int64_t end) {
-    const DigitOf digit_of = shared_digit_of;  // A copy, which no store can change.
-    int64_t* const counts = places.data() + part * digits;
-    for (int64_t i = begin; i < end; ++i) ++counts[digit_of(items[i])];
-  });
-  std::vector<int64_t> starts(digits + 1);
-  for (int64_t digit = 0, place = 0; digit < digits; ++digit) {
-    for (int64_t part = 0; part < parts; ++part) {
-      place += std::exchange(places[part * digits + digit], place);
-    }
-    starts[digit + 1] = place;
-  }
-  for_each_part(parts, size, [&](int64_t part, int64_t begin, int64_t end) {
-    const DigitOf digit_of = shared_digit_of;
-    int64_t* const next = places.data() + part * digits;
-    for (int64_t i = begin; i < end; ++i) to[next[digit_of(items[i])]++] = items[i];
-  });
-  return starts;
-}
-
 template <class Item>
 Item* msd_sort(Item* items, Item* spare, int64_t size) {
   using Range = decltype(range_of(items, size));
@@ -171,7 +168,7 @@ Item* msd_sort(Item* items, Item* spare, int64_t size) {
   const int64_t digits = int64_t{1} << width;
   const int shift = std::max(range.bits() - width, 0);
   const std::vector<int64_t> starts = partition(
-      spare, items, size, parts, digits,
+      spare, size, parts, digits, [items](int64_t i) { return items[i]; },
       [low = range.low, shift](const Item& item) { return (key_of(item) - low) >> shift; });
   if (shift == 0) return spare;
 

@@ -110,10 +110,15 @@ Tensor distinct_of(Keys<Key, T> keys, int64_t size) {
   const SortedItems<Key> sorted(size, [keys](int64_t i) { return keys.of(i); });
   const Runs runs(sorted.data(), size);
   Tensor values = allocate({runs.count()}, dtype_of<T>, Device::cpu());
-  runs.list(
-      values.data<T>(),
-      [keys, items = sorted.data()](int64_t i) { return keys.value_of(items[i]); },
-      [](int64_t /*item*/, int64_t /*run*/) {});
+  const auto value_at = [keys, items = sorted.data()](int64_t i) {
+    return keys.value_of(items[i]);
+  };
+  if (runs.count() == size) {  // This loop is vectorised.
+    parallel_for_each(size, 1,
+                      [value_at, to = values.data<T>()](int64_t i) { to[i] = value_at(i); });
+  } else {
+    runs.list(values.data<T>(), value_at, [](int64_t /*item*/, int64_t /*run*/) {});
+  }
   if constexpr (std::floating_point<T>) restore_bits(values.data<T>(), runs.count(), keys.x, size);
   return values;
 }
