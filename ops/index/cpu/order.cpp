@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <utility>
+#include <tuple>
 
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/parts.h>
 #include <spool/core/cpu/radix_sort.h>
 #include <spool/core/raw.h>
+#include <spool/ops/index/cpu/select.h>
 #include <spool/ops/index/detail/sort_key.h>
 
 namespace spool::detail::cpu {
@@ -14,61 +16,64 @@ namespace {
 
 using std::int64_t;
 
-using Entry = Keyed<std::uint64_t>;
+/// Selection pays if there are this many elements for each that is kept.
+constexpr int64_t least_sifted = 4;
 
-constexpr auto comes_before = [](const Entry& a, const Entry& b) {
-  return a.key != b.key ? a.key < b.key : a.position < b.position;
-};
+bool selects(int64_t size, int64_t count) { return count <= size / least_sifted; }
 
-/// Finds the first `count` elements of rows of `size`, one row at a time.
+/// In simple operations.
+int64_t row_cost(int64_t size, int64_t count) {
+  return (selects(size, count) ? size / 2 : 2 * size) + 32 * count;
+}
+
+/// Among how many threads to share the selection from a row, or 0 if it is faster to sort the row.
+int64_t selecting_parts(int64_t size, int64_t count) {
+  constexpr int64_t gain_over_sorting = 4;
+  const int64_t threads = threads_for(row_cost(size, count));
+  const int64_t parts = std::min(threads, size / least_sifted / count);
+  return gain_over_sorting * parts < threads ? 0 : parts;
+}
+
+/// Finds the first `count` elements of rows of `size`, one row at a time, on the available threads.
+template <class T>
 class RowSorter {
  public:
-  RowSorter(int64_t size, int64_t count)
+  RowSorter(int64_t size, int64_t count, bool descending)
       : size_(size),
         count_(count),
-        selects_(count <= size / 8),
-        room_(selects_ ? 2 * count + 32 : 2 * size),
-        memory_(allocate({room_, 2}, DType::int64, Device::cpu())),
-        entries_(static_cast<Entry*>(memory_.raw_data())) {}
+        descending_(descending),
+        parts_(selecting_parts(size, count)),
+        sorted_(parts_ == 0 ? size : parts_ * count),
+        memory_(allocate({2 * sorted_ + parts_ * selection_room(count), 2}, DType::int64,
+                         Device::cpu())),
+        items_(static_cast<Ranked*>(memory_.raw_data())) {}
 
-  template <class KeyAt>
-  const Entry* leading(const KeyAt& key_at) const {
-    if (selects_) return select(key_at);
-    parallel_for_each(size_, 2, [&](std::uint64_t i) { entries_[i] = {key_at(i), i}; });
-    return radix_sort(entries_, entries_ + size_, size_);
+  const Ranked* leading(const T* row) const {
+    Ranked* const scratch = items_ + 2 * sorted_;
+    if (parts_ == 1) return select_(scratch, row, 0, size_, count_, descending_);
+    if (parts_ == 0) {
+      parallel_for_each(size_, 2, [row, to = items_, descending = descending_](std::uint64_t i) {
+        to[i] = {sort_key(row[i], descending), i};
+      });
+    } else {
+      for_each_part(parts_, size_, [&](int64_t part, int64_t begin, int64_t end) {
+        Ranked* const own = scratch + part * selection_room(count_);
+        std::copy_n(select_(own, row, begin, end, count_, descending_), count_,
+                    items_ + part * count_);
+      });
+    }
+    return radix_sort(items_, items_ + sorted_, sorted_);
   }
 
  private:
-  /// Top-k selection: keeps only keys below the k-th best so far, and those soon become rare.
-  template <class KeyAt>
-  const Entry* select(const KeyAt& key_at) const {
-    int64_t held = 0;
-    std::uint64_t i = 0;
-    for (; held < count_; ++i) entries_[held++] = {key_at(i), i};
-    std::uint64_t worst = keep_best(held);
-    for (const std::uint64_t size = size_; i < size; ++i) {
-      const std::uint64_t key = key_at(i);
-      if (key >= worst) continue;
-      entries_[held++] = {key, i};
-      if (held == room_) worst = keep_best(std::exchange(held, count_));
-    }
-    keep_best(held);
-    std::sort(entries_, entries_ + count_, comes_before);
-    return entries_;
-  }
-
-  /// Moves the best of the first `held` entries to the front, and returns the worst key there.
-  std::uint64_t keep_best(int64_t held) const {
-    std::nth_element(entries_, entries_ + count_ - 1, entries_ + held, comes_before);
-    return entries_[count_ - 1].key;
-  }
-
   int64_t size_;
   int64_t count_;
-  bool selects_;
-  int64_t room_;
+  bool descending_;
+  int64_t parts_;
+  int64_t sorted_;  ///< How many items the last step sorts.
   Tensor memory_;
-  Entry* entries_;
+  Ranked* items_;
+  Select<T> select_ = std::get<Select<T>>(selections());
 };
 
 }  // namespace
@@ -76,18 +81,21 @@ class RowSorter {
 void order_rows(const Tensor& positions, const Tensor& x, bool descending) {
   const int64_t size = x.size(1);
   const int64_t count = positions.size(1);
-  parallel_for(x.size(0), 2 * size + 32 * count, [&](int64_t begin, int64_t end) {
-    const RowSorter sorter(size, count);
+  const auto order = [&](int64_t begin, int64_t end) {
     dispatch<SortedTypes>(x.dtype(), [&]<class T>() {
+      const RowSorter<T> sorter(size, count, descending);
+      const T* const values = x.data<T>();
+      auto* const out = positions.data<int64_t>();
       for (int64_t row = begin; row < end; ++row) {
-        const T* const values = x.data<T>() + row * size;
-        const Entry* best = sorter.leading(
-            [values, descending](std::uint64_t i) { return sort_key(values[i], descending); });
-        std::transform(best, best + count, positions.data<int64_t>() + row * count,
-                       [](const Entry& entry) { return static_cast<int64_t>(entry.position); });
+        parallel_for_each(count, 1,
+                          [best = sorter.leading(values + row * size), to = out + row * count](
+                              int64_t i) { to[i] = static_cast<int64_t>(best[i].position); });
       }
     });
-  });
+  };
+  // Rows that are too few for the threads are taken in turn, each by them all.
+  const int64_t cost = row_cost(size, count);
+  2 * x.size(0) <= threads_for(cost) ? order(0, x.size(0)) : parallel_for(x.size(0), cost, order);
 }
 
 }  // namespace spool::detail::cpu

@@ -1,8 +1,14 @@
 // topk at the sizes where a device changes its method.
+#include <spool/core/cpu/simd.h>
+
+#include <hwy/targets.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include <spool/ops/concat/concat.h>
+#include <spool/ops/create/random.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/index/sort.h>
 
@@ -67,6 +73,33 @@ TEST_CASE("topk finds the integers whose keys are the first and the last") {
   const Tensor is_low = normal({2, 700}) < (largest ? 2.5 : -2.5);
   check_topk(where(is_low, INT64_MIN, INT64_MAX), {8, 40}, largest);
   check_topk(to(randint(-300, 300, {2, 700}), device()), {8, 40}, largest);
+}
+
+TEST_CASE("topk is right in any order of the elements, on every SIMD target") {
+  std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  if (!device().is_cpu()) targets.resize(1);
+  const Tensor ramp = arange(3000, {.device = device()});
+  for (const int64_t target : targets) {
+    INFO(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    hwy::GetChosenTarget().Update(target);
+    for (const DType dtype : {DType::float32, DType::float64, DType::int64}) {
+      // The last has its large elements in few groups, so the first bound is far too loose.
+      const Tensor rows = stack({ramp, 0 - ramp, ramp * 0, remainder(ramp * 7919, 3001),
+                                 where(remainder(ramp, 16) < 2, ramp + 3000, ramp)});
+      for (const bool largest : {true, false}) {
+        check_topk(astype(rows, dtype), {1, 8, 33, 750}, largest);
+        check_topk(astype(normal({50, 9}) * 3, dtype), {1, 2}, largest);
+      }
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST_CASE("many threads share topk of a few long rows") {
+  const Threads threads(GENERATE(9, 64));
+  check_topk(to(crowded({1, 700'001}, DType::float32), Device::cpu()), {1, 100, 170'000}, true);
+  check_topk(randn({2, 300'000}, {.dtype = DType::float64}), {7, 20'000}, false);
 }
 
 }  // namespace
