@@ -3,9 +3,12 @@
 #include <cstdint>
 #include <cstring>
 #include <mutex>
+#include <numeric>
+#include <vector>
 
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/parts.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/ops/index/cpu/order.h>
@@ -99,6 +102,18 @@ void search_as(std::int64_t* positions, const T* sorted, std::int64_t size, cons
   });
 }
 
+/// Counts in bytes, since a vector holds many more of them.
+std::int64_t count_true(const bool* flags, std::int64_t begin, std::int64_t end) {
+  constexpr std::int64_t stretch = 240;
+  const auto* bytes = reinterpret_cast<const std::uint8_t*>(flags);
+  std::int64_t count = 0;
+  for (; begin < end; begin += stretch) {
+    count +=
+        std::accumulate(bytes + begin, bytes + std::min(begin + stretch, end), std::uint8_t{0});
+  }
+  return count;
+}
+
 struct CpuIndex final : IndexKernels {
   IndexReport validate(const Tensor& indices, const IndexRule& rule) const override {
     IndexReport found{IndexReport::none, 0};
@@ -131,13 +146,22 @@ struct CpuIndex final : IndexKernels {
 
   Tensor find_true(const Tensor& mask) const override {
     const bool* flags = mask.data<bool>();
-    const std::int64_t count = std::count(flags, flags + mask.numel(), true);
-    Tensor result = allocate({count}, DType::int64, mask.device());
+    const std::int64_t parts = threads_for(mask.numel());
+    std::vector<std::int64_t> before(parts + 1);
+    for_each_part(parts, mask.numel(),
+                  [&](std::int64_t part, std::int64_t begin, std::int64_t end) {
+                    before[part + 1] = count_true(flags, begin, end);
+                  });
+    std::partial_sum(before.begin(), before.end(), before.begin());
+    Tensor result = allocate({before.back()}, DType::int64, mask.device());
     auto* positions = result.data<std::int64_t>();
-    for (std::int64_t i = 0, found = 0; found < count; ++i) {
-      positions[found] = i;
-      found += static_cast<std::int64_t>(flags[i]);
-    }
+    for_each_part(
+        parts, mask.numel(), [&](std::int64_t part, std::int64_t i, std::int64_t /*end*/) {
+          for (std::int64_t found = before[part], last = before[part + 1]; found < last; ++i) {
+            positions[found] = i;
+            found += static_cast<std::int64_t>(flags[i]);
+          }
+        });
     return result;
   }
 

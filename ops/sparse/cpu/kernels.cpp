@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <functional>
@@ -60,9 +61,21 @@ void find_offsets(std::int64_t* offsets, std::int64_t limit, const Item* keys, s
   });
 }
 
+bool are_sorted(const std::int64_t* keys, std::int64_t count) {
+  std::atomic<bool> ascend = true;
+  parallel_for(count - 1, 1, [&](std::int64_t begin, std::int64_t end) {
+    if (!std::is_sorted(keys + begin, keys + end + 1)) ascend = false;
+  });
+  return ascend;
+}
+
 /// A stable argsort of keys below `limit`. Run k then starts at offsets[k], of limit + 2.
 void sort_keys(std::int64_t* order, std::int64_t* offsets, const std::int64_t* keys,
                std::int64_t count, std::int64_t limit) {
+  if (are_sorted(keys, count)) {
+    parallel_for_each(count, 1, [=](std::int64_t i) { order[i] = i; });
+    return find_offsets(offsets, limit, keys, count);
+  }
   // A counting sort does a few times less work than a radix sort, but on one thread.
   if (threads_for(count) < 8) {
     // offsets[k + 1] is first where run k starts, and moves on to its end as the run is filled.
@@ -82,6 +95,32 @@ void sort_keys(std::int64_t* order, std::int64_t* offsets, const std::int64_t* k
                [](const Item& item) { return static_cast<std::int64_t>(item.key); });
 }
 
+constexpr std::int32_t most_ranked = 32;
+
+/// A stable sort of a few positions by their keys, which are below 2^31. Counting the keys before
+/// each takes no branch that depends on them.
+void rank_sort(std::int64_t* positions, std::int32_t count, const std::int64_t* keys) {
+  constexpr std::int32_t abreast = 8;
+  std::int64_t unsorted[most_ranked];
+  std::int32_t own[most_ranked] = {};
+  for (std::int32_t i = 0; i < count; ++i) {
+    unsorted[i] = positions[i];
+    own[i] = static_cast<std::int32_t>(keys[positions[i]]);
+  }
+  for (std::int32_t first = 0; first < count; first += abreast) {
+    std::int32_t ranks[abreast] = {};
+    for (std::int32_t i = 0; i < count; ++i) {
+#pragma omp simd
+      for (std::int32_t j = 0; j < abreast; ++j) {
+        ranks[j] += own[i] - (i < first + j ? 1 : 0) < own[first + j] ? 1 : 0;
+      }
+    }
+    for (std::int32_t j = 0; j < std::min(abreast, count - first); ++j) {
+      positions[ranks[j]] = unsorted[first + j];
+    }
+  }
+}
+
 struct CpuSparse final : LargeKernels {
   void segment_of_entries(const Tensor& out, const Segments& segments) const override {
     auto* of_entry = out.data<std::int64_t>();
@@ -99,7 +138,7 @@ struct CpuSparse final : LargeKernels {
 
   /// By the major coordinate, and then by comparisons within each run.
   Tensor sort(const Tensor& major, std::int64_t major_limit, const Tensor& minor,
-              std::int64_t /*minor_limit*/) const override {
+              std::int64_t minor_limit) const override {
     const std::int64_t count = major.numel();
     const auto* keys = major.data<std::int64_t>();
     Tensor result = allocate({count}, major);
@@ -110,7 +149,8 @@ struct CpuSparse final : LargeKernels {
     sort_keys(order, offsets, keys, count, major_limit);
     if (!minor.defined()) return result;
 
-    const auto before = [ties = minor.data<std::int64_t>()](std::int64_t a, std::int64_t b) {
+    const auto* ties = minor.data<std::int64_t>();
+    const auto before = [ties](std::int64_t a, std::int64_t b) {
       return ties[a] < ties[b] || (ties[a] == ties[b] && a < b);
     };
     const Segments runs{1, major_limit, count, offsets};
@@ -118,7 +158,12 @@ struct CpuSparse final : LargeKernels {
       for (std::int64_t run = first; run < last; ++run) {
         std::int64_t* begin = order + offsets[run];
         std::int64_t* end = order + offsets[run + 1];
-        if (!std::is_sorted(begin, end, before)) std::sort(begin, end, before);
+        if (std::is_sorted(begin, end, before)) continue;
+        if (end - begin <= most_ranked && minor_limit <= INT32_MAX) {
+          rank_sort(begin, static_cast<std::int32_t>(end - begin), ties);
+        } else {
+          std::sort(begin, end, before);
+        }
       }
     });
     return result;

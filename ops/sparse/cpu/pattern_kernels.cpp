@@ -1,11 +1,14 @@
 #include <spool/ops/sparse/detail/pattern_kernels.h>
 
 #include <algorithm>
-#include <atomic>
+#include <bit>
 #include <cstdint>
+#include <vector>
 
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/partition.h>
+#include <spool/core/cpu/radix_sort.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/ops/sparse/cpu/split.h>
@@ -29,14 +32,35 @@ void for_each_run(const Segments& segments, const Body& body) {
   });
 }
 
-FirstPositions::Slot compare_and_swap(FirstPositions::Slot* address, FirstPositions::Slot expected,
-                                      FirstPositions::Slot desired) {
-  const std::atomic_ref slot(*address);
-  // Reading first keeps threads from contending for the cache line of a common key.
-  const FirstPositions::Slot found = slot.load(std::memory_order_relaxed);
-  if (found != expected) return found;
-  slot.compare_exchange_strong(expected, desired, std::memory_order_relaxed);
-  return expected;
+using Occurrence = Keyed<std::uint32_t>;
+
+/// A hash that is one to one, so that it can stand for the key.
+std::uint32_t mixed(std::uint32_t key) {
+  key *= 0x9E3779B1U;
+  return (key ^ key >> 15) * 0x9E3779B1U;
+}
+
+/// Sets out[position] for each of the items that repeats the key of an earlier one. Keys are
+/// hashes, whose leading `shared_bits` are the same. `table` is scratch.
+void mark_repeats(std::int64_t* out, const Occurrence* items, std::int64_t count, int shared_bits,
+                  std::vector<std::uint32_t>& table) {
+  // A collision costs a mispredicted branch, so a table that fits the cache is kept nearly empty.
+  constexpr std::int64_t cached_slots = 1 << 15;
+  const auto size = static_cast<std::uint64_t>(std::clamp(cached_slots, 2 * count, 16 * count));
+  table.assign(size, 0);
+  std::uint32_t* const slots = table.data();  // Each holds 0, or the number of an item plus 1.
+  for (std::int64_t i = 0; i < count; ++i) {
+    const auto [key, position] = items[i];
+    std::uint64_t slot = size * (key << shared_bits) >> 32;
+    while (slots[slot] != 0 && items[slots[slot] - 1].key != key) {
+      slot = slot + 1 < size ? slot + 1 : 0;
+    }
+    if (slots[slot] == 0) {
+      slots[slot] = static_cast<std::uint32_t>(i + 1);
+    } else {
+      out[position] = items[slots[slot] - 1].position;
+    }
+  }
 }
 
 struct CpuPattern final : PatternKernels {
@@ -45,7 +69,9 @@ struct CpuPattern final : PatternKernels {
     auto* lengths = out.data<std::int64_t>();
     const auto* row = rows.data<std::int64_t>();
     lengths[0] = 0;
-    parallel_for_each(rows.numel(), 16, [=, offsets = source.offsets](std::int64_t i) {
+    const std::int64_t count = rows.numel();
+    parallel_for_each(count, 16, [=, offsets = source.offsets](std::int64_t i) {
+      __builtin_prefetch(offsets + row[std::min(i + 2 * look_ahead, count - 1)]);
       lengths[i + 1] = std::min(offsets[row[i] + 1] - offsets[row[i]], most);
     });
   }
@@ -79,22 +105,48 @@ struct CpuPattern final : PatternKernels {
     auto* out = entries.data<std::int64_t>();
     auto* slots = scratch.data<std::int32_t>();
     const std::int64_t rows = selection.result.count;
-    parallel_for_each(rows, 16 * (1 + entries.numel() / rows),
-                      [&](std::int64_t row) { selection.sample(row, state, out, slots); });
+    parallel_for(rows, 16 * (1 + entries.numel() / rows), [&](std::int64_t row, std::int64_t end) {
+      const RowSelection own = selection;  // A copy, which no store can change.
+      constexpr std::int64_t batch = 64;
+      for (; row < end; row += batch) {
+        const std::int64_t last = std::min(row + batch, end);
+        // Cache misses overlap only if little arithmetic lies between them. The columns are read
+        // next, and two lines hold those of a short row.
+        for (std::int64_t i = row; i < last; ++i) {
+          const std::int64_t* bounds = own.source.offsets + own.rows[i];
+          __builtin_prefetch(own.source.indices + bounds[0]);
+          __builtin_prefetch(own.source.indices + std::max(bounds[0], bounds[1] - 1));
+        }
+        for (std::int64_t i = row; i < last; ++i) own.sample(i, state, out, slots);
+      }
+    });
   }
 
+  /// Threads that shared the table would pass its cache lines back and forth. So the keys are
+  /// partitioned by their hashes, into the table's memory, and one thread takes each bucket.
   void first_positions(const Tensor& out, const Tensor& keys,
                        const FirstPositions& table) const override {
     auto* result = out.data<std::int64_t>();
     const auto* key = keys.data<std::int64_t>();
+    auto* items = reinterpret_cast<Occurrence*>(table.slots);
     const std::int64_t count = keys.numel();
-    parallel_for_each(count, 8, [=](std::int64_t i) {
-      if (i + look_ahead < count) {
-        __builtin_prefetch(table.slots + home_slot(key[i + look_ahead], table.size));
+    // Buckets have about a thousand keys, unless they would be too many to write to at once.
+    const int bits = std::min<int>(std::bit_width(static_cast<std::uint64_t>(count) >> 11), 11);
+    const std::vector<std::int64_t> starts = partition(
+        items, count, threads_for(4 * count), std::int64_t{1} << bits,
+        [key](std::int64_t i) {
+          return Occurrence{mixed(static_cast<std::uint32_t>(key[i])),
+                            static_cast<std::uint32_t>(i)};
+        },
+        [bits](const Occurrence& item) { return std::uint64_t{item.key} << bits >> 32; });
+    parallel_for_each(count, 1, [result](std::int64_t i) { result[i] = i; });
+    const Segments buckets{1, std::ssize(starts) - 1, count, starts.data()};
+    for_each_range(buckets, 4, [&](std::int64_t /*copy*/, std::int64_t first, std::int64_t last) {
+      std::vector<std::uint32_t> scratch;
+      for (std::int64_t b = first; b < last; ++b) {
+        mark_repeats(result, items + starts[b], starts[b + 1] - starts[b], bits, scratch);
       }
-      result[i] = table.insert(key[i], i, compare_and_swap);
     });
-    parallel_for_each(count, 2, [=](std::int64_t i) { result[i] = table.position_in(result[i]); });
   }
 
   void kron(const CompressedRows& out, const Tensor& in_a, const Tensor& in_b,

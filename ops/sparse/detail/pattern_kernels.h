@@ -56,6 +56,15 @@ struct RowSelection {
         own[k + half] = first + static_cast<std::int64_t>(below(range, bits.wide(half)));
       }
     }
+    if (length <= 64) {
+      std::uint64_t chosen = 0;  // A bit for each entry of the row.
+      for (std::int64_t k = 0; k < count; ++k) {
+        const auto is_repeat = static_cast<std::int64_t>(chosen >> (own[k] - first) & 1);
+        own[k] += is_repeat * (spare + k - own[k]);
+        chosen |= std::uint64_t{1} << (own[k] - first);
+      }
+      return;
+    }
     if (count <= most_searched) {
       for (std::int64_t k = 1; k < count; ++k) {
         bool is_repeat = false;
