@@ -2,12 +2,12 @@
 // columns in row i of a (Gustavson, 1978). Threads take equal numbers of terms.
 #include <algorithm>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <mutex>
 #include <numeric>
 #include <optional>
 #include <tuple>
-#include <utility>
 #include <vector>
 
 #include <spool/core/dispatch.h>
@@ -48,6 +48,10 @@ bool is_worth_filling(std::int64_t size, const std::int64_t* terms, std::int64_t
   return size <= 32 * (terms[last] - terms[first] + last - first);
 }
 
+ColumnWord word_of(std::uint32_t column) {
+  return {column / columns_per_word, 1U << column % columns_per_word};
+}
+
 /// The rows of a pattern as bitmaps, less the words that are zero. Columns tend to cluster, so a
 /// row has fewer words than entries (Deveci, Trott and Rajamanickam, 2018).
 class BitmapRows {
@@ -74,10 +78,9 @@ class BitmapRows {
       const std::int64_t begin = end;
       ColumnWord word{UINT32_MAX, 0};
       for (std::int64_t e = pattern.offsets[row], stop = pattern.offsets[row + 1]; e < stop; ++e) {
-        const auto column = static_cast<std::uint32_t>(columns[e]);
-        const std::uint32_t is_same = column / columns_per_word == word.number ? 1 : 0;
-        word = {column / columns_per_word,
-                (word.bits & (0 - is_same)) | 1U << column % columns_per_word};
+        const ColumnWord own = word_of(columns[e]);
+        const std::uint32_t is_same = own.number == word.number ? 1 : 0;
+        word = {own.number, (word.bits & (0 - is_same)) | own.bits};
         end += 1 - is_same;
         out[end - 1] = word;
       }
@@ -89,8 +92,9 @@ class BitmapRows {
   Tensor words_;
 };
 
-/// Lists the distinct columns of some rows of a product, in ascending order: through a bitmap as
-/// wide as b, or without `bitmaps` by sorting, which suits far more columns than there is work.
+/// Lists the distinct columns of some rows of a product, as words in ascending order: through a
+/// bitmap as wide as b, or without `bitmaps` by sorting, which suits far more columns than there is
+/// work.
 class ColumnMerger {
  public:
   ColumnMerger(const CsrView& a, const CsrView& b, const BitmapRows* bitmaps)
@@ -103,32 +107,35 @@ class ColumnMerger {
     set_ = {words, first, first + words};
   }
 
-  /// How much room `merge` needs for a row with that many terms.
+  /// The most words that `merge` lists for a row with that many terms.
   std::int64_t room_for(std::int64_t terms) const {
-    return (bitmaps_ != nullptr ? std::min(terms, b_.columns) : terms) + spgemm_slack;
+    return bitmaps_ != nullptr ? std::min(terms, set_.words) : terms;
   }
 
-  /// `top` is the first row of the member of b. Returns the end of the list.
-  std::int32_t* merge(std::int64_t row, std::int64_t top, std::int32_t* out) const {
+  /// `top` is the first row of the member of b.
+  RowSize merge(std::int64_t row, std::int64_t terms, std::int64_t top, ColumnWord* out) {
     if (bitmaps_ != nullptr) {
-      return by_bitmap_(a_, row, bitmaps_->ranges() + top, bitmaps_->words(), set_, out);
+      return by_bitmap_(a_, row, terms, bitmaps_->ranges() + top, bitmaps_->words(), set_, out);
     }
-    std::int32_t* end = out;
+    columns_.clear();
     for (std::int64_t e = a_.offsets[row]; e < a_.offsets[row + 1]; ++e) {
       const std::int64_t* b_row = b_.offsets + top + a_.indices[e];
-      end = std::copy(b_.indices + b_row[0], b_.indices + b_row[1], end);
+      columns_.insert(columns_.end(), b_.indices + b_row[0], b_.indices + b_row[1]);
     }
-    std::sort(out, end);
-    return std::unique(out, end);
+    std::ranges::sort(columns_);
+    const auto end = std::unique(columns_.begin(), columns_.end());
+    const std::int64_t count = std::transform(columns_.begin(), end, out, word_of) - out;
+    return {count, count};
   }
 
  private:
   const CsrView& a_;
   const CsrView& b_;
   const BitmapRows* bitmaps_;
-  SpgemmLoops::MergeColumns by_bitmap_ = spgemm_loops(b_).merge_columns;
+  SpgemmLoops::MergeWords by_bitmap_ = spgemm_loops(b_).merge_words;
   Tensor memory_;
   ColumnSet set_ = {};
+  std::vector<std::int32_t> columns_;
 };
 
 /// Looks up the entry of c for each term. With `uses_table` that is done in a table as wide as c,
@@ -201,11 +208,28 @@ void accumulate_rows(TypedCsr<T> a, TypedCsr<T> b, TypedCsr<T> c, std::int64_t f
     Sum* const sums = accumulator.data();
     const std::int64_t begin = c.offsets[row];
     const std::int64_t end = c.offsets[row + 1];
+    if (begin == end) return;
+    const std::int32_t* const columns = c.indices;
+    // A store of a vector clears several columns, wanted or not.
+    if (const std::int64_t span = columns[end - 1] + 1 - columns[begin];
+        span * sizeof(Sum) <= 64 * static_cast<std::size_t>(end - begin)) {
+      std::fill_n(sums + columns[begin], span, Sum(0));
+    } else {
 #pragma GCC unroll 4
-    for (std::int64_t e = begin; e < end; ++e) sums[c.indices[e]] = Sum(0);
+      for (std::int64_t e = begin; e < end; ++e) sums[columns[e]] = Sum(0);
+    }
     add_terms(loops, sums, a, row, b);
-#pragma GCC unroll 4
-    for (std::int64_t e = begin; e < end; ++e) c.values[e] = convert<T>(sums[c.indices[e]]);
+    // These bursts are too short for the hardware to prefetch well.
+    constexpr std::int64_t line = 64 / sizeof(T);
+    constexpr std::int64_t lead = 512;
+    T* const values = c.values;
+    std::int64_t e = begin;
+    for (; e + line <= end; e += line) {
+      __builtin_prefetch(columns + e + lead);
+      __builtin_prefetch(values + e + lead, 1);
+      for (std::int64_t i = e; i < e + line; ++i) values[i] = convert<T>(sums[columns[i]]);
+    }
+    for (; e < end; ++e) values[e] = convert<T>(sums[columns[e]]);
   };
 
   // No sum has more terms than its row of a has entries.
@@ -217,6 +241,13 @@ void accumulate_rows(TypedCsr<T> a, TypedCsr<T> b, TypedCsr<T> c, std::int64_t f
   }
 }
 
+/// The ColumnWords of the rows [first, last) of a product.
+struct Piece {
+  std::int64_t first;
+  std::int64_t last;
+  Tensor words;
+};
+
 }  // namespace
 
 CompressedRows LargeKernels::spgemm_symbolic(Device /*device*/, const CsrView& a,
@@ -227,41 +258,47 @@ CompressedRows LargeKernels::spgemm_symbolic(Device /*device*/, const CsrView& a
   auto* offsets = result.data<std::int64_t>();
   offsets[0] = 0;
 
-  // The length of a row is known only once it is merged, so rows are first gathered in pieces.
-  constexpr std::int64_t piece_size = std::int64_t{1} << 16;
+  // The length of a row is known only once it is merged, so the words of rows are first gathered in
+  // pieces.
+  constexpr std::int64_t piece_size = std::int64_t{1} << 15;
   const Segments work{1, a.count, terms[a.count], terms};
   std::optional<BitmapRows> bitmaps;
   if (is_worth_filling(b.count + b.entries, terms, 0, a.count)) bitmaps.emplace(b);
   std::mutex mutex;
-  std::vector<std::pair<std::int64_t, Tensor>> pieces;  // With their first rows.
+  std::vector<Piece> pieces;
   for_each_range(work, 4, [&](std::int64_t /*copy*/, std::int64_t row, std::int64_t last) {
     const bool uses_bitmap =
         bitmaps && is_worth_filling(b.columns / columns_per_word, terms, row, last);
-    const ColumnMerger merger(a, b, uses_bitmap ? &*bitmaps : nullptr);
+    ColumnMerger merger(a, b, uses_bitmap ? &*bitmaps : nullptr);
     const auto room_for = [&](std::int64_t i) { return merger.room_for(terms[i + 1] - terms[i]); };
     while (row < last) {
       const std::int64_t first = row;
       const std::int64_t size = std::min(piece_size, terms[last] - terms[row]) + room_for(row);
-      const Tensor piece = allocate({size}, DType::int32, Device::cpu());
-      auto* const columns = piece.data<std::int32_t>();
-      std::int64_t used = 0;
-      for (; row < last && used + room_for(row) <= size; ++row) {
+      const Tensor piece = allocate({size, 2}, DType::int32, Device::cpu());
+      auto* const words = static_cast<ColumnWord*>(piece.raw_data());
+      for (std::int64_t used = 0; row < last && used + room_for(row) <= size; ++row) {
         const std::int64_t top = b.offsets_for(a, row) - b.offsets;
-        offsets[row + 1] = merger.merge(row, top, columns + used) - (columns + used);
-        used += offsets[row + 1];
+        const RowSize merged = merger.merge(row, terms[row + 1] - terms[row], top, words + used);
+        offsets[row + 1] = merged.columns;
+        used += merged.words;
       }
       const std::lock_guard lock(mutex);
-      pieces.emplace_back(first, narrow_view(piece, 0, 0, used));
+      pieces.push_back({first, row, piece});
     }
   });
   std::inclusive_scan(offsets, offsets + a.count + 1, offsets);
 
   const Tensor indices = allocate({offsets[a.count]}, DType::int32, Device::cpu());
-  std::ranges::sort(pieces, {}, [](const auto& piece) { return piece.first; });
-  parallel_for_each(std::ssize(pieces), piece_size / 4, [&](std::int64_t i) {
-    const auto& [row, piece] = pieces[i];
-    std::copy_n(piece.data<std::int32_t>(), piece.numel(),
-                indices.data<std::int32_t>() + offsets[row]);
+  auto* const columns = indices.data<std::int32_t>();
+  std::ranges::sort(pieces, {}, &Piece::first);
+  // A thread takes the pieces that start in its range of the entries.
+  parallel_for(indices.numel(), 1, [&](std::int64_t begin, std::int64_t end) {
+    const auto start_of = [offsets](const Piece& piece) { return offsets[piece.first]; };
+    for (auto piece = std::ranges::lower_bound(pieces, begin, {}, start_of);
+         piece != pieces.end() && start_of(*piece) < end; ++piece) {
+      spgemm_loops(b).list_columns(columns + start_of(*piece), columns + offsets[piece->last],
+                                   static_cast<const ColumnWord*>(piece->words.raw_data()));
+    }
   });
   return {result, indices};
 }

@@ -46,8 +46,9 @@ HWY_INLINE void copy_chunk(T* to, const T* from) {
   map_chunk<Count>(to, from, [](auto /*d*/, auto x) HWY_ATTR { return x; });
 }
 
-/// Adds the words of the rows of b to the set. Returns how many words it has touched.
-template <bool queues>
+/// Adds the words of the rows of b to the set. If it `tracks` the words that it touches, it
+/// returns their number.
+template <bool queues, bool tracks>
 HWY_INLINE std::int64_t insert_rows(const CsrView& a, std::int64_t row, const WordRange* b_rows,
                                     const ColumnWord* b_words, ColumnSet set) {
   constexpr std::int64_t chunk = 12;
@@ -58,8 +59,10 @@ HWY_INLINE std::int64_t insert_rows(const CsrView& a, std::int64_t row, const Wo
   const auto insert = [&](ColumnWord word) {
     const std::uint32_t before = set.bitmap[word.number];
     set.bitmap[word.number] = before | word.bits;
-    set.touched[touched] = word.number;
-    touched += before == 0 ? 1 : 0;
+    if constexpr (tracks) {
+      set.touched[touched] = word.number;
+      touched += before == 0 ? 1 : 0;
+    }
   };
   const auto drain = [&] {
 #pragma GCC unroll 4
@@ -121,22 +124,20 @@ HWY_INLINE void rank_sort(std::uint32_t* out, const std::uint32_t* numbers, std:
   }
 }
 
-/// Puts the numbers of the touched words in order, by scanning the bitmap if they are many.
-HWY_NOINLINE void order_touched(ColumnSet set, std::int64_t count) {
+/// Lists the touched words in order by scanning the bitmap, and returns their number.
+HWY_NOINLINE std::int64_t scan_touched(ColumnSet set) {
   constexpr Full<std::uint32_t> d;
-  if (set.words > 16 * lanes_of<Full<std::uint32_t>> * count) {
-    return std::sort(set.touched, set.touched + count);
-  }
   std::uint32_t* out = set.touched;
   for_each_portion(d, set.words, [&](auto at) HWY_ATTR {
     const auto is_touched = hn::Ne(at.load(set.bitmap), hn::Zero(d));
     hn::StoreU(hn::Compress(hn::Iota(d, at.offset), is_touched), d, out);
     out += hn::CountTrue(d, is_touched);
   });
+  return out - set.touched;
 }
 
 /// Lists the columns of a word. Returns the end of the list, past which it needs slack.
-HWY_INLINE std::int32_t* list_columns(ColumnWord word, std::int32_t* out) {
+HWY_INLINE std::int32_t* list_word(ColumnWord word, std::int32_t* out) {
   const auto first = static_cast<std::int32_t>(word.number * columns_per_word);
   std::int32_t* const end = out + std::popcount(word.bits);
 #if HWY_TARGET <= HWY_AVX3
@@ -158,23 +159,45 @@ HWY_INLINE std::int32_t* list_columns(ColumnWord word, std::int32_t* out) {
   return end;
 }
 
+void list_columns(std::int32_t* out, const std::int32_t* end, const ColumnWord* words) {
+  while (end - out >= 2 * columns_per_word) {
+    __builtin_prefetch(out + 256, 1);
+    out = list_word(*words++, out);
+  }
+  // What follows the list may be another thread's.
+  while (out < end) {
+    std::int32_t columns[2 * columns_per_word];
+    out = std::copy(columns, list_word(*words++, columns), out);
+  }
+}
+
 template <bool queues>
-std::int32_t* merge_columns(const CsrView& a, std::int64_t row, const WordRange* b_rows,
-                            const ColumnWord* b_words, ColumnSet set, std::int32_t* out) {
-  const std::int64_t count = insert_rows<queues>(a, row, b_rows, b_words, set);
+RowSize merge_words(const CsrView& a, std::int64_t row, std::int64_t terms, const WordRange* b_rows,
+                    const ColumnWord* b_words, ColumnSet set, ColumnWord* out) {
   std::uint32_t ranked[most_ranked];
   const std::uint32_t* numbers = set.touched;
-  if (count > most_ranked) {
-    order_touched(set, count);
-  } else if (count > 1) {
-    rank_sort(ranked, set.touched, count);
-    numbers = ranked;
+  std::int64_t count = 0;
+  if (terms >= set.words) {
+    insert_rows<queues, false>(a, row, b_rows, b_words, set);
+    count = scan_touched(set);
+  } else {
+    count = insert_rows<queues, true>(a, row, b_rows, b_words, set);
+    if (count > most_ranked) {
+      const bool are_few = set.words > 16 * full_lanes<std::uint32_t> * count;
+      are_few ? std::sort(set.touched, set.touched + count) : void(scan_touched(set));
+    } else if (count > 1) {
+      rank_sort(ranked, set.touched, count);
+      numbers = ranked;
+    }
   }
+  std::int64_t columns = 0;
   for (std::int64_t i = 0; i < count; ++i) {
-    __builtin_prefetch(out + 256, 1);
-    out = list_columns({numbers[i], std::exchange(set.bitmap[numbers[i]], 0)}, out);
+    __builtin_prefetch(out + i + 128, 1);
+    const ColumnWord word{numbers[i], std::exchange(set.bitmap[numbers[i]], 0)};
+    out[i] = word;
+    columns += std::popcount(word.bits);
   }
-  return out;
+  return {count, columns};
 }
 
 template <bool queues, class T>
@@ -230,8 +253,8 @@ void add_terms(T* sums, const TypedCsr<T>& a, std::int64_t row, const TypedCsr<T
 }
 
 template <bool queues>
-constexpr SpgemmLoops loops_for{merge_columns<queues>,
-                                {add_terms<queues, float>, add_terms<queues, double>}};
+constexpr SpgemmLoops loops_for{
+    merge_words<queues>, list_columns, {add_terms<queues, float>, add_terms<queues, double>}};
 std::array<SpgemmLoops, 2> all_spgemm_loops() { return {loops_for<false>, loops_for<true>}; }
 
 }  // namespace

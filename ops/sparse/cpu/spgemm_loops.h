@@ -33,19 +33,28 @@ struct ColumnSet {
   std::uint32_t* touched;  ///< [words + slack], for the numbers of those that are not zero.
 };
 
+/// How many words and columns a row has.
+struct RowSize {
+  std::int64_t words;
+  std::int64_t columns;
+};
+
 struct SpgemmLoops {
-  /// Lists the columns of a row of the product in ascending order, and returns the end of the list.
-  /// `b_rows` start at the right member of b. `b_words` and `out` need slack.
-  using MergeColumns = std::int32_t* (*)(const CsrView& a, std::int64_t row,
-                                         const WordRange* b_rows, const ColumnWord* b_words,
-                                         ColumnSet set, std::int32_t* out);
+  /// Lists the words of a row of the product, which has that many `terms`, in ascending order.
+  /// `b_rows` start at the right member of b. `b_words` needs slack.
+  using MergeWords = RowSize (*)(const CsrView& a, std::int64_t row, std::int64_t terms,
+                                 const WordRange* b_rows, const ColumnWord* b_words, ColumnSet set,
+                                 ColumnWord* out);
+  /// Fills [out, end) with the columns of the words.
+  using ListColumns = void (*)(std::int32_t* out, const std::int32_t* end, const ColumnWord* words);
   /// Adds each term of a row of the product to `sums` at its column. `top` is the first row of the
   /// right member of b.
   template <class T>
   using AddTerms = void (*)(T* sums, const TypedCsr<T>& a, std::int64_t row, const TypedCsr<T>& b,
                             std::int64_t top);
 
-  MergeColumns merge_columns;
+  MergeWords merge_words;
+  ListColumns list_columns;
   std::tuple<AddTerms<float>, AddTerms<double>> add_terms;
 };
 
