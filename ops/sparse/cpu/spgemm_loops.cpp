@@ -160,13 +160,14 @@ HWY_INLINE std::int32_t* list_word(ColumnWord word, std::int32_t* out) {
 }
 
 void list_columns(std::int32_t* out, const std::int32_t* end, const ColumnWord* words) {
-  while (end - out >= 2 * columns_per_word) {
+  constexpr std::int64_t room = columns_per_word + spgemm_slack;
+  while (end - out >= room) {
     __builtin_prefetch(out + 256, 1);
     out = list_word(*words++, out);
   }
   // What follows the list may be another thread's.
   while (out < end) {
-    std::int32_t columns[2 * columns_per_word];
+    std::int32_t columns[room];
     out = std::copy(columns, list_word(*words++, columns), out);
   }
 }
