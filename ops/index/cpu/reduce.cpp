@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 
 #include <spool/core/cpu/crowded_rows.h>
 #include <spool/core/cpu/parallel.h>
@@ -45,14 +44,24 @@ bool try_add_long_sums(T* matrix, const T* values, const int64_t* indices, const
 }
 
 template <class T>
-void add_long_segment(T* table, const T* values, const Segment& segment) {
-  std::vector<Wide<T>> totals(segment.inner);
-  segment.for_each([values, sums = totals.data(), first = segment.cell](int64_t cell, int64_t value)
-                       HWY_ATTR { sums[cell - first] += convert<Wide<T>>(values[value]); },
-                   values);
-  for (int64_t i = 0; i < segment.inner; ++i) {
-    T& cell = table[segment.cell + i];
-    cell = convert<T>(convert<Wide<T>>(cell) + totals[i]);
+void add_by_segments(T* table, const T* values, const int64_t* indices, const Lookup& lookup) {
+  const int64_t count = lookup.count;
+  const int64_t inner = lookup.inner;
+  const auto sorted = sorted_by_target(count, [indices](int64_t k) { return indices[k]; });
+  const ScatteredRow* const rows = sorted.data();
+  for (int64_t outer = 0; outer < lookup.outer; ++outer) {
+    const auto add = [=]<class Sum>(Sum* sums, int64_t begin, int64_t end) HWY_ATTR {
+      const Segment segment{.rows = rows + begin,
+                            .length = end - begin,
+                            .rows_left = count - begin,
+                            .inner = inner,
+                            .cell = 0,
+                            .matrix = outer * count * inner};
+      segment.for_each([=](int64_t cell, int64_t value)
+                           HWY_ATTR { sums[cell] += convert<Sum>(values[value]); },
+                       values);
+    };
+    add_sorted_rows<Wide<T>>(table + outer * lookup.size * inner, inner, rows, count, add);
   }
 }
 
@@ -96,12 +105,16 @@ void add_as(T* table, const T* values, const int64_t* indices, const Lookup& loo
   const auto term = [values](int64_t k) HWY_ATTR { return values[k]; };
   if (try_add_as_histogram<Wide<T>>(table, indices, lookup, term)) return;
   const auto add = [=](int64_t cell, int64_t value) HWY_ATTR { table[cell] += values[value]; };
-  if (prefers_segments(lookup)) {
-    return for_each_segment(indices, lookup, [&](const Segment& segment) HWY_ATTR {
-      if (is_single_precision(dtype_of<T>) && segment.length > longest_serial_sum) {
-        return add_long_segment(table, values, segment);
+  if (prefers_segments(lookup)) return add_by_segments(table, values, indices, lookup);
+  if (lookup.inner == 1 && lookup.count <= longest_serial_sum) {
+    // Lists this short cost less than setting up a share for each.
+    return parallel_for(lookup.outer, lookup.count + 2, [&](int64_t begin, int64_t end) HWY_ATTR {
+      const Lookup own = lookup;  // A copy, which no store can change.
+      for (int64_t outer = begin; outer < end; ++outer) {
+        const int64_t* const names = indices + (own.per_element ? outer * own.count : 0);
+        for (int64_t k = 0; k < own.count; ++k)
+          add(outer * own.size + names[k], outer * own.count + k);
       }
-      segment.for_each(add, values);
     });
   }
   const int64_t terms = lookup.count * lookup.inner;

@@ -11,8 +11,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include <spool/core/cpu/crowded_rows.h>
 #include <spool/core/cpu/parallel.h>
-#include <spool/core/cpu/radix_sort.h>
 #include <spool/core/layout.h>
 #include <spool/ops/index/detail/kernels.h>
 
@@ -81,8 +81,6 @@ struct Columns {
 
 /// The rows of one matrix of the values that have the same index. It has Columns' passes.
 struct Segment {
-  using Row = Keyed<std::uint32_t>;
-
   template <Direction Way = Direction::forwards, class Visit, class T = char>
   [[gnu::always_inline]] void for_each(const Visit visit, const T* streamed = nullptr) const {
     const Segment own = *this;
@@ -105,7 +103,7 @@ struct Segment {
 
   std::int64_t offset_of(std::int64_t k) const { return matrix + rows[k].position * inner; }
 
-  const Row* rows;
+  const ScatteredRow* rows;
   std::int64_t length;
   std::int64_t rows_left;  ///< In this segment and the later ones.
   std::int64_t inner;
@@ -113,14 +111,11 @@ struct Segment {
   std::int64_t matrix;  ///< The offset of the matrix in the values.
 };
 
-/// Whether to share the work by segments. That takes a sort, which wide rows or many threads repay.
+/// Whether to share the work by segments, which takes a sort.
 inline bool prefers_segments(const Lookup& lookup) {
-  constexpr std::int64_t least_width_times_threads = 64;
   const bool names_rows = !lookup.per_element || lookup.outer * lookup.inner == 1;
-  const std::int64_t threads = threads_for(lookup.count * lookup.inner / 4);
-  return names_rows && threads > lookup.outer &&
-         lookup.inner * threads >= least_width_times_threads &&
-         std::max(lookup.size, lookup.count) <= UINT32_MAX;
+  return names_rows && threads_for(lookup.count * lookup.inner / 4) > lookup.outer &&
+         repays_sorting(lookup.size, lookup.inner, lookup.count);
 }
 
 /// Threads get about equally many rows, in whole segments.
@@ -128,10 +123,8 @@ template <class Body>
 void for_each_segment(const std::int64_t* indices, const Lookup& lookup, const Body& body) {
   const std::int64_t count = lookup.count;
   const std::int64_t inner = lookup.inner;
-  const SortedItems<Segment::Row> sorted(count, [indices](std::int64_t k) {
-    return Segment::Row{static_cast<std::uint32_t>(indices[k]), static_cast<std::uint32_t>(k)};
-  });
-  const Segment::Row* const rows = sorted.data();
+  const auto sorted = sorted_by_target(count, [indices](std::int64_t k) { return indices[k]; });
+  const ScatteredRow* const rows = sorted.data();
   const auto next_start = [=](std::int64_t k) {
     while (k > 0 && k < count && rows[k].key == rows[k - 1].key) ++k;
     return k;

@@ -5,6 +5,7 @@
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/raw.h>
+#include <spool/ops/reduce/cpu/scan.h>
 #include <spool/ops/reduce/cpu/simd.h>
 #include <spool/ops/reduce/detail/reducers.h>
 
@@ -133,39 +134,6 @@ void reduce_slab(const Reducer& reducer, const FoldTask& task, const Tensor& out
   store(reducer, partial.data(), count, results, 0);
 }
 
-/// Running sums down `width` neighbouring columns, whose rows are `step` apart.
-template <class T, std::int64_t MostColumns>
-void scan_columns(T* out, const T* x, std::int64_t rows, std::int64_t step, std::int64_t width,
-                  bool exclusive) {
-  Wide<T> totals[MostColumns];
-  std::fill_n(totals, width, 0);
-  for (std::int64_t row = 0; row < rows; ++row) {
-    for (std::int64_t column = 0; column < width; ++column) {
-      const Wide<T> before = totals[column];
-      totals[column] += convert<Wide<T>>(x[row * step + column]);
-      out[row * step + column] = convert<T>(exclusive ? before : totals[column]);
-    }
-  }
-}
-
-template <class T>
-void scan(T* out, const T* x, const AxisSplit& split, bool exclusive, bool reverse) {
-  const std::int64_t width = std::min(split.inner, widest_tile);
-  const std::int64_t across = ceil_div(split.inner, width);
-  const std::int64_t step = reverse ? -split.inner : split.inner;
-  parallel_for_each(split.outer * across, split.size * width, [&](std::int64_t index) {
-    const std::int64_t column = index % across * width;
-    const std::int64_t first_row = index / across * split.size + (reverse ? split.size - 1 : 0);
-    const std::int64_t start = first_row * split.inner + column;
-    if (width == 1) {  // The one total then stays in a register.
-      scan_columns<T, 1>(out + start, x + start, split.size, step, 1, exclusive);
-    } else {
-      scan_columns<T, widest_tile>(out + start, x + start, split.size, step,
-                                   std::min(width, split.inner - column), exclusive);
-    }
-  });
-}
-
 struct CpuReduce final : ReduceKernels {
   void reduce(const FoldTask& task, const Tensor& out, const Tensor& x,
               const Slab& slab) const override {
@@ -176,8 +144,29 @@ struct CpuReduce final : ReduceKernels {
       dispatch<Types<Float16, BFloat16>>(x.dtype(),
                                          [&]<class T>() { run(SumReducer<T>{0, task.divisor}); });
     } else {
-      reduce_widened(task, out, x, slab);
+      reduce_in_bands(task, out, x, slab);
     }
+  }
+
+  /// reduce_widened, a few rows at a time if they are many, so that their copy stays in the cache.
+  void reduce_in_bands(const FoldTask& task, const Tensor& out, const Tensor& x,
+                       const Slab& slab) const {
+    constexpr std::int64_t band_size = 1 << 16;
+    constexpr std::int64_t least_bands = 16;
+    const std::int64_t rows = std::max<std::int64_t>(band_size / slab.size, 1);
+    const std::int64_t bands = ceil_div(slab.inner, rows);
+    if (slab.outer > 1 || slab.size_stride != 1 || slab.size > band_size || bands < least_bands) {
+      return reduce_widened(task, out, x, slab);
+    }
+    parallel_for_each(bands, band_size, [&](std::int64_t band) {
+      const std::int64_t first = band * rows;
+      Slab part = slab;
+      part.inner = std::min(rows, slab.inner - first);
+      const auto of_band = [&](const Tensor& all) { return view(all, {part.inner}, {1}, first); };
+      FoldTask own = task;
+      if (task.centers.defined()) own.centers = of_band(task.centers);
+      reduce_widened(own, of_band(out), view(x, {}, {}, first * slab.inner_stride), part);
+    });
   }
 
   /// Through a float32 copy, since every pair of fold and dtype costs build time.
@@ -201,8 +190,7 @@ struct CpuReduce final : ReduceKernels {
 
   void cumsum(const Tensor& out, const Tensor& x, const AxisSplit& split, bool exclusive,
               bool reverse) const override {
-    dispatch<Types<float, double, std::int64_t>>(
-        x.dtype(), [&]<class T>() { scan(out.data<T>(), x.data<T>(), split, exclusive, reverse); });
+    running_sums(out, x, split, exclusive, reverse);
   }
 };
 

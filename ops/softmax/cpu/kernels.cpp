@@ -14,6 +14,7 @@
 
 #include <spool/core/cpu/simd_math-inl.h>
 #include <spool/core/cpu/simd_slices-inl.h>
+#include <spool/ops/softmax/cpu/shared_group-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
@@ -29,7 +30,7 @@ struct Loops : Vectors<T> {
   using Vectors<T>::all, Vectors<T>::excess_of, Vectors<T>::load, Vectors<T>::store;
 
   static void softmax(T* y, const T* x, const AxisSplit& split) {
-    for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
+    share_groups<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
       const V peak = group.max(x + start);
       const V total = sum<T>(group, [&](int64_t at, int64_t count) HWY_ATTR {
         const V term = simd::exp(D(), hn::Sub(load(x + start + at, count), peak));
@@ -44,7 +45,7 @@ struct Loops : Vectors<T> {
   }
 
   static void log_softmax(T* y, const T* x, const AxisSplit& split) {
-    for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
+    share_groups<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
       const V peak = group.max(x + start);
       const V logarithm = simd::log1p(D(), excess_of(group, x + start, peak));
       group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
@@ -55,7 +56,7 @@ struct Loops : Vectors<T> {
   }
 
   static void softmax_backward(T* dx, const T* dy, const T* y, const AxisSplit& split) {
-    for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
+    share_groups<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
       const V limit = all(dominance(Softmax::plain));
       const auto sums = group.sums([&](int64_t at, int64_t count) HWY_ATTR {
         const V incoming = load(dy + start + at, count);
@@ -76,7 +77,7 @@ struct Loops : Vectors<T> {
   }
 
   static void log_softmax_backward(T* dx, const T* dy, const T* y, const AxisSplit& split) {
-    for_each_group<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
+    share_groups<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
       const V limit = all(dominance(Softmax::log));
       const auto sums = group.sums([&](int64_t at, int64_t count) HWY_ATTR {
         const V incoming = load(dy + start + at, count);
