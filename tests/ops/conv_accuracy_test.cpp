@@ -80,6 +80,34 @@ TEST_CASE("one tap of 0, in a weight or in its gradient, hides its cell", "[conv
   CHECK_THAT(slice(taps, 0, 0, 5), equals(zeros({5}, {.device = device()})));
 }
 
+TEST_CASE("Winograd's method is right however the threads divide it", "[conv]") {
+  const Threads threads(GENERATE(1, 2, 9, 64));
+  // A wide layer is cut across its weight, and a narrow one across its tiles.
+  const auto [shape, filters] =
+      GENERATE(table<Shape, std::int64_t>({{{1, 13, 14, 136}, 152}, {{5, 40, 37, 24}, 40}}));
+  const WindowRequest request{{3, 3}, {1}, 1, {1}, false, Layout::channels_last};
+  const Convolution problem{resolve_window("conv", shape, request), filters, 1};
+  const ConvTensors given{randn(shape), randn(problem.weight_shape()), randn(problem.y_shape()),
+                          randn({filters})};
+  const auto wide = [](const Tensor& x) {
+    return astype(x, DType::float64).set_requires_grad(true);
+  };
+  const Tensors leaves{wide(given.x), wide(given.weight)};
+  const Tensor y =
+      conv(leaves[0], leaves[1], wide(given.bias), {.padding = 1, .layout = Layout::channels_last});
+  const Tensors gradients = grad(y, leaves, {.seed = astype(given.y, DType::float64)});
+  const auto check = [&](ConvPass pass, const Tensor& expected) {
+    ConvTensors tensors = given;
+    if (pass != ConvPass::forward) tensors.bias = Tensor();
+    const Tensor found = tensors.result(pass) = zeros(expected.shape());
+    REQUIRE(cpu::convolve_by_winograd(pass, problem, tensors));
+    CHECK((max(abs(found - expected)) / max(abs(expected))).item<double>() < 1e-5);
+  };
+  check(ConvPass::forward, detach(y));
+  check(ConvPass::input_gradient, gradients[0]);
+  check(ConvPass::weight_gradient, gradients[1]);
+}
+
 TEST_CASE("Winograd's method takes ordinary weights and gradients", "[conv]") {
   const Shape shape{8, 14, 14, 32};
   const WindowRequest request{{3, 3}, {1}, 1, {1}, false, Layout::channels_last};

@@ -360,6 +360,58 @@ TEST_CASE("conv is right however the threads divide it", "[conv]") {
   check_passes({.x = {1, 6, 11, 12, 13}, .weight = {10, 6, 3, 3, 3}, .before = 1});
 }
 
+TEST_CASE("many threads share a conv of few images", "[conv]") {
+  if (!device().is_cpu()) return;
+  const Threads threads(GENERATE(9, 64));
+  // The weight outweighs the images, so threads split its gradient and not the sum.
+  check_passes({.x = {1, 70, 7, 9}, .weight = {150, 70, 3, 3}, .before = 1});
+  check_passes({.x = {1, 72, 60}, .weight = {96, 36, 9}, .before = 4});
+  check_passes({.x = {2, 300, 5, 5}, .weight = {210, 300, 1, 1}});
+  // Many partial sums.
+  check_passes({.x = {3, 32, 40, 40}, .weight = {24, 32, 3, 3}, .before = 1});
+  check_passes({.x = {2, 20, 60, 40}, .weight = {36, 20, 3, 4}, .before = 1});
+}
+
+TEST_CASE("many threads share the input's gradient of one image", "[conv]") {
+  if (!device().is_cpu()) return;
+  // The windows overlap, touch, leave gaps, or lie wholly in the padding.
+  const auto [kernel, stride, before, after, dilation] =
+      GENERATE(table<int64_t, int64_t, int64_t, int64_t, int64_t>({{3, 1, 1, 1, 1},
+                                                                   {7, 2, 3, 0, 1},
+                                                                   {2, 2, 0, 0, 1},
+                                                                   {2, 5, 1, 0, 1},
+                                                                   {3, 2, 19, 20, 9},
+                                                                   {2, 3, 7, 8, 1}}));
+  const auto [dtype, channels] = GENERATE(
+      table<DType, int64_t>({{DType::float32, 20}, {DType::float32, 3}, {DType::float64, 20}}));
+  const Layout layout = GENERATE(first, Layout::channels_last);
+  CAPTURE(kernel, stride, before, after, dilation, dtype, channels, layout);
+  const Case given{
+      {1, channels, 61, 300}, {12, channels, kernel, 2}, {stride, 1}, {before, 0}, {after, 0},
+      {dilation, 1}};
+  const auto integers = [&](const Shape& shape) { return astype(small_integers(shape), dtype); };
+  const Tensor x = rearranged(integers(given.x), first, layout).set_requires_grad(true);
+  const Tensor y = conv(x, integers(given.weight), {}, given.options(layout));
+  const Tensor seed = integers(y.shape());
+  const auto gradient_on = [&](int count) {
+    const Threads threads(count);
+    return grad(y, {x}, {.seed = seed, .retain_graph = true})[0];
+  };
+  const Tensor expected = gradient_on(1);
+  for (const int count : {2, 9, 64}) CHECK_THAT(gradient_on(count), equals(expected));
+}
+
+TEST_CASE("the scratch for a weight's gradient does not grow with the threads", "[conv]") {
+  if (!device().is_cpu()) return;
+  const Threads threads(64);
+  const Tensor weight = normal({512, 512, 1, 1}).set_requires_grad(true);
+  const Tensor y = conv(normal({64, 512, 2, 2}), weight);
+  reset_peak_memory(device());
+  const int64_t before = memory_stats(device()).live_bytes;
+  grad(y, {weight}, {.seed = detach(y)});
+  CHECK(memory_stats(device()).peak_bytes - before < 3 * weight.numel() * size_of(weight.dtype()));
+}
+
 TEST_CASE("conv runs inside the caller's parallel region", "[conv]") {
   detail::parallel_for(2, detail::work_per_thread, [](int64_t begin, int64_t /*end*/) {
     // Catch2 is not thread-safe, so only the test's own thread, which has the first part, checks.

@@ -10,6 +10,7 @@
 #include <spool/core/raw.h>
 #include <spool/ops/conv/cpu/methods.h>
 #include <spool/ops/conv/cpu/volumes.h>
+#include <spool/ops/conv/cpu/weight_sums.h>
 
 namespace spool::detail::cpu {
 namespace {
@@ -46,6 +47,7 @@ class Patches {
   }
 
   const float* data() const { return images_.data<float>(); }
+  int64_t image_elements() const { return images_.numel(); }
   int64_t count() const { return images_.shape()[0] * std::ssize(cells_); }
   std::span<const int64_t> entries() const { return entries_; }
 
@@ -119,36 +121,28 @@ void weight_gradient(const Tensor& weight, const Patches& patches, const Tensor&
   const Tensor y = packed(volumes);
   const int64_t n = weight.shape().back();
   const int64_t height = std::ssize(patches.entries());
-  // The rows [top, bottom) of `sums`, from the patches [begin, end).
-  const auto write = [&](const Tensor& sums, int64_t top, int64_t bottom, int64_t begin,
-                         int64_t end) {
-    float* const out = sums.data<float>() + top * n;
-    patches.for_each_block(begin, end, [&](int64_t first, std::span<const int64_t> columns) {
-      tiled_gemm(GatheredGemm{bottom - top,
-                              n,
-                              std::ssize(columns),
-                              {patches.data(), patches.entries().data() + top, columns.data()},
-                              {y.data<float>() + first * n, n},
-                              out,
-                              n,
-                              first == begin ? nullptr : out,
-                              n});
-    });
-  };
-
   const Tensor total = allocate(weight.shape(), weight);
   const int64_t count = patches.count();
-  const int64_t row_cost = count * n / products_per_operation + 1;
-  // Split the patches among the threads, unless adding up the threads' sums would dominate.
-  if (count >= int64_t{256} * available_threads()) {
-    const int64_t parts = threads_for(count * n + height * row_cost);
-    sum_in_parts(total, parts, [&](int64_t part, const Tensor& sums) {
-      write(sums, 0, height, count * part / parts, count * (part + 1) / parts);
-    });
-  } else {
-    parallel_for(height, row_cost,
-                 [&](int64_t top, int64_t bottom) { write(total, top, bottom, 0, count); });
-  }
+  const WeightSum sum{count, count * n + count * n * height / products_per_operation,
+                      patches.image_elements() + y.numel()};
+  sum_in_shares(total, sum, [&](const WeightShare& share) {
+    const int64_t top = height * share.slice / share.slices;
+    const int64_t bottom = height * (share.slice + 1) / share.slices;
+    if (top == bottom) return;
+    float* const out = share.sums.data<float>() + top * n;
+    patches.for_each_block(
+        share.begin, share.end, [&](int64_t first, std::span<const int64_t> columns) {
+          tiled_gemm(GatheredGemm{bottom - top,
+                                  n,
+                                  std::ssize(columns),
+                                  {patches.data(), patches.entries().data() + top, columns.data()},
+                                  {y.data<float>() + first * n, n},
+                                  out,
+                                  n,
+                                  first == share.begin ? nullptr : out,
+                                  n});
+        });
+  });
   copy(weight, total);
 }
 
@@ -167,15 +161,19 @@ bool fits_direct(ConvPass pass, const Convolution& conv) {
 void convolve_directly(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   const int64_t products =
       tensors.y.numel() / conv.filters * (tensors.weight.numel() / conv.groups);
-  parallel_for_each(conv.groups, products / products_per_operation, [&](int64_t group) {
-    const Correlation job = as_correlation(pass, conv, tensors, group);
-    const Patches patches(job.input, job.window);
-    if (pass == ConvPass::weight_gradient) return weight_gradient(job.weight, patches, job.output);
-    const int64_t written = job.output.size(-1);
-    correlate(
-        job.output, patches, job.weight,
-        tensors.bias.defined() ? narrow_view(tensors.bias, 0, group * written, written) : Tensor());
-  });
+  // Groups that would leave half the threads idle run one at a time, each on all of them.
+  const bool are_few = 2 * conv.groups <= available_threads();
+  parallel_for_each(
+      conv.groups, are_few ? 0 : products / products_per_operation, [&](int64_t group) {
+        const Correlation job = as_correlation(pass, conv, tensors, group);
+        const Patches patches(job.input, job.window);
+        if (pass == ConvPass::weight_gradient)
+          return weight_gradient(job.weight, patches, job.output);
+        const int64_t written = job.output.size(-1);
+        correlate(job.output, patches, job.weight,
+                  tensors.bias.defined() ? narrow_view(tensors.bias, 0, group * written, written)
+                                         : Tensor());
+      });
 }
 
 }  // namespace spool::detail::cpu

@@ -10,6 +10,7 @@
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/ops/conv/cpu/methods.h>
+#include <spool/ops/conv/cpu/weight_sums.h>
 
 namespace spool::detail::cpu {
 namespace {
@@ -23,6 +24,9 @@ struct Matrix {
   bool is_column_major = false;
 
   Matrix transposed() const { return {data, columns, rows, pitch, !is_column_major}; }
+  Matrix some_rows(std::int64_t first, std::int64_t count) const {
+    return {data + first * (is_column_major ? 1 : pitch), count, columns, pitch, is_column_major};
+  }
   GemmInput<T> input() const {
     return {data, pitch, is_column_major ? Transform::transpose : Transform::none};
   }
@@ -91,14 +95,19 @@ class Im2col {
 
   void weight_gradient() const {
     const std::int64_t blocks = block_count();
-    const std::int64_t parts = std::min(blocks, threads_for(blocks * block_cost_));
-    sum_in_parts(tensors_.weight, parts, [&](std::int64_t part, const Tensor& sums) {
+    const WeightSum sum{blocks, blocks * block_cost_, tensors_.x.numel() + tensors_.y.numel()};
+    sum_in_shares(tensors_.weight, sum, [&](const WeightShare& share) {
+      // A slice is some of each group's filters.
+      const std::int64_t first = filters_ * share.slice / share.slices;
+      const std::int64_t count = filters_ * (share.slice + 1) / share.slices - first;
+      if (count == 0) return;
       const Tensor buffer = allocate_buffer();
-      fill(sums, 0);
-      for (std::int64_t i = blocks * part / parts; i < blocks * (part + 1) / parts; ++i) {
+      fill(narrow_view(view(share.sums, {groups_, filters_, patch_}), 1, first, count), 0);
+      for (std::int64_t i = share.begin; i < share.end; ++i) {
         const Block block = block_at(i);
-        const Matrix<T> out = weight_of(block, sums.data<T>());
-        multiply(out, y_of(block), im2col(block, buffer).transposed(), out.data, out.pitch);
+        const Matrix<T> out = weight_of(block, share.sums.data<T>()).some_rows(first, count);
+        multiply(out, y_of(block).some_rows(first, count), im2col(block, buffer).transposed(),
+                 out.data, out.pitch);
       }
     });
   }
@@ -240,9 +249,7 @@ class Im2col {
   bool is_pointwise_;
 };
 
-}  // namespace
-
-void convolve_by_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+void run_pass(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
   dispatch<NativeFloats>(tensors.x.dtype(), [&]<class T>() {
     const Im2col<T> method(conv, tensors);
     switch (pass) {
@@ -251,6 +258,17 @@ void convolve_by_im2col(ConvPass pass, const Convolution& conv, const ConvTensor
       case ConvPass::weight_gradient: return method.weight_gradient();
     }
   });
+}
+
+}  // namespace
+
+void convolve_by_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& tensors) {
+  // col2im gives a thread whole images of a group, of which there may be too few.
+  if (pass == ConvPass::input_gradient && !is_pointwise(conv.window) &&
+      conv.window.batch * conv.groups < available_threads()) {
+    return convolve_in_pieces(pass, conv, tensors, run_pass);
+  }
+  run_pass(pass, conv, tensors);
 }
 
 }  // namespace spool::detail::cpu

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/gemm/methods.h>
 #include <spool/core/cpu/processor.h>
 #include <spool/core/kernels.h>
 #include <spool/core/raw.h>
@@ -53,8 +54,12 @@ bool suits_im2col(ConvPass pass, const Convolution& conv, const ConvTensors& ten
 bool suits_winograd(const Convolution& conv, const ConvTensors& tensors) {
   if (tensors.x.dtype() != DType::float32 || !fits_winograd(conv)) return false;
   const auto& [depth, height, width] = conv.window.axes;
+  // With AVX-512 the products that it saves are cheaper, and a large weight's transform is not.
+  const bool needs_more = tiled_gemms().instructions == InstructionSet::avx512 &&
+                          conv.window.channels * conv.filters >= 4096;
   return std::min(conv.window.channels, conv.filters) >= 16 &&
-         std::min(height.output, width.output) >= 4 && tensors.y.numel() / conv.filters >= 192;
+         std::min(height.output, width.output) >= 4 &&
+         tensors.y.numel() / conv.filters >= (needs_more ? 512 : 192);
 }
 
 /// oneDNN adds the terms of a weight's gradient to one running sum, so its error grows with the

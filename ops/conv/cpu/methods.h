@@ -1,7 +1,6 @@
 // The CPU's ways to convolve.
 #pragma once
 
-#include <spool/core/function_ref.h>
 #include <spool/ops/conv/detail/kernels.h>
 
 namespace spool::detail::cpu {
@@ -31,12 +30,6 @@ bool fits_winograd(const Convolution& conv);
 /// thread, with contiguous tensors. The cuts depend only on the shapes and the thread count.
 void convolve_in_pieces(ConvPass pass, const Convolution& conv, const ConvTensors& tensors,
                         void (*method)(ConvPass, const Convolution&, const ConvTensors&));
-
-/// For a weight's gradient, which is a sum over all cells. Calls `write(part, sums)` for each part
-/// in parallel, with a tensor like the contiguous `total` to fill, and leaves the sum of those in
-/// `total`.
-void sum_in_parts(const Tensor& total, std::int64_t parts,
-                  FunctionRef<void(std::int64_t, const Tensor&)> write);
 
 /// Whether each output cell reads just the input cell at its own position.
 inline bool is_pointwise(const WindowGeometry& window) {

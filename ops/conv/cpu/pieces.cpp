@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
-#include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/gemm/gemm.h>
 #include <spool/core/cpu/parallel.h>
-#include <spool/core/kernels.h>
+#include <spool/core/cpu/partial_sums.h>
+#include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/ops/conv/cpu/methods.h>
 
@@ -45,9 +45,13 @@ struct Piece {
   /// Into how many parts it can be cut that way.
   int64_t units(Cut cut) const {
     if (cut == Cut::images) return conv.window.batch;
-    // The rows of an input's gradient would overlap.
-    if (cut == Cut::rows)
-      return pass == ConvPass::input_gradient ? 1 : conv.window.spatial(0).output;
+    if (cut == Cut::rows) {
+      const WindowAxis& rows = conv.window.spatial(0);
+      if (pass != ConvPass::input_gradient) return rows.output;
+      // The rows of x are cut where a window starts.
+      const int64_t starts = std::min(rows.output, ceil_div(rows.before + rows.input, rows.stride));
+      return starts - rows.before / rows.stride;
+    }
     if (conv.groups > 1) return conv.groups;
     return (pass == ConvPass::input_gradient ? conv.window.channels : conv.filters) / channel_unit;
   }
@@ -56,7 +60,11 @@ struct Piece {
   Piece part(Cut cut, int64_t begin, int64_t end) const {
     Piece piece = *this;
     if (cut == Cut::images) piece.keep_images(begin, end);
-    if (cut == Cut::rows) piece.keep_rows(begin, end);
+    if (cut == Cut::rows && pass == ConvPass::input_gradient) {
+      piece.keep_input_rows(begin, end, units(cut));
+    } else if (cut == Cut::rows) {
+      piece.keep_output_rows(begin, end);
+    }
     if (cut == Cut::channels) piece.keep_channels(begin, end, units(cut));
     return piece;
   }
@@ -69,7 +77,7 @@ struct Piece {
     tensors = tensors.images(begin, end - begin);
   }
 
-  void keep_rows(int64_t begin, int64_t end) {
+  void keep_output_rows(int64_t begin, int64_t end) {
     WindowAxis& rows = conv.window.spatial(0);
     const int64_t top = begin * rows.stride - rows.before;
     const int64_t bottom = (end - 1) * rows.stride - rows.before + rows.extent();
@@ -79,6 +87,23 @@ struct Piece {
             rows.dilation, first - top, bottom - last};
     narrow(tensors.x, is_channels_last() ? 1 : 2, first, last);
     narrow(tensors.y, is_channels_last() ? 1 : 2, begin, end);
+  }
+
+  /// It keeps every window that reaches those rows, so neighbouring pieces share some of y.
+  void keep_input_rows(int64_t begin, int64_t end, int64_t units) {
+    WindowAxis& rows = conv.window.spatial(0);
+    const auto window_at = [&](int64_t unit) { return unit + rows.before / rows.stride; };
+    const auto start_of = [&](int64_t window) { return window * rows.stride - rows.before; };
+    const int64_t overlap = (rows.extent() - 1) / rows.stride;
+    const int64_t first = begin == 0 ? 0 : start_of(window_at(begin));
+    const int64_t last = end == units ? rows.input : start_of(window_at(end));
+    const int64_t top = begin == 0 ? 0 : std::max<int64_t>(window_at(begin) - overlap, 0);
+    const int64_t bottom = end == units ? rows.output : window_at(end);
+    const int64_t after = std::max<int64_t>(start_of(bottom - 1) + rows.extent() - last, 0);
+    rows = {last - first,  bottom - top,          rows.kernel, rows.stride,
+            rows.dilation, first - start_of(top), after};
+    narrow(tensors.x, is_channels_last() ? 1 : 2, first, last);
+    narrow(tensors.y, is_channels_last() ? 1 : 2, top, bottom);
   }
 
   void keep_channels(int64_t begin, int64_t end, int64_t units) {
@@ -107,8 +132,8 @@ struct Piece {
 
 struct Plan {
   std::vector<Piece> pieces;
-  /// Pairs (total, term) of the weight's gradient. Each term is added to its total, in this order.
-  std::vector<std::pair<Tensor, Tensor>> sums;
+  /// For the weight's gradient. Each holds some whole filters.
+  std::vector<PartialSum> sums;
 
   void add(const Piece& whole, int64_t threads) {
     const int64_t fewer = threads / 2;
@@ -134,7 +159,7 @@ struct Plan {
     if (is_summed) term = allocate(term.shape(), term);
     add(best[0], fewer);
     add(best[1], threads - fewer);
-    if (is_summed) sums.emplace_back(whole.tensors.weight, term);
+    if (is_summed) sums.push_back({whole.tensors.weight, term});
   }
 };
 
@@ -154,17 +179,7 @@ void convolve_in_pieces(ConvPass pass, const Convolution& conv, const ConvTensor
     method(pass, plan.pieces[i].conv, own);
     if (!result.is(target)) copy(target, result);
   });
-  for (const auto& [total, term] : plan.sums) core_kernels().add(total, term);
-}
-
-void sum_in_parts(const Tensor& total, std::int64_t parts,
-                  FunctionRef<void(std::int64_t, const Tensor&)> write) {
-  const Tensor others = allocate({parts - 1, total.numel()}, total);
-  const auto sums_of = [&](std::int64_t part) {
-    return part == 0 ? total : view(narrow_view(others, 0, part - 1, 1), total.shape());
-  };
-  parallel_for_each(parts, work_per_thread, [&](std::int64_t part) { write(part, sums_of(part)); });
-  for (std::int64_t part = 1; part < parts; ++part) core_kernels().add(total, sums_of(part));
+  add_partial_sums(plan.sums, tensors.weight.numel() / conv.filters);
 }
 
 }  // namespace spool::detail::cpu

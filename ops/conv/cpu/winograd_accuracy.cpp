@@ -1,11 +1,14 @@
 #include <spool/ops/conv/cpu/winograd_accuracy.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <vector>
 
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/parts.h>
+#include <spool/core/function_ref.h>
 #include <spool/core/layout.h>
 
 namespace spool::detail::cpu::winograd {
@@ -15,20 +18,36 @@ using std::int64_t;
 
 constexpr int64_t taps = 9;
 
-/// Statistics of the weights that write each channel.
+/// Statistics of the weights that write each of a few channels.
 class Profile {
  public:
-  explicit Profile(const Tensor& weight)
-      : filters_(weight.size(2)),
-        lowest_(filters_, 0),
-        highest_(filters_, 0),
-        smallest_(filters_, INFINITY),
-        masses_(taps * filters_, 0) {
-    constexpr int64_t unit = 64;
-    parallel_for(ceil_div(filters_, unit), unit * taps * weight.size(1) / 4,
-                 [&](int64_t begin, int64_t end) {
-                   scan(weight, begin * unit, std::min(end * unit, filters_));
-                 });
+  static constexpr int64_t most_filters = 64;
+
+  Profile(const Tensor& weight, int64_t first)
+      : filters_(std::min(most_filters, weight.size(2) - first)) {
+    std::ranges::fill(smallest_, INFINITY);
+    const int64_t pitch = weight.size(2);
+    const float* row = weight.data<float>() + first;
+    for (int64_t c = 0, channels = weight.size(0); c < channels; ++c, row += taps * pitch) {
+#pragma omp simd
+      for (int64_t f = 0; f < filters_; ++f) {
+        float lowest = lowest_[f];
+        float highest = highest_[f];
+        float smallest = smallest_[f];
+#pragma GCC unroll 9
+        for (int64_t tap = 0; tap < taps; ++tap) {
+          const float value = row[tap * pitch + f];
+          const float magnitude = std::abs(value);
+          lowest = value < lowest ? value : lowest;
+          highest = value > highest ? value : highest;
+          smallest = magnitude < smallest ? magnitude : smallest;
+          masses_[tap][f] += magnitude;
+        }
+        lowest_[f] = lowest;
+        highest_[f] = highest;
+        smallest_[f] = smallest;
+      }
+    }
   }
 
   /// Whether no position of the window is masked, or nearly so, in any filter.
@@ -37,9 +56,9 @@ class Profile {
     for (int64_t f = 0; f < filters_; ++f) {
       float least = INFINITY;
       float most = 0;
-      for (int64_t tap = 0; tap < taps; ++tap) {
-        least = std::min(least, masses_[tap * filters_ + f]);
-        most = std::max(most, masses_[tap * filters_ + f]);
+      for (const auto& masses : masses_) {
+        least = std::min(least, masses[f]);
+        most = std::max(most, masses[f]);
       }
       if (most > most_imbalance * least) return false;
     }
@@ -59,58 +78,59 @@ class Profile {
   }
 
  private:
-  void scan(const Tensor& weight, int64_t first, int64_t last) {
-    const float* row = weight.data<float>();
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      float* const masses = masses_.data() + tap * filters_;
-      for (int64_t c = 0, channels = weight.size(1); c < channels; ++c, row += filters_) {
-#pragma omp simd
-        for (int64_t f = first; f < last; ++f) {
-          const float value = row[f];
-          const float magnitude = std::abs(value);
-          lowest_[f] = value < lowest_[f] ? value : lowest_[f];
-          highest_[f] = value > highest_[f] ? value : highest_[f];
-          smallest_[f] = magnitude < smallest_[f] ? magnitude : smallest_[f];
-          masses[f] += magnitude;
-        }
-      }
-    }
-  }
-
   int64_t filters_;
-  std::vector<float> lowest_;    ///< At most 0.
-  std::vector<float> highest_;   ///< At least 0.
-  std::vector<float> smallest_;  ///< In magnitude.
-  std::vector<float> masses_;    ///< [taps, filters]: sums of magnitudes.
+  float lowest_[most_filters] = {};        ///< At most 0.
+  float highest_[most_filters] = {};       ///< At least 0.
+  float smallest_[most_filters] = {};      ///< In magnitude.
+  float masses_[taps][most_filters] = {};  ///< Sums of magnitudes.
 };
+
+bool all_profiles(const Tensor& weight, FunctionRef<bool(const Profile&)> holds) {
+  constexpr int64_t unit = Profile::most_filters;
+  std::atomic<bool> all = true;
+  parallel_for_each(ceil_div(weight.size(2), unit), unit * taps * weight.size(0) / 4,
+                    [&](int64_t i) {
+                      if (!holds(Profile(weight, i * unit))) all = false;
+                    });
+  return all;
+}
 
 /// The positions in `weight` of taps so small that Winograd's rounding error may dominate them.
 std::vector<int64_t> find_small_taps(const Tensor& weight) {
   constexpr float small = 0x1p-15F;
   const float* const data = weight.data<float>();
-  const int64_t kernels = weight.numel() / taps;
+  const int64_t filters = weight.size(2);
+  const int64_t parts = threads_for(weight.numel());
+  std::vector<std::vector<int64_t>> by_part(parts);
+  for_each_part(parts, weight.size(0), [&](int64_t part, int64_t begin, int64_t end) {
+    for (int64_t c = begin; c < end; ++c) {
+      const int64_t stop = (c + 1) * taps * filters;
+      for (int64_t f = 0; f < filters; ++f) {
+        const int64_t first = c * taps * filters + f;
+        float largest = 0;
+        for (int64_t at = first; at < stop; at += filters) {
+          largest = std::max(largest, std::abs(data[at]));
+        }
+        for (int64_t at = first; at < stop; at += filters) {
+          if (std::abs(data[at]) < small * largest) by_part[part].push_back(at);
+        }
+      }
+    }
+  });
   std::vector<int64_t> found;
-  for (int64_t kernel = 0; kernel < kernels; ++kernel) {
-    float largest = 0;
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      largest = std::max(largest, std::abs(data[tap * kernels + kernel]));
-    }
-    for (int64_t at = kernel; at < taps * kernels; at += kernels) {
-      if (std::abs(data[at]) < small * largest) found.push_back(at);
-    }
-  }
+  for (const std::vector<int64_t>& own : by_part) found.insert(found.end(), own.begin(), own.end());
   return found;
 }
 
 /// One element of the weight's gradient.
 double sum_directly(const Correlation& job, int64_t position) {
   const auto& [depth, height, width] = job.window.axes;
-  const int64_t channels = job.weight.size(1);
+  const int64_t channels = job.weight.size(0);
   const int64_t filters = job.weight.size(2);
-  const int64_t tap = position / (channels * filters);
+  const int64_t tap = position / filters % taps;
   const int64_t down = tap / width.kernel - height.before;
   const int64_t across = tap % width.kernel - width.before;
-  const float* const x = job.input.data<float>() + position / filters % channels;
+  const float* const x = job.input.data<float>() + position / (taps * filters);
   const float* const y = job.output.data<float>() + position % filters;
   const int64_t bottom = std::min(height.output, height.input - down);
   const int64_t right = std::min(width.output, width.input - across);
@@ -130,12 +150,15 @@ double sum_directly(const Correlation& job, int64_t position) {
 }  // namespace
 
 bool is_safe_to_transform(const Tensor& weight) {
-  const Profile profile(weight);
-  return profile.is_dense_and_signed() && profile.is_balanced();
+  return all_profiles(weight, [](const Profile& profile) {
+    return profile.is_dense_and_signed() && profile.is_balanced();
+  });
 }
 
 bool repair_small_taps(const Correlation& job) {
-  if (!Profile(job.weight).is_balanced()) return false;
+  if (!all_profiles(job.weight, [](const Profile& profile) { return profile.is_balanced(); })) {
+    return false;
+  }
   const std::vector<int64_t> small = find_small_taps(job.weight);
   // A sum by itself takes about this many times as long as one in a matrix product.
   constexpr int64_t slowdown = 256;

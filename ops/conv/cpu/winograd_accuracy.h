@@ -3,13 +3,15 @@
 // The transform mixes the nine taps of a kernel, so each tap gets a rounding error in proportion to
 // the largest. If the taps have similar magnitudes and both signs, a direct sum has as much error.
 // Otherwise a tap of 0 may fail to mask its cell, and a sum of non-negative terms may be negative.
+//
+// A weight here is contiguous, and [channels read, taps, channels written].
 #pragma once
 
 #include <spool/ops/conv/cpu/volumes.h>
 
 namespace spool::detail::cpu::winograd {
 
-/// Whether a contiguous Correlation::weight may be transformed: the weights of each output channel
+/// Whether a weight may be transformed: the weights of each output channel
 /// are all zeros, or have both signs, no negligible tap, and similar magnitudes at the nine
 /// positions.
 bool is_safe_to_transform(const Tensor& weight);

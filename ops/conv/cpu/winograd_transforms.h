@@ -9,7 +9,7 @@
 namespace spool::detail::cpu {
 namespace winograd {
 
-/// A transform maps this many channels at once, and takes any multiple of it.
+/// A transform takes any multiple of this many channels.
 inline constexpr std::int64_t channel_unit = 8;
 
 /// The first channel of each cell of a tile, row after row.

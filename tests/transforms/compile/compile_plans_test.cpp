@@ -68,6 +68,22 @@ TEST_CASE("a run of any length and width is cut into programs that fit", "[compi
   CHECK_THAT(stack(compiled(inputs)), equals(stack(mix(inputs))));
 }
 
+TEST_CASE("many threads add up the sums of their tiles", "[compile]") {
+  const auto gradients = [](const Tensors& p, const Tensor& x) {
+    return grad(sum(tanh(linear(x, p[0], p[1]))), p);
+  };
+  const Tensors p{(normal({70, 50}) * 0.1).set_requires_grad(true),
+                  normal({70}).set_requires_grad(true)};
+  const Tensor x = normal({device().is_cpu() ? 20'000 : 200, 50});
+  const Tensors expected = gradients(p, x);
+  const Threads threads(GENERATE(9, 64));
+  const auto compiled = compile(gradients);
+  warm_up(compiled, p, x);
+  if (device().is_cpu()) CHECK_THAT(to_string(compiled), mentions({"tiles"}));
+  const Tensors found = compiled(p, x);
+  for (const int i : {0, 1}) CHECK_THAT(found[i], close_to(expected[i], 1e-11));
+}
+
 TEST_CASE("products, reductions and normalisations run tile by tile on the CPU", "[compile]") {
   const auto step = [](const Tensors& p, const Tensor& x) {
     const Tensor hidden = layer_norm(gelu(linear(x, p[0], p[1])), p[1], p[1]);

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/partial_sums.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
 #include <spool/core/small_vector.h>
@@ -54,8 +55,10 @@ class TileLoop final : public Step {
     });
     for (const Sum& sum : sums_) {
       const Tensor total = sum.total_in(scratch[0]);
+      SmallVector<cpu::PartialSum, 4> others;
       for (std::int64_t thread = 1; thread < threads_; ++thread)
-        accumulate(total, sum.total_in(scratch[thread]));
+        others.emplace_back(cpu::PartialSum{total, sum.total_in(scratch[thread])});
+      cpu::add_partial_sums(others, total.numel());
       copy(frame.tensor(sum.out), total);
     }
   }
@@ -124,10 +127,14 @@ class TileLoop final : public Step {
     }
   }
 
+  /// A kernel on the CPU needs nothing of a tensor's storage. Every tile holds the thread's own
+  /// scratch instead, so that threads do not contend for a reference count.
   Tensor tile_of(const Frame& frame, const Ref<Storage>& scratch, const Use& use,
                  std::int64_t first_row) const {
     const View& view = use.view;
-    if (!view.is_tensor() || use.cut == Cut::whole) return frame.tensor(view);
+    if (!view.is_tensor()) return {};
+    if (use.cut == Cut::whole)
+      return tensor_at(scratch, frame.bases[view.buffer] + view.offset, frame.program->type(view));
     ViewType type = frame.program->type(view);
     const auto axis = static_cast<std::int64_t>(use.cut);
     const std::int64_t per_row = type.shape[axis] / rows_;
@@ -136,8 +143,7 @@ class TileLoop final : public Step {
     type.is_contiguous = is_row_major(type.shape, type.strides);
     if (view.buffer == in_scratch) return tensor_at(scratch, scratch->data + view.offset, type);
     const std::int64_t skipped = first_row * per_row * type.strides[axis] * size_of(type.dtype);
-    return tensor_at(frame.storages[view.buffer], frame.bases[view.buffer] + view.offset + skipped,
-                     type);
+    return tensor_at(scratch, frame.bases[view.buffer] + view.offset + skipped, type);
   }
 
   std::vector<Instruction> body_;
