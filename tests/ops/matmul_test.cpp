@@ -134,7 +134,8 @@ TEST_CASE("matmul is exact at the edges of its tiles and panels", "[matmul]") {
   const DType dtype = GENERATE(DType::float32, DType::float64);
   const Shape sizes[] = {{1, 1, 1},     {1, 300, 1},  {7, 5, 15},    {6, 16, 16},  {13, 17, 33},
                          {25, 64, 48},  {9, 129, 64}, {30, 260, 65}, {200, 3, 10}, {3, 40, 700},
-                         {101, 70, 90}, {2, 3000, 5}, {9, 2500, 37}, {75, 330, 7}};
+                         {101, 70, 90}, {2, 3000, 5}, {9, 2500, 37}, {75, 330, 7}, {11, 9, 8},
+                         {3, 150, 4},   {23, 6, 2},   {39, 3, 3}};
   for (const Shape& size : sizes) {
     for (const Transform a : {none, Transform::transpose}) {
       for (const Transform b : {none, Transform::transpose}) {

@@ -78,6 +78,15 @@ bool suits_tiles(const Gemm<T>& g) {
   return g.n <= 16 || (g.b.transform != Transform::none && std::min(g.m, g.n) <= 256);
 }
 
+/// With AVX-512 our tiles beat OpenBLAS, which has the doubles, on larger products too. They read a
+/// in place, so the columns of a transposed one must be near each other.
+template <class T>
+bool tiles_beat_openblas(const Gemm<T>& g) {
+  return std::same_as<T, double> && processor() != Processor::other &&
+         tiled_gemms().instructions == InstructionSet::avx512 &&
+         g.m * g.n * g.k <= (std::int64_t{1} << 27) && g.a.column_stride() <= 512;
+}
+
 /// Shares out the rows or the columns, whichever are more, in multiples of any tile's size.
 template <class Problem>
 void run_in_parts(const Problem& g, std::type_identity_t<void (*)(const Problem&)> method) {
@@ -197,6 +206,7 @@ void gemm(const Gemm<T>& problem) {
     if (suits_blocks(problem)) return run_in_blocks(problem);
     if (suits_tiles(problem) || !fits_library(problem))
       return run_in_parts(problem, tiled_gemm<T, GemmInput<T>>);
+    if (tiles_beat_openblas(problem)) return for_each_tile(problem, tiled_gemm<T, GemmInput<T>>);
   } else if (!fits_library(problem)) {
     fail(
         "matmul: cannot multiply complex [{0}, {1}] by [{1}, {2}] on the CPU: sizes and strides "

@@ -25,10 +25,10 @@ constexpr int widest_tile = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr std::int64_t panel_bytes = 32 << 10;
 
 /// Computes `Rows` rows of `g`, whose b is row-major and readable for `Vectors` vectors across.
-template <int Rows, int Vectors, class T, class Left>
+template <int Rows, int Vectors, class D, class T, class Left>
 HWY_INLINE void multiply_tile(const Gemm<T, Left>& g, std::int64_t first_row) {
-  const Full<T> d;
-  hn::Vec<Full<T>> sums[Rows][Vectors];
+  const D d;
+  hn::Vec<D> sums[Rows][Vectors];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = hn::Zero(d);
 
@@ -37,9 +37,9 @@ HWY_INLINE void multiply_tile(const Gemm<T, Left>& g, std::int64_t first_row) {
   const T* b = g.b.data;
 #pragma GCC unroll 2
   for (std::int64_t step = 0; step < g.k; ++step, a.skip_columns(1), b += g.b.pitch) {
-    hn::Vec<Full<T>> b_row[Vectors];
+    hn::Vec<D> b_row[Vectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) b_row[v] = hn::LoadU(d, b + v * full_lanes<T>);
+    for (int v = 0; v < Vectors; ++v) b_row[v] = hn::LoadU(d, b + v * lanes_of<D>);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
       const auto factor = hn::Set(d, a.column(0)[a.row(row)]);
@@ -60,25 +60,30 @@ HWY_INLINE void multiply_tile(const Gemm<T, Left>& g, std::int64_t first_row) {
   };
 #pragma GCC unroll 4
   for (int v = 0; v < Vectors; ++v) {
-    const std::int64_t column = v * full_lanes<T>;
-    if (v + 1 < Vectors || column + full_lanes<T> == g.n) {
-      finish(WholePortion<Full<T>>{column}, v);
+    const std::int64_t column = v * lanes_of<D>;
+    if (v + 1 < Vectors || column + lanes_of<D> == g.n) {
+      finish(WholePortion<D>{column}, v);
     } else if (Vectors == 1 && g.addend == nullptr && g.out_pitch == g.n &&
-               (g.m - first_row - Rows) * g.n >= full_lanes<T>) {
+               (g.m - first_row - Rows) * g.n >= lanes_of<D>) {
       // A masked store is slow, and later rows will overwrite what a whole one spoils.
-      finish(WholePortion<Full<T>>{column}, v);
+      finish(WholePortion<D>{column}, v);
     } else {
-      finish(PartialPortion<Full<T>>{column, g.n - column}, v);
+      finish(PartialPortion<D>{column, g.n - column}, v);
     }
   }
 }
 
-/// `g` is a copy so that the compiler knows that no store changes it.
-template <int Rows, int Vectors, class T, class Left>
-HWY_NOINLINE void multiply_rows(const Gemm<T, Left> g, std::int64_t row) {
-  for (; row + Rows <= g.m; row += Rows) multiply_tile<Rows, Vectors>(g, row);
+/// The rows of `problem` from `row` on, with the row-major `b` in place of its own.
+template <int Rows, int Vectors, class D, class T, class Left>
+HWY_NOINLINE void multiply_rows(const Gemm<T, Left>& problem, const T* b, std::int64_t b_pitch,
+                                std::int64_t row) {
+  Gemm<T, Left> g = problem;  // So that the compiler knows that no store changes it.
+  g.b = {b, b_pitch};
+  for (; row + Rows <= g.m; row += Rows) multiply_tile<Rows, Vectors, D>(g, row);
   if constexpr (Rows > 1) {
-    if (row < g.m) multiply_rows<(Rows > 4 ? 4 : Rows / 2), Vectors>(g, row);
+    // A narrow tile of few rows waits on its sums, and so takes as long as one of four.
+    constexpr int fewer = Rows > 4 ? 4 : (Vectors == 1 ? Rows - 1 : Rows / 2);
+    if (row < g.m) multiply_rows<fewer, Vectors, D>(problem, b, b_pitch, row);
   }
 }
 
@@ -127,23 +132,26 @@ void pack_panel(const Gemm<T, Left>& g, T* panel, std::int64_t width) {
   }
 }
 
-/// Computes a product that is `Vectors` vectors wide, of which the last may be partial.
-template <int Vectors, class T, class Left>
-void multiply_panel(Gemm<T, Left> g) {
-  constexpr std::int64_t width = Vectors * full_lanes<T>;
+/// Computes a product that is at most `Vectors` vectors of D wide, in the narrowest tiles that hold
+/// it. `panel` has room for b.
+template <int Vectors, class D, class T, class Left>
+HWY_INLINE void multiply_panel(const Gemm<T, Left>& g, T* panel) {
+  constexpr std::int64_t width = Vectors * lanes_of<D>;
   constexpr int tile_rows = Vectors == 1 ? 8 : 6;
   if constexpr (Vectors > 1) {
-    if (g.n <= width - full_lanes<T>) return multiply_panel<Vectors - 1>(g);
+    if (g.n <= width - lanes_of<D>) return multiply_panel<Vectors - 1, D>(g, panel);
+  } else if constexpr (width * sizeof(T) > 16) {
+    if (g.n <= width / 2) return multiply_panel<1, hn::Half<D>>(g, panel);
   }
   // Rows that are far apart compete for a few cache sets, which matters if they are read often.
   const bool stays_cached = g.b.pitch * g.k * std::int64_t{sizeof(T)} <= panel_bytes;
   const bool is_usable = g.b.transform == Transform::none && g.n == width;
-  HWY_ALIGN T panel[panel_bytes / sizeof(T)];
-  if (!is_usable || (!stays_cached && g.m > 4 * tile_rows)) {
-    pack_panel(g, panel, width);
-    g.b = {panel, width};
+  if (is_usable && (stays_cached || g.m <= 4 * tile_rows)) {
+    return multiply_rows<tile_rows, Vectors, D>(g, g.b.data, g.b.pitch, 0);
   }
-  multiply_rows<tile_rows, Vectors>(g, 0);
+  constexpr std::int64_t pitch = Vectors * full_lanes<T>;
+  pack_panel(g, panel, pitch);
+  multiply_rows<tile_rows, Vectors, D>(g, panel, pitch, 0);
 }
 
 /// One panel at a time, which stays in the first-level cache while all of a passes by.
@@ -151,9 +159,10 @@ template <class T, class Left>
 void multiply(const Gemm<T, Left>& g) {
   constexpr std::int64_t width = widest_tile * full_lanes<T>;
   constexpr std::int64_t depth = std::min<std::int64_t>(panel_bytes / (width * sizeof(T)), 256);
+  HWY_ALIGN T panel[panel_bytes / sizeof(T)];
   for (std::int64_t step = 0; step < g.k; step += depth) {
     for (std::int64_t column = 0; column < g.n; column += width) {
-      multiply_panel<widest_tile>(g.columns(column, width).terms(step, depth));
+      multiply_panel<widest_tile, Full<T>>(g.columns(column, width).terms(step, depth), panel);
     }
   }
 }
@@ -174,9 +183,8 @@ void multiply_block(const Gemm<T>& g, T* panels) {
   }
   for (std::int64_t row = 0; row < g.m; row += tile_rows) {
     for (std::int64_t column = 0; column < whole; column += width) {
-      Gemm<T> tile = g.rows(row, tile_rows).columns(column, width);
-      tile.b = {panels + column * g.k, width};
-      multiply_rows<tile_rows, widest_tile>(tile, 0);
+      multiply_rows<tile_rows, widest_tile, Full<T>>(g.rows(row, tile_rows).columns(column, width),
+                                                     panels + column * g.k, width, 0);
     }
   }
   if (whole < g.n) multiply(g.columns(whole, width));
