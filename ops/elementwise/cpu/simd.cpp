@@ -46,19 +46,19 @@ struct Forms {
 };
 
 /// A plain loop, which the compiler can vectorise only with more than x86's baseline.
-template <class F>
-void compare_integers(void* out, const void* a, const void* b, const void* /*c*/,
-                      std::int64_t count) {
+template <class F, class T>
+void compare(void* out, const void* a, const void* b, const void* /*c*/, std::int64_t count) {
   auto* __restrict results = static_cast<std::uint8_t*>(out);
   for (std::int64_t i = 0; i < count; ++i) {
-    results[i] =
-        F::of(static_cast<const std::int64_t*>(a)[i], static_cast<const std::int64_t*>(b)[i]);
+    results[i] = F::of(static_cast<const T*>(a)[i], static_cast<const T*>(b)[i]);
   }
 }
 
 template <class... F>
 void replace_comparisons(cpu::RowTable& table, fn::List<F...> /*functions*/) {
-  ((table.at(function_of<F>, DType::int64).kernel = compare_integers<F>), ...);
+  ((table.at(function_of<F>, DType::int64).kernel = compare<F, std::int64_t>), ...);
+  ((table.at(function_of<F>, DType::float32).kernel = compare<F, float>), ...);
+  ((table.at(function_of<F>, DType::float64).kernel = compare<F, double>), ...);
 }
 
 void replace_rows(cpu::RowTable& table) {

@@ -200,14 +200,14 @@ struct WithScalarFallback {
 void replace_rare_rows(cpu::RowTable& table) {
   using namespace fn;
   const List<Sin, Cos, Log2> in_own_lanes;
-  const List<Tan, Asin, Acos, Atan2, Hypot, Sinh, Cosh, Remainder, Polygamma, Erfinv, LogNdtr>
+  const List<Tan, Asin, Acos, Atan, Atan2, Hypot, Sinh, Cosh, Remainder, Polygamma, Erfc, Erfinv,
+             LogNdtr>
       in_doubles;
   rows::replace<WithScalarFallback<float, float> >(table, 4, in_own_lanes);
   rows::replace<WithScalarFallback<double> >(table, 8, in_own_lanes);
   rows::replace<WithScalarFallback<float> >(table, 8, in_doubles);
   rows::replace<WithScalarFallback<double> >(table, 8, in_doubles);
-  rows::replace<WithScalarFallback<float> >(table, 8,
-                                            List<Atan, Log10, Pow, FloorDivide, Lgamma, Erfc>());
+  rows::replace<WithScalarFallback<float> >(table, 8, List<Log10, Pow, FloorDivide, Lgamma>());
 }
 
 #endif

@@ -99,26 +99,62 @@ struct SpecialFormulas {
   static HWY_INLINE Number erf_below_one(Number z) { return simd::erf_below_one(Number::d, z.raw); }
   static HWY_INLINE Number scaled_erfc(Number z) { return simd::scaled_erfc(Number::d, z.raw); }
 
-  /// Rounding the square would cost a double its last digits.
   static HWY_INLINE Number erfc(Number x) {
-    const Number tail = scaled_erfc(abs(x)) * exp(-x * x);
+    const Number square = x * x;
+    Number tail = scaled_erfc(abs(x)) * exp(-square);
+    if constexpr (!is_single) {
+      // Rounding the square would cost a double its last digits.
+      tail = tail - tail * fma(x, x, -square);
+      tail = choose(abs(x) < 0.5, 1 - erf_below_one(abs(x)), tail);
+    }
     return between(x, -26, 26, choose(x < 0, 2 - tail, tail));
   }
 
-  static HWY_INLINE Number erfinv(Number x) {
-    const Number size = abs(x);
-    const Number logarithm = log((1 - size) * (1 + size));
-    const Number b = 2 / (special::pi * special::winitzki) + 0.5 * logarithm;
-    const Number square = sqrt(b * b - logarithm * (1 / special::winitzki)) - b;
-    Number y = choose(square > 0, sqrt(square), 0);
-    for (int step = 0; step < (is_single ? 1 : 2); ++step) {
-      const Number growth = exp(y * y);
-      const Number d =
-          special::half_root_pi * choose(size < 0.5, (size - erf_below_one(y)) * growth,
-                                         scaled_erfc(y) - (1 - size) * growth);
-      y = y + d * (1 + d * (y + d * ((1 + 4 * y * y) * (1.0 / 3) + d * y * (7.0 / 6 + 2 * y * y))));
+  /// The lowest power comes first. The even and the odd terms run side by side.
+  template <int N>
+  static HWY_INLINE Number polynomial(const double (&coefficients)[N], Number x) {
+    static_assert(N % 2 == 0);
+    const Number square = x * x;
+    Number even = coefficients[N - 2];
+    Number odd = coefficients[N - 1];
+#pragma GCC unroll 16
+    for (int i = N - 4; i >= 0; i -= 2) {
+      even = fma(even, square, coefficients[i]);
+      odd = fma(odd, square, coefficients[i + 1]);
     }
-    return choose(size < 1, copysign(y, x), NAN);
+    return fma(odd, x, even);
+  }
+
+  /// erfinv(x) / x is smooth in w = -log(1 - x^2), and further out in its root (Giles, 2012). These
+  /// are Chebyshev fits for w in [0, 6.25] and for its root in [2.5, 4.5], about their middles.
+  static HWY_INLINE Number erfinv(Number x) {
+    static constexpr double central[] = {
+        1.6536545626831027,      0.2401581824255883,     -0.00603367087142785,
+        -0.000740702534154477,   0.00018673420802464837, -1.3882523394405316e-05,
+        -1.3654691850603575e-06, 4.234788173782339e-07,  -2.9070382262927266e-08,
+        -4.11266082002324e-09,   1.0512181539804126e-09, -5.414287198084716e-11,
+        -1.2976885526532075e-11, 2.6304834740560442e-12, -8.118399443074353e-14,
+        -4.001237735091896e-14,  6.596407712420834e-15,  -4.0282154327661744e-17,
+        -1.3016928016796445e-16, 1.557432024623325e-17,  1.150022252066253e-18,
+        -3.4996044354754177e-19, -1.113483769832702e-21, 3.240704459379902e-21};
+    static constexpr double central_of_float[] = {
+        1.6536545681,      0.24015818178,     -0.006033710642,   -0.00074069774859,
+        0.00018678185316,  -1.3888332951e-05, -1.3863968794e-06, 4.2610125519e-07,
+        -2.4902560096e-08, -4.6628274722e-09, 6.6767760815e-10,  2.3575283335e-12};
+    static constexpr double tail[] = {
+        3.3354857170835537,      1.0073688127440552,      0.0032768662190745907,
+        -0.0020631750877127372,  0.0010934563848558317,   -0.0006798558568064039,
+        0.0004307712134213509,   -0.00022508928845324462, 7.842396777054701e-05,
+        -5.482062354178593e-06,  -1.338623386400182e-05,  9.409889795783208e-06,
+        -2.8651738811095774e-06, -1.4982868068075756e-07, 5.741278299304251e-07,
+        -2.689840479965858e-07,  4.780096573797117e-08,   1.8091546080608646e-08,
+        -1.849993566121631e-08,  5.3331609489939165e-09,  1.1228156038308522e-09,
+        -7.486880085768541e-10};
+    const Number w = -log((1 - x) * (1 + x));
+    Number ratio =
+        is_single ? polynomial(central_of_float, w - 3.125) : polynomial(central, w - 3.125);
+    if (is_any(w > 6.25)) ratio = choose(w > 6.25, polynomial(tail, sqrt(w) - 3.5), ratio);
+    return choose(w < 20.25, x * ratio, NAN);
   }
 
   static HWY_INLINE Number log_ndtr(Number order, Number x) {

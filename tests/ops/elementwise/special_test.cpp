@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <vector>
 
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/math.h>
@@ -54,6 +56,28 @@ TEST_CASE("special functions of floats are the rounded ones of doubles") {
     const Tensor scale = where(logical_and(isfinite(expected), abs(expected) > 1e-37), expected, 1);
     CHECK_THAT(function(x) / scale, close_to(expected / scale, 1.2e-7));
   }
+}
+
+TEST_CASE("erfc and erfinv of doubles keep their digits between the references") {
+  const TensorOptions options{.dtype = DType::float64, .device = device()};
+  const Tensor y = arange(-5.8, 26, 0.01, options);
+  std::vector<double> expected = y.to_vector<double>();
+  for (double& value : expected) value = std::erfc(value);
+  CHECK_THAT(erfc(y) / values(expected), close_to(ones_like(y), 2e-15));
+
+  const Tensor x = tanh(arange(0.001, 18, 0.01, options));
+  const std::vector<double> given = x.to_vector<double>();
+  const std::vector<double> roots = erfinv(x).to_vector<double>();
+  double worst = 0;
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    const double root = roots[i];
+    REQUIRE(std::isfinite(root));
+    const double rest =
+        given[i] < 0.5 ? given[i] - std::erf(root) : std::erfc(root) - (1 - given[i]);
+    const double newton_step = rest * std::exp(root * root) / (2 * std::numbers::inv_sqrtpi);
+    worst = std::max(worst, std::abs(newton_step / root));
+  }
+  CHECK(worst < 2e-15);
 }
 
 TEST_CASE("special functions agree with the C library, and pass gradcheck") {
