@@ -16,24 +16,23 @@ namespace {
 /// Clamps a factor of a density. The density is 0 beyond these bounds, and 0 times infinity is NaN.
 Tensor bounded(const Tensor& x) { return clamp(x, -1e3, 1e3); }
 
-using Op = const ActivationOp&;
-
-constexpr ActivationOp sigmoid_op{
-    {"sigmoid", function_of<fn::Sigmoid>}, function_of<fn::SigmoidBackward>, [](Op op, In g, In x) {
-      return -tanh(x / 2) * op.gradient(g, x);
-    }};
+constexpr ActivationOp sigmoid_op{{"sigmoid", function_of<fn::Sigmoid>},
+                                  function_of<fn::SigmoidBackward>,
+                                  [](In g, In x) { return scaled(tanh(x / -2), g); },
+                                  Keep::input,
+                                  /*is_curvature_relative=*/true};
 
 constexpr ActivationOp softplus_op{{"softplus", function_of<fn::Softplus>},
                                    function_of<fn::SoftplusBackward>,
-                                   [](Op /*op*/, In g, In x) { return sigmoid_op.gradient(g, x); }};
+                                   [](In g, In x) { return sigmoid_op.gradient(g, x); }};
 
 constexpr ActivationOp silu_op{
-    {"silu", function_of<fn::Silu>}, function_of<fn::SiluBackward>, [](Op /*op*/, In g, In x) {
+    {"silu", function_of<fn::Silu>}, function_of<fn::SiluBackward>, [](In g, In x) {
       return sigmoid_op.gradient(g, x) * (2 - bounded(x) * tanh(x / 2));
     }};
 
 constexpr ActivationOp gelu_op{
-    {"gelu", function_of<fn::Gelu>}, function_of<fn::GeluBackward>, [](Op /*op*/, In g, In x) {
+    {"gelu", function_of<fn::Gelu>}, function_of<fn::GeluBackward>, [](In g, In x) {
       const Tensor squared = square(bounded(x));
       return g *
              (std::numbers::inv_sqrtpi / std::numbers::sqrt2 * (2 - squared) * exp(squared / -2));
@@ -42,7 +41,7 @@ constexpr ActivationOp gelu_op{
 constexpr ActivationOp gelu_tanh_op{
     {"gelu_tanh", function_of<fn::GeluTanh>},
     function_of<fn::GeluTanhBackward>,
-    [](Op /*op*/, In g, In input) {
+    [](In g, In input) {
       const Tensor x = bounded(input);
       const Tensor cubic_term = fn::GeluTanh::cubic * square(x);
       const Tensor logit = x * (fn::GeluTanh::linear + cubic_term);
@@ -53,7 +52,9 @@ constexpr ActivationOp gelu_tanh_op{
 
 constexpr ActivationOp elu_op{{"elu", function_of<fn::Elu>},
                               function_of<fn::EluBackward>,
-                              [](Op op, In g, In x) { return where(x > 0, 0, op.gradient(g, x)); }};
+                              [](In g, In x) { return where(x > 0, 0, g); },
+                              Keep::input,
+                              /*is_curvature_relative=*/true};
 
 constexpr ActivationOp leaky_relu_op{{"leaky_relu", function_of<fn::LeakyRelu>},
                                      function_of<fn::LeakyReluBackward>};

@@ -107,10 +107,11 @@ Tensor test_parts(const Tensor& z, Tensor (*test)(In), Tensor (*join)(In, In)) {
   return join(test(part_view(z, 0)), test(part_view(z, 1)));
 }
 
-constexpr ActivationOp real_tanh{
-    {"tanh", function_of<fn::Tanh>},
-    function_of<fn::TanhBackward>,
-    [](const ActivationOp& op, In g, In x) { return -2 * tanh(x) * op.gradient(g, x); }};
+constexpr ActivationOp real_tanh{{"tanh", function_of<fn::Tanh>},
+                                 function_of<fn::TanhBackward>,
+                                 [](In g, In x) { return scaled(scaled(tanh(x), -2), g); },
+                                 Keep::input,
+                                 /*is_curvature_relative=*/true};
 
 }  // namespace
 

@@ -50,8 +50,12 @@ struct ActivationBackwardOp {
   void vjp(Backward& tape) const {
     const Tensor& kept = tape.saved(1);
     if (tape.needs(1) && activation.curvature != nullptr) {
-      const Tensor weight = widened(tape.grad()) * widened(tape.saved(0));
-      set_summed(tape, 1, activation.curvature(activation, weight, widened(kept)));
+      const Tensor x = widened(kept);
+      const bool is_relative = activation.is_curvature_relative;
+      Tensor factor = widened(is_relative ? tape.take_grad() : tape.grad());
+      if (is_relative) factor = apply(*this, std::move(factor), x);
+      set_summed(tape, 1, activation.curvature(factor * widened(tape.saved(0)), x));
+      if (is_relative && tape.needs(0)) return set_summed(tape, 0, std::move(factor));
     }
     if (tape.needs(0)) tape.set(0, apply(*this, tape.take_grad(), kept));
   }

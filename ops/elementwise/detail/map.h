@@ -94,8 +94,11 @@ struct BinaryOp : MapOp {
 struct ActivationOp : MapOp {
   Function backward;
   /// g times the second derivative at x, for float32 or float64. Null where that is 0.
-  Tensor (*curvature)(const ActivationOp& op, In g, In x) = nullptr;
+  Tensor (*curvature)(In g, In x) = nullptr;
   Keep keep = Keep::input;
+  /// Whether `curvature` leaves out a factor of the first derivative. The two gradients of the
+  /// backward kernel then share one evaluation of that.
+  bool is_curvature_relative = false;
   double parameter = 0;
 
   Tensor forward(const Tensor& x) const;
