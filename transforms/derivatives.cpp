@@ -1,6 +1,7 @@
 #include <spool/transforms/derivatives.h>
 
 #include <algorithm>
+#include <utility>
 
 #include <spool/autograd/convert.h>
 #include <spool/autograd/rule.h>
@@ -93,7 +94,10 @@ Tensor jacobian_by_columns(const Tensor& y, const Tensor& x, bool create_graph) 
     const Tensors found = sweep.tangents(unstack(unit_vectors(x, first, count)));
     columns.insert(columns.end(), found.begin(), found.end());
   }
-  const Tensor matrix = to(astype(stack(columns, -1), x.dtype()), x.device());
+  // One transposition is far faster than interleaving the columns an element at a time.
+  Tensor matrix = reshape(stack(std::exchange(columns, {})), {x.numel(), y.numel()});
+  matrix = contiguous(transpose(matrix));
+  matrix = to(astype(matrix, x.dtype()), x.device());
   if (!allows_shortcut(logical_not(any(isnan(matrix))))) return {};
   if (sweep.has_custom_ops() && !has_sum_of_rows(matrix, y, x)) return {};
   return reshape(matrix, jacobian_shape(y, x));
