@@ -149,6 +149,22 @@ TEST_CASE("matmul is exact at the edges of its tiles and panels", "[matmul]") {
   }
 }
 
+TEST_CASE("many threads share the long sums of a small product", "[matmul]") {
+  const DType dtype = GENERATE(DType::float32, DType::float64);
+  const Shape size = GENERATE(Shape{37, 5003, 50}, Shape{1, 30'000, 19});
+  const Tensor x = small_integers({size[0], size[1]}, dtype);
+  const Tensor weight = small_integers({size[2], size[1]}, dtype);
+  const Tensor bias = small_integers({size[2]}, dtype);
+  const Tensor expected = plain_matmul(x, weight, {.b = adjoint});
+  for (const int count : {2, 9, 64}) {
+    CAPTURE(size, dtype, count);
+    const Threads threads(count);
+    CHECK_THAT(linear(x, weight, bias), equals(to(expected, device()) + bias));
+    CHECK_THAT(matmul(contiguous(transpose(x)), contiguous(transpose(weight)), {.a = adjoint}),
+               equals(expected));
+  }
+}
+
 TEST_CASE("large products agree with products of their factors", "[matmul]") {
   const DType dtype = GENERATE(DType::float32, DType::float64, DType::complex64);
   const int64_t batch = GENERATE(1, 3);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <concepts>
+#include <functional>
 #include <type_traits>
 
 #include <spool/core/check.h>
@@ -10,6 +11,7 @@
 #include <spool/core/cpu/gemm/library_gemm.h>
 #include <spool/core/cpu/gemm/methods.h>
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/parts.h>
 #include <spool/core/cpu/processor.h>
 #include <spool/core/layout.h>
 #include <spool/core/numbers.h>
@@ -99,6 +101,36 @@ void run_in_parts(const Problem& g, std::type_identity_t<void (*)(const Problem&
                  const std::int64_t count = (end - begin) * unit;
                  method(by_rows ? g.rows(begin * unit, count) : g.columns(begin * unit, count));
                });
+}
+
+/// Among how many threads to split the sums. A small result with long sums, such as the gradient of
+/// a narrow layer's weight, has too few tiles to share out.
+template <class T>
+std::int64_t split_k_parts(const Gemm<T>& g) {
+  constexpr std::int64_t least_terms = 256;
+  const std::int64_t side = std::max(g.m, g.n);
+  if (side > 128 || g.k < 8 * side) return 1;
+  const std::int64_t uses = std::max(std::min(g.m, g.n), products_per_operation / 4);
+  return std::min(threads_for(cost_of_products<T>(side * uses * g.k)), g.k / least_terms);
+}
+
+/// Split-K: each thread sums some of the terms, and the parts are added in order.
+template <class T>
+void run_split_k(const Gemm<T>& g, std::int64_t parts) {
+  const std::int64_t pitch = staggered_pitch(g.m * g.n, dtype_of<T>);
+  const Tensor scratch = allocate({parts - 1, pitch}, dtype_of<T>, Device::cpu());
+  T* const others = scratch.data<T>();
+  for_each_part(parts, g.k, [&](std::int64_t part, std::int64_t begin, std::int64_t end) {
+    Gemm<T> own = g.terms(begin, end - begin);
+    if (part > 0) own = {g.m, g.n, own.k, own.a, own.b, others + (part - 1) * pitch, g.n};
+    gemm(own);
+  });
+  parallel_for_each(g.m, (parts - 1) * g.n, [&](std::int64_t row) {
+    T* const sums = g.out + row * g.out_pitch;
+    for (std::int64_t part = 0; part < parts - 1; ++part) {
+      std::transform(sums, sums + g.n, others + part * pitch + row * g.n, sums, std::plus());
+    }
+  });
 }
 
 /// Our blocked gemm beats the libraries if there are enough rows to amortise packing b, and the
@@ -197,6 +229,8 @@ template <class T>
 void gemm(const Gemm<T>& problem) {
   if constexpr (std::floating_point<T>) {
     if (std::max({problem.m, problem.n, problem.k}) <= 4) return plain_gemm(problem);
+    if (const std::int64_t parts = split_k_parts(problem); parts > 1)
+      return run_split_k(problem, parts);
     const auto thin = [] { return std::get<ThinGemms<T>>(thin_gemms()); };
     if (suits_dots(problem)) return run_in_parts(problem, thin().by_dots);
     if (suits_rows(problem)) return run_in_parts(problem, thin().by_rows);
