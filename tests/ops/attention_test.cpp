@@ -195,6 +195,45 @@ TEST_CASE("one sequence is shared among threads", "[attention]") {
   check_against_weights(x, x, x, {.bias = variable({length, length}), .causal = true});
 }
 
+TEST_CASE("threads share long keys, for few queries and for many", "[attention]") {
+  const int64_t keys = device().is_cpu() ? 1703 : 70;
+  const int64_t queries = GENERATE_COPY(1, 7, 13, device().is_cpu() ? 70 : 20);
+  const Threads threads(GENERATE(1, 5));
+  // Three heads share each set of keys, which is not contiguous.
+  const Tensor q = variable({2, 3, queries, 9});
+  const Tensor k = transpose(variable({keys, 1, 2, 9}), 0, 2);
+  const Tensor v = transpose(variable({keys, 1, 2, 6}), 0, 2);
+  const Tensor columns = arange(keys, {.device = device()});
+  const AttentionOptions all[] = {
+      {.bias = variable({2, 3, 1, keys}), .scale = 6},
+      {.causal = true, .dropout = 0.3, .query_offset = keys - queries},
+      {.bias = variable({queries, keys}), .causal = true, .query_offset = keys * 3 / 7},
+      {.allowed = columns >= values({keys * 0.6, 0, keys + 1.0}, {3, 1, 1})}};
+  for (const AttentionOptions& options : all) check_against_weights(q, k, v, options);
+}
+
+TEST_CASE("a cache may hold anything past the length of each sequence", "[attention]") {
+  const DType dtype = GENERATE(DType::float32, DType::bfloat16);
+  const int64_t keys = device().is_cpu() ? 2000 : 60;
+  const Threads threads(3);
+  const Tensor q = normal({2, GENERATE(1, 8, 40), 16}, dtype);
+  const Tensor cache = normal({2, keys, 16}, dtype);
+  const Tensor is_real =
+      arange(keys, {.device = device()}) < values({keys * 0.1, keys * 0.9}, {2, 1, 1});
+  const auto attend = [&](const Tensor& held) {
+    return scaled_dot_product_attention(q, held, held, {.allowed = is_real});
+  };
+  const Tensor expected =
+      matmul(attention_weights(astype(q, DType::float64), astype(cache, DType::float64),
+                               {.allowed = is_real}),
+             astype(cache, DType::float64));
+  const Tensor with_nans = where(transpose(is_real, 1, 2), cache, nan);
+  CHECK_THAT(astype(attend(with_nans), DType::float64),
+             close_to(expected, dtype == DType::float32 ? 1e-5 : 1e-2));
+  CHECK(all(isnan(scaled_dot_product_attention(q, cache, with_nans))).item<bool>());
+  CHECK(all(isnan(scaled_dot_product_attention(q, with_nans, cache))).item<bool>());
+}
+
 TEST_CASE("decoding with a cache gives the rows of the whole causal result", "[attention]") {
   const DType dtype = GENERATE(DType::float64, DType::bfloat16, DType::float16);
   const Tensor x = normal({2, 21, 19}, dtype);
@@ -282,6 +321,19 @@ TEST_CASE("attention's memory is linear in the length", "[attention]") {
   };
   const int64_t length = device().is_cpu() ? 1000 : 48;
   CHECK(peak_for(4 * length) <= 5 * peak_for(length));
+}
+
+TEST_CASE("a thread's scratch memory does not grow with the keys", "[attention]") {
+  const Tensor q = variable({device().is_cpu() ? 1024 : 8, 16}, DType::bfloat16);
+  const Tensor k = variable({device().is_cpu() ? 30'000 : 50, 16}, DType::bfloat16);
+  const auto peak_with = [&](int count) {
+    const Threads threads(count);
+    const int64_t before = memory_stats(device()).live_bytes;
+    reset_peak_memory(device());
+    grad(sum(scaled_dot_product_attention(q, k, k, {.dropout = 0.1})), {q, k});
+    return memory_stats(device()).peak_bytes - before;
+  };
+  CHECK(peak_with(16) - peak_with(1) < 15 * (int64_t{1} << 20));
 }
 
 }  // namespace

@@ -2,9 +2,10 @@
 // mean is dO . O. Then dQ = dS K, dK = dS^T Q and dV = P^T dO.
 #include <algorithm>
 #include <atomic>
+#include <functional>
+#include <memory>
 #include <numeric>
 #include <ranges>
-#include <vector>
 
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
@@ -17,11 +18,21 @@ using attention::Inputs;
 using attention::Outputs;
 using attention::Slopes;
 
-/// Where a thread adds up the gradients of one group's keys and values. Either may be null.
+/// Where a job adds up the gradients of a range of keys. Each starts at the range's first key, and
+/// is null if it is not wanted.
 template <class T>
 struct KeySums {
+  KeyRange keys;
   T* key;
   T* value;
+  T* bias;  ///< The member's, if all its queries share it.
+};
+
+/// See Normalizer::dominance. A query's is known once it has met all the keys.
+template <class T>
+struct Dominant {
+  std::int64_t key = -1;
+  T slope = 0;
 };
 
 template <class Stored>
@@ -33,25 +44,39 @@ class BlockDifferentiator {
   BlockDifferentiator(const Inputs<Stored>& in, const Outputs<T>& solution, const Slopes<T>& slopes)
       : in_(in), solution_(solution), slopes_(slopes) {}
 
-  void run(std::int64_t member, std::int64_t first, const KeySums<T>& sums) {
+  /// Adds what a block of queries and a range of keys give. The ranges must come in order.
+  void run(std::int64_t member, std::int64_t first, const KeySums<T>& sums,
+           Dominant<T>* dominants) {
+    if (sums.keys.begin >= in_.keys_for(first + pitch)) return;
     tiles_.start(member, first);
     start(member, first);
+    const bool is_first = sums.keys.begin == 0;
+    if (is_first) std::uninitialized_fill_n(dominants, tiles_.count, Dominant<T>{});
     const attention::Matrix<T> of_query = slopes_.query[member];
-    attention::Matrix<T> of_bias = slopes_.bias[member];
-    of_bias.data = of_bias.row(first);
+    const attention::Matrix<T> of_bias = slopes_.bias[member];
     T* const totals = of_query ? totals_.get() : nullptr;
     if (of_query) std::fill_n(totals, in_.features * pitch, 0);
 
-    tiles_.for_each([&](std::int64_t first_key, const Tile<T>& tile) {
-      add_tile(first_key, tile, sums, totals);
-      if (of_bias) add_to_bias(of_bias, first_key, tile.rows);
+    tiles_.for_each(sums.keys, [&](std::int64_t first_key, const Tile<T>& tile) {
+      add_tile(first_key - sums.keys.begin, tile, sums, totals);
+      if (of_bias.row_stride != 0) {
+        transpose(of_bias.row(first) + first_key, of_bias.row_stride, score_slopes_.get(), pitch,
+                  tile.rows, tiles_.count);
+      }
+      for (std::int64_t i = 0; i < tiles_.count; ++i) {
+        if (queries_.dominant[i] >= 0)
+          dominants[i].key = first_key + static_cast<std::int64_t>(queries_.dominant[i]);
+      }
     });
-    add_dominant(sums.key, totals, of_bias);
+    for (std::int64_t i = 0; i < tiles_.count; ++i) dominants[i].slope -= queries_.total[i];
 
     if (!of_query) return;
     T* const rows = of_query.row(first);
-    transpose(rows, in_.features, totals, pitch, in_.features, tiles_.count);
-    std::for_each_n(rows, tiles_.count * in_.features, [scale = in_.scale](T& x) { x *= scale; });
+    T* const found = tiles_.query_rows.get();
+    transpose(found, in_.features, totals, pitch, in_.features, tiles_.count);
+    const T scale = in_.scale;
+    for (std::int64_t i = 0; i < tiles_.count * in_.features; ++i)
+      rows[i] = found[i] * scale + (is_first ? 0 : rows[i]);
   }
 
  private:
@@ -66,7 +91,6 @@ class BlockDifferentiator {
     const attention::Normalizer<T>* const normalizers = solution_.normalizers_of(member) + first;
     const T* const outputs = solution_.output[member].row(first);
     queries_ = {};
-    std::ranges::fill(dominant_keys_, -1);
     for (std::int64_t i = 0; i < count; ++i) {
       const attention::Normalizer<T> normalizer = normalizers[i];
       queries_.maximum[i] = normalizer.maximum;
@@ -82,24 +106,23 @@ class BlockDifferentiator {
     }
   }
 
-  void add_tile(std::int64_t first_key, const Tile<T>& tile, const KeySums<T>& sums, T* totals) {
+  /// The tile's keys start `offset` into those of the sums.
+  void add_tile(std::int64_t offset, const Tile<T>& tile, const KeySums<T>& sums, T* totals) {
     T* const slopes = score_slopes_.get();
     tiled_gemm(Gemm<T>{tile.rows,
                        tile.width,
                        in_.value_features,
-                       tiles_.values.from(first_key),
+                       tiles_.values.block(),
                        {grad_columns_.get(), pitch},
                        slopes,
                        pitch});
     loops_.differentiate(tile, slopes, queries_);
-    for (std::int64_t i = 0; i < tiles_.count; ++i) {
-      if (queries_.dominant[i] >= 0)
-        dominant_keys_[i] = first_key + static_cast<std::int64_t>(queries_.dominant[i]);
-    }
+    for (std::int64_t j = 0; sums.bias != nullptr && j < tile.rows; ++j)
+      sums.bias[offset + j] += std::reduce(slopes + j * pitch, slopes + j * pitch + tiles_.count);
 
     const auto add_rows = [&](T* sum, const T* weights, const T* rows, std::int64_t features) {
       if (sum == nullptr) return;
-      sum += first_key * features;
+      sum += offset * features;
       multiply_weights<T>({tile.rows,
                            features,
                            tiles_.count,
@@ -117,41 +140,14 @@ class BlockDifferentiator {
     multiply_weights<T>({in_.features,
                          tile.width,
                          tile.rows,
-                         tiles_.keys.from(first_key, Transform::transpose),
+                         tiles_.keys.block(Transform::transpose),
                          {slopes, pitch},
                          totals,
                          pitch,
                          totals,
                          pitch},
                         /*weights_are_left=*/false,
-                        tile.mask == nullptr || tiles_.keys.is_finite(first_key, tile.rows));
-  }
-
-  void add_to_bias(const attention::Matrix<T>& of_bias, std::int64_t first_key, std::int64_t keys) {
-    const T* const slopes = score_slopes_.get();
-    if (of_bias.row_stride != 0)
-      return transpose(of_bias.data + first_key, of_bias.row_stride, slopes, pitch, keys,
-                       tiles_.count);
-    for (std::int64_t j = 0; j < keys; ++j) {
-      of_bias.data[first_key + j] +=
-          std::reduce(slopes + j * pitch, slopes + j * pitch + tiles_.count);
-    }
-  }
-
-  /// See Normalizer::dominance.
-  void add_dominant(T* key_sums, T* totals, const attention::Matrix<T>& of_bias) {
-    const std::int64_t features = in_.features;
-    for (std::int64_t i = 0; i < tiles_.count; ++i) {
-      const std::int64_t key = dominant_keys_[i];
-      if (key < 0) continue;
-      const T slope = -queries_.total[i];
-      if (of_bias) of_bias.row(i)[key] += slope;
-      const T* const query = tiles_.query_rows.get() + i * features;
-      for (std::int64_t e = 0; key_sums != nullptr && e < features; ++e)
-        key_sums[key * features + e] += slope * query[e];
-      for (std::int64_t e = 0; totals != nullptr && e < features; ++e)
-        totals[e * pitch + i] += slope * tiles_.keys.row(key)[e];
-    }
+                        tile.mask == nullptr || tiles_.keys.is_finite(tile.rows));
   }
 
   const Inputs<Stored>& in_;
@@ -165,52 +161,156 @@ class BlockDifferentiator {
   Scratch<T> score_slopes_{block_keys * pitch};
   Scratch<T> totals_{in_.features * pitch};
   QuerySlopes<T> queries_ = {};
-  std::int64_t dominant_keys_[pitch] = {};
   bool are_rows_finite_ = true;
 };
 
-/// A job is one part of a group of members that share their keys. Groups are cut only if there are
-/// fewer than threads, and each later part then has sums of its own, which are added in order.
+/// The gradients that all the queries of a group add to. The group's first part adds to those
+/// themselves. Each other part has sums of its own, for at most chunk_keys keys at a time.
+template <class Stored>
+class GroupSums {
+ public:
+  using T = Compute<Stored>;
+
+  GroupSums(const Inputs<Stored>& in, const Slopes<T>& slopes, std::int64_t parts)
+      : in_(in), slopes_(slopes), parts_(parts) {
+    if (parts > 1) memory_ = allocate({groups_ * (parts - 1) * size_}, dtype_of<T>, Device::cpu());
+  }
+
+  KeySums<T> of(std::int64_t member, std::int64_t part, KeyRange keys) const {
+    KeySums<T> sums{keys, nullptr, nullptr, nullptr};
+    const auto place = [&](const attention::Matrices<T>& whole, std::int64_t width,
+                           std::int64_t columns_before) {
+      if (part == 0) return whole[member].data + keys.begin * width;
+      const std::int64_t copy = member / in_.sharing * (parts_ - 1) + part - 1;
+      return data_or_null<T>(memory_) + copy * size_ + columns_before * most_keys_;
+    };
+    if (slopes_.key.first) sums.key = place(slopes_.key, in_.features, 0);
+    if (slopes_.value.first) sums.value = place(slopes_.value, in_.value_features, in_.features);
+    if (sums_bias_) sums.bias = place(slopes_.bias, 1, features_ + member % in_.sharing);
+    return sums;
+  }
+
+  void clear(std::int64_t group, std::int64_t part, KeyRange keys) const {
+    for_each_array(group, [&](std::int64_t member, auto array, std::int64_t width) {
+      std::fill_n(of(member, part, keys).*array, keys.size() * width, 0);
+    });
+  }
+
+  /// Adds the other parts to the first, in order.
+  void merge(KeyRange keys) const {
+    if (parts_ == 1) return;
+    constexpr std::int64_t keys_at_once = 8;
+    const std::int64_t pieces = ceil_div(keys.size(), keys_at_once);
+    parallel_for_each(groups_ * pieces, parts_ * keys_at_once * features_, [&](std::int64_t i) {
+      const std::int64_t first = i % pieces * keys_at_once;
+      const std::int64_t count = std::min(keys_at_once, keys.size() - first);
+      for_each_array(i / pieces, [&](std::int64_t member, auto array, std::int64_t width) {
+        T* const to = of(member, 0, keys).*array + first * width;
+        for (std::int64_t part = 1; part < parts_; ++part) {
+          const T* const from = of(member, part, keys).*array + first * width;
+          std::transform(to, to + count * width, from, to, std::plus());
+        }
+      });
+    });
+  }
+
+ private:
+  /// Calls `visit(member, a member of KeySums, its numbers for each key)` on those of a group.
+  template <class Visit>
+  void for_each_array(std::int64_t group, const Visit& visit) const {
+    const std::int64_t first = group * in_.sharing;
+    if (slopes_.key.first) visit(first, &KeySums<T>::key, in_.features);
+    if (slopes_.value.first) visit(first, &KeySums<T>::value, in_.value_features);
+    for (std::int64_t i = 0; sums_bias_ && i < in_.sharing; ++i)
+      visit(first + i, &KeySums<T>::bias, 1);
+  }
+
+  const Inputs<Stored>& in_;
+  const Slopes<T>& slopes_;
+  std::int64_t parts_;
+  std::int64_t groups_ = in_.members / in_.sharing;
+  bool sums_bias_ = slopes_.bias.first && slopes_.bias.first.row_stride == 0;
+  std::int64_t features_ = in_.features + in_.value_features;
+  std::int64_t most_keys_ = std::min(in_.keys, chunk_keys);
+  std::int64_t size_ = most_keys_ * (features_ + (sums_bias_ ? in_.sharing : 0));
+  Tensor memory_;
+};
+
+/// Adds the terms of the dominant weights. A part of a group takes those at every `parts`-th key.
 template <class Stored, class T>
-void share_out(const Inputs<Stored>& in, const Outputs<T>& solution, const Slopes<T>& slopes,
-               const attention::Gradients& out) {
+void add_dominants(const Inputs<Stored>& in, const Slopes<T>& slopes, const Dominant<T>* dominants,
+                   std::int64_t parts) {
+  const std::int64_t rows = in.sharing * in.queries;
+  const auto add_part = [&](std::int64_t job, Scratch<T>& room) {
+    const std::int64_t first = job / parts * rows;
+    for (std::int64_t row = first; row < first + rows; ++row) {
+      const Dominant<T> dominant = dominants[row];
+      if (dominant.key < 0 || dominant.key % parts != job % parts) continue;
+      const std::int64_t member = row / in.queries;
+      const std::int64_t query = row % in.queries;
+      const auto add_row = [&](T* to, attention::Matrix<const Stored> from, std::int64_t i) {
+        T* const terms = room.get();
+        pack_rows(terms, from, i, 1, in.features);
+        for (std::int64_t e = 0; e < in.features; ++e)
+          to[e] += dominant.slope * in.scale * terms[e];
+      };
+      if (slopes.bias.first) slopes.bias[member].row(query)[dominant.key] += dominant.slope;
+      if (slopes.key.first) add_row(slopes.key[member].row(dominant.key), in.query[member], query);
+      if (slopes.query.first)
+        add_row(slopes.query[member].row(query), in.key[member], dominant.key);
+    }
+  };
+  parallel_for(in.members / in.sharing * parts, rows * in.features / parts,
+               [&](std::int64_t begin, std::int64_t end) {
+                 Scratch<T> room(in.features);
+                 for (std::int64_t job = begin; job < end; ++job) add_part(job, room);
+               });
+}
+
+/// Into how many parts to cut each of `groups` groups of `tasks` blocks, for the earliest finish.
+std::int64_t parts_for(std::int64_t groups, std::int64_t tasks, std::int64_t threads) {
+  // Clearing and merging a part's sums takes less than half as long as one block.
+  const auto time = [&](std::int64_t parts) {
+    return ceil_div(groups * parts, threads) * (2 * ceil_div(tasks, parts) + (parts > 1 ? 1 : 0));
+  };
+  const std::int64_t most = groups >= 4 * threads ? 1 : ceil_div(4 * threads, groups);
+  return std::ranges::min(std::views::iota(std::int64_t{1}, std::min(most, tasks) + 1), {}, time);
+}
+
+/// A job is one part of a group of members that share their keys. If groups are cut, the threads go
+/// through the keys together, a chunk at a time, so that their sums do not grow with the keys.
+template <class Stored, class T>
+void share_out(const Inputs<Stored>& in, const Outputs<T>& solution, const Slopes<T>& slopes) {
   const std::int64_t threads = threads_for(2 * cost_of(in));
   const std::int64_t groups = in.members / in.sharing;
   const std::int64_t blocks = ceil_div(in.queries, block_queries<T>);
   const std::int64_t tasks = in.sharing * blocks;
-  const bool sums_bias = slopes.bias.first && slopes.bias.first.row_stride == 0;
-  const std::int64_t parts = sums_bias ? 1 : std::min(tasks, ceil_div(threads, groups));
-
-  const auto copies_of = [&](const Tensor& x) {
-    std::vector<Tensor> copies{x};
-    while (x.defined() && std::ssize(copies) < parts) copies.push_back(allocate(x.shape(), x));
-    return copies;
-  };
-  const std::vector<Tensor> of_keys = copies_of(out.key);
-  const std::vector<Tensor> of_values = copies_of(out.value);
-  const auto zeroed = [&](const std::vector<Tensor>& copies, std::int64_t job) -> T* {
-    if (!copies[0].defined()) return nullptr;
-    const std::int64_t size = copies[0].numel() / groups;
-    T* const sums = data_or_null<T>(copies[job % parts]) + job / parts * size;
-    std::fill_n(sums, size, 0);
-    return sums;
-  };
-
+  const std::int64_t parts = parts_for(groups, tasks, threads);
   const std::int64_t jobs = groups * parts;
-  std::atomic<std::int64_t> next = 0;
-  parallel_for_each(std::min(threads, jobs), work_per_thread, [&](std::int64_t /*thread*/) {
-    BlockDifferentiator<Stored> differentiator(in, solution, slopes);
-    for (std::int64_t job = next++; job < jobs; job = next++) {
-      const KeySums<T> sums{zeroed(of_keys, job), zeroed(of_values, job)};
-      for (std::int64_t task = job % parts; task < tasks; task += parts) {
-        differentiator.run(job / parts * in.sharing + task / blocks,
-                           task % blocks * block_queries<T>, sums);
+  const GroupSums<Stored> sums(in, slopes, parts);
+  const Tensor memory = allocate({in.members * in.queries * std::int64_t{sizeof(Dominant<T>)}},
+                                 DType::uint8, Device::cpu());
+  auto* const dominants = data_or_null<Dominant<T>>(memory);
+
+  const std::int64_t step = parts == 1 ? in.keys : chunk_keys;
+  for (KeyRange keys{0, 0}; keys.end < in.keys;) {
+    keys = {keys.end, std::min(keys.end + step, in.keys)};
+    std::atomic<std::int64_t> next = 0;
+    parallel_for_each(std::min(threads, jobs), work_per_thread, [&](std::int64_t /*thread*/) {
+      BlockDifferentiator<Stored> differentiator(in, solution, slopes);
+      for (std::int64_t job = next++; job < jobs; job = next++) {
+        sums.clear(job / parts, job % parts, keys);
+        for (std::int64_t task = job % parts; task < tasks; task += parts) {
+          const std::int64_t member = job / parts * in.sharing + task / blocks;
+          const std::int64_t first = task % blocks * block_queries<T>;
+          differentiator.run(member, first, sums.of(member, job % parts, keys),
+                             dominants + member * in.queries + first);
+        }
       }
-    }
-  });
-  for (const std::vector<Tensor>* copies : {&of_keys, &of_values}) {
-    for (const Tensor& part : *copies | std::views::drop(1)) accumulate(copies->front(), part);
+    });
+    sums.merge(keys);
   }
+  add_dominants(in, slopes, dominants, parts);
 }
 
 }  // namespace
@@ -220,7 +320,7 @@ void attend_backward(const attention::Gradients& out, const Tensor& output_grad,
   dispatch<Floats>(problem.query.dtype(), [&]<class Stored>() {
     using T = Compute<Stored>;
     share_out(Inputs<Stored>(problem), Outputs<T>(problem.batch, solution),
-              Slopes<T>(problem.batch, output_grad, out), out);
+              Slopes<T>(problem.batch, output_grad, out));
   });
 }
 

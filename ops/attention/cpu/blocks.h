@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <concepts>
 #include <cstdint>
-#include <limits>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include <spool/core/cpu/copy_loops.h>
 #include <spool/core/cpu/gemm/methods.h>
@@ -48,6 +48,14 @@ void pack_rows(T* to, attention::Matrix<const Stored> from, std::int64_t first, 
   }
 }
 
+/// The same for one member's queries, times the scale.
+template <class T, class Stored>
+void pack_queries(T* to, const attention::Inputs<Stored>& in, std::int64_t member,
+                  std::int64_t first, std::int64_t count) {
+  pack_rows(to, in.query[member], first, count, in.features);
+  std::for_each_n(to, count * in.features, [scale = in.scale](T& x) { x *= scale; });
+}
+
 /// to[j][i] = from[i][j]
 template <class T>
 void transpose(T* to, std::int64_t to_pitch, const T* from, std::int64_t from_pitch,
@@ -79,23 +87,48 @@ void multiply_weights(const Gemm<T>& g, bool weights_are_left, bool is_finite) {
   }
 }
 
-/// Dropout's factors for `count` queries from `first` on, as a matrix with a column for each key.
-/// `room` has space for 8 more.
+/// The keys from `begin` to `end`.
+struct KeyRange {
+  std::int64_t begin;
+  std::int64_t end;
+
+  std::int64_t size() const { return end - begin; }
+};
+
+/// The most keys for which a thread keeps a number per query or per feature. It bounds the scratch
+/// memory, which then stays in the second-level cache.
+inline constexpr std::int64_t chunk_keys = 8 * block_keys;
+
+/// Room for a row of dropout's factors, which are drawn in whole blocks.
+constexpr std::int64_t factor_room(std::int64_t keys) { return keys + 8; }
+
+/// Dropout's factors for `count` queries from `first` on, as a matrix whose columns are `keys`.
 template <class Stored, class T>
-const T* draw_factors(const attention::Inputs<Stored>& in, std::int64_t member, std::int64_t first,
-                      std::int64_t count, T* room) {
+attention::Matrix<const T> draw_factors(const attention::Inputs<Stored>& in, std::int64_t member,
+                                        std::int64_t first, std::int64_t count, KeyRange keys,
+                                        T* room) {
   constexpr std::int64_t size = values_per_block<T>;
-  const std::int64_t start = in.draws.offset(member) + first * in.keys;
-  const std::int64_t begin = start / size;
-  const std::int64_t end =
-      ceil_div(start + (count - 1) * in.keys + in.keys_for(first + count), size);
-  if constexpr (std::same_as<T, float>) {
-    uniform_blocks(in.dropout, begin, end, room);
-  } else {
-    for (std::int64_t i = begin; i < end; ++i)
-      random_block(in.dropout, i, room + (i - begin) * size);
+  const auto draw = [&](T* to, std::int64_t start, std::int64_t length) {
+    to -= start % size;
+    const std::int64_t begin = start / size;
+    const std::int64_t end = ceil_div(start + length, size);
+    if constexpr (std::same_as<T, float>) {
+      uniform_blocks(in.dropout, begin, end, to);
+    } else {
+      for (std::int64_t i = begin; i < end; ++i)
+        random_block(in.dropout, i, to + (i - begin) * size);
+    }
+  };
+  const std::int64_t start = in.draws.offset(member) + first * in.keys + keys.begin;
+  T* const factors = room + size;
+  if (keys.size() == in.keys) {
+    draw(factors, start, count * in.keys);
+    return {factors, in.keys, 1};
   }
-  return room + start % size;
+  const std::int64_t pitch = factor_room(keys.size());
+  for (std::int64_t i = 0; i < count; ++i)
+    draw(factors + i * pitch, start + i * in.keys, keys.size());
+  return {factors, pitch, 1};
 }
 
 /// One member's masks.
@@ -130,49 +163,79 @@ class Masks {
                               allowed_.column_stride, count, coverage);
   }
 
+  /// Asks for the same part of those that have rows.
+  [[gnu::always_inline]] void prefetch(std::int64_t query, std::int64_t first_key,
+                                       std::int64_t count) const {
+    const auto fetch = [&](const auto& mask) __attribute__((always_inline)) {
+      if (mask.row_stride != 0 && mask.column_stride == 1)
+        ByteRows(&mask(query, first_key), count, 0).prefetch<1>(0);
+    };
+    fetch(bias_);
+    fetch(half_bias_);
+    fetch(allowed_);
+  }
+
  private:
   attention::Matrix<const T> bias_;
   attention::Matrix<const Stored> half_bias_;
   attention::Matrix<const bool> allowed_;
 };
 
-/// One member's keys or values, contiguous and in the compute dtype.
+/// One member's keys or values, as contiguous blocks in the compute dtype. The blocks that it has
+/// packed stay in a direct-mapped cache, since every block of queries reads them again.
 template <class Stored>
-class PackedRows {
+class PackedBlocks {
  public:
   using T = Compute<Stored>;
 
-  PackedRows(std::int64_t rows, std::int64_t width)
-      : rows_(rows), width_(width), room_(rows * width) {}
+  PackedBlocks(std::int64_t rows, std::int64_t width)
+      : rows_(rows),
+        width_(width),
+        slots_(std::min(ceil_div(rows, block_keys), most_slots)),
+        room_(std::min(rows, most_slots * block_keys) * width) {}
 
-  void load(attention::Matrix<const Stored> from) {
-    if (std::exchange(source_, from.data) == from.data) return;
-    is_finite_.reset();
+  /// Moves to the block from row `first` on, which is a multiple of block_keys.
+  void load(attention::Matrix<const Stored> from, std::int64_t first) {
+    const std::int64_t index = first / block_keys % most_slots;
+    slot_ = &slots_[index];
+    if (slot_->source == from.row(first) && slot_->first == first) return;
+    *slot_ = {from.row(first), first};
     if constexpr (std::same_as<T, Stored>) {
-      data_ = from.data;
+      slot_->data = from.row(first);
       if (from.row_stride == width_) return;
     }
-    pack_rows(room_.get(), from, 0, rows_, width_);
-    data_ = room_.get();
+    T* const to = room_.get() + index * block_keys * width_;
+    pack_rows(to, from, first, size(), width_);
+    slot_->data = to;
   }
 
-  const T* row(std::int64_t i) const { return data_ + i * width_; }
-  GemmInput<T> from(std::int64_t i, Transform transform = Transform::none) const {
-    return {row(i), width_, transform};
+  GemmInput<T> block(Transform transform = Transform::none) const {
+    return {slot_->data, width_, transform};
   }
-  /// Whether that block is, which is looked into only if they are not all.
-  bool is_finite(std::int64_t first, std::int64_t count) {
-    if (!is_finite_) is_finite_ = loops_for<T>().is_finite(data_, rows_ * width_);
-    return *is_finite_ || loops_for<T>().is_finite(row(first), count * width_);
+  /// Whether its first `count` rows are, which is looked into only if they are not all.
+  bool is_finite(std::int64_t count) {
+    const auto check = loops_for<T>().is_finite;
+    if (!slot_->is_finite) slot_->is_finite = check(slot_->data, size() * width_);
+    return *slot_->is_finite || check(slot_->data, count * width_);
   }
 
  private:
+  struct Slot {
+    const Stored* source = nullptr;
+    std::int64_t first = 0;
+    const T* data = nullptr;
+    std::optional<bool> is_finite = std::nullopt;
+  };
+  /// More would be read from beyond the second-level cache, which is no faster than packing.
+  static constexpr std::int64_t most_slots = 2 * chunk_keys / block_keys;
+
+  std::int64_t size() const { return std::min(block_keys, rows_ - slot_->first); }
+
   std::int64_t rows_;
   std::int64_t width_;
+  std::vector<Slot> slots_;
   Scratch<T> room_;
-  const Stored* source_ = nullptr;
-  const T* data_ = nullptr;
-  std::optional<bool> is_finite_;
+  Slot* slot_ = nullptr;
 };
 
 /// One thread's walk over the tiles of scores.
@@ -194,32 +257,38 @@ class ScoreTiles {
     first_ = first;
     count = std::min(pitch, in_.queries - first);
     width = ceil_div(count, loops_.lanes) * loops_.lanes;
-    keys.load(in_.key[member]);
-    values.load(in_.value[member]);
     T* const rows = query_rows.get();
-    pack_rows(rows, in_.query[member], first, count, in_.features);
-    std::for_each_n(rows, count * in_.features, [scale = in_.scale](T& x) { x *= scale; });
+    pack_queries(rows, in_, member, first, count);
     to_tile(query_columns_.get(), rows, in_.features, in_.features);
   }
 
-  /// Calls `visit(first_key, tile)` on each tile that is not wholly masked.
+  /// Calls `visit(first_key, tile)` on each tile in the range that is not wholly masked, with
+  /// `keys` and `values` at its block. The range begins at a multiple of chunk_keys.
   template <class Visit>
-  void for_each(const Visit& visit) {
-    const T* const factors =
-        in_.drops ? draw_factors(in_, member_, first_, count, all_factors_.get()) : nullptr;
-    const std::int64_t end = in_.keys_for(first_ + count);
-    for (std::int64_t first = 0; first < end; first += block_keys) {
+  void for_each(KeyRange range, const Visit& visit) {
+    const attention::Matrix<const Stored> key = in_.key[member_];
+    const attention::Matrix<const Stored> value = in_.value[member_];
+    const Masks<Stored> masks(in_, member_);
+    const std::int64_t end = std::min(range.end, in_.keys_for(first_ + count));
+    attention::Matrix<const T> factors{};
+    for (std::int64_t first = range.begin; first < end; first += block_keys) {
+      if (in_.drops && first % chunk_keys == 0) {
+        const KeyRange chunk{first, std::min(first + chunk_keys, in_.keys)};
+        factors = draw_factors(in_, member_, first_, count, chunk, chunk_factors_.get());
+      }
       Tile<T> tile{scores_.get(), std::min(block_keys, end - first), width, nullptr, nullptr};
-      if (!read_masks(first, tile)) continue;
+      if (!read_masks(masks, first, tile)) continue;
       hide_future(first, tile);
-      if (factors != nullptr) {
-        to_tile(factors_.get(), factors + first, in_.keys, tile.rows);
+      if (factors) {
+        to_tile(factors_.get(), factors.data + first % chunk_keys, factors.row_stride, tile.rows);
         tile.factors = factors_.get();
       }
+      keys.load(key, first);
+      values.load(value, first);
       tiled_gemm(Gemm<T>{tile.rows,
                          width,
                          in_.features,
-                         keys.from(first),
+                         keys.block(),
                          {query_columns_.get(), pitch},
                          tile.data,
                          pitch});
@@ -236,20 +305,22 @@ class ScoreTiles {
 
   std::int64_t count = 0;  ///< Of the queries.
   std::int64_t width = 0;
-  PackedRows<Stored> keys;
-  PackedRows<Stored> values;
+  PackedBlocks<Stored> keys;
+  PackedBlocks<Stored> values;
   Scratch<T> query_rows;  ///< Times the scale.
 
  private:
   /// Returns whether any key is visible.
-  bool read_masks(std::int64_t first_key, Tile<T>& tile) {
-    const Masks<Stored> masks(in_, member_);
+  bool read_masks(const Masks<Stored>& masks, std::int64_t first_key, Tile<T>& tile) {
     if (!masks.exist()) return true;
     const bool has_rows = masks.have_rows();
     T* const joined = mask_rows_.get();
     Coverage coverage;
-    for (std::int64_t i = 0; i < (has_rows ? count : 1); ++i)
+    const std::int64_t next_key = first_key + tile.rows;
+    for (std::int64_t i = 0; i < (has_rows ? count : 1); ++i) {
+      masks.prefetch(first_ + i, next_key, std::min(block_keys, in_.keys - next_key));
       masks.join(joined + i * block_keys, first_ + i, first_key, tile.rows, coverage);
+    }
     if (!coverage.has_visible || !coverage.has_nonzero) return coverage.has_visible;
     T* const mask = mask_.get();
     tile.mask = mask;
@@ -257,7 +328,7 @@ class ScoreTiles {
       to_tile(mask, joined, block_keys, tile.rows);
       return true;
     }
-    while (joined[tile.rows - 1] == hidden) --tile.rows;
+    while (joined[tile.rows - 1] == hidden_score<T>) --tile.rows;
     for (std::int64_t j = 0; j < tile.rows; ++j) std::fill_n(mask + j * pitch, width, joined[j]);
     return true;
   }
@@ -268,10 +339,8 @@ class ScoreTiles {
     T* const mask = mask_.get();
     if (std::exchange(tile.mask, mask) == nullptr) std::fill_n(mask, tile.rows * pitch, 0);
     for (std::int64_t j = std::max<std::int64_t>(seen_by_all, 0); j < tile.rows; ++j)
-      std::fill_n(mask + j * pitch, j + 1 - seen_by_all, hidden);
+      std::fill_n(mask + j * pitch, j + 1 - seen_by_all, hidden_score<T>);
   }
-
-  static constexpr T hidden = -std::numeric_limits<T>::infinity();
 
   const attention::Inputs<Stored>& in_;
   const AttentionLoops<T>& loops_ = loops_for<T>();
@@ -282,7 +351,7 @@ class ScoreTiles {
   Scratch<T> mask_{block_keys * pitch};
   Scratch<T> mask_rows_{pitch * block_keys};
   Scratch<T> factors_{block_keys * pitch};
-  Scratch<T> all_factors_{pitch * in_.keys + 8};
+  Scratch<T> chunk_factors_{pitch * factor_room(std::min(in_.keys, chunk_keys))};
 };
 
 /// For parallel_for: the cost of one pass over all the scores.
@@ -292,7 +361,10 @@ std::int64_t cost_of(const attention::Inputs<Stored>& in) {
   return in.members * std::max<std::int64_t>(in.queries, 4) * in.keys_for(in.queries) * per_score;
 }
 
-void attend(const attention::Solution& out, const attention::Problem& problem);
+void attend_by_blocks(const attention::Solution& out, const attention::Problem& problem);
+/// For queries that are too few to fill the vectors of a block.
+void attend_by_rows(const attention::Solution& out, const attention::Problem& problem);
+bool prefers_rows(const attention::Problem& problem);
 void attend_backward(const attention::Gradients& out, const Tensor& output_grad,
                      const attention::Solution& solution, const attention::Problem& problem);
 

@@ -7,7 +7,7 @@ namespace {
 
 struct CpuAttention final : AttentionKernels {
   void attend(const attention::Solution& out, const attention::Problem& problem) const override {
-    cpu::attend(out, problem);
+    prefers_rows(problem) ? attend_by_rows(out, problem) : attend_by_blocks(out, problem);
   }
   void attend_backward(const attention::Gradients& out, const Tensor& output_grad,
                        const attention::Solution& solution,

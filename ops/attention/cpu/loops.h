@@ -1,12 +1,17 @@
 // The vectorised loops of attention on the CPU.
 //
 // A tile holds a number for each key of a block and each query of a block. Its rows are the keys,
-// so that the queries lie along the vectors and softmax needs no sums across lanes.
+// so that the queries lie along the vectors and softmax needs no sums across lanes. Queries that
+// are too few for that have a row each instead.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <tuple>
 
+#include <spool/core/cpu/gemm/gemm.h>
 #include <spool/ops/attention/detail/problem.h>
 
 namespace spool::detail::cpu {
@@ -15,6 +20,9 @@ namespace spool::detail::cpu {
 template <class T>
 inline constexpr std::int64_t block_queries = 256 / sizeof(T);
 inline constexpr std::int64_t block_keys = 96;
+
+template <class T>
+inline constexpr T hidden_score = -std::numeric_limits<T>::infinity();
 
 template <class T>
 struct Tile {
@@ -46,6 +54,32 @@ struct Coverage {
   bool has_nonzero = false;
 };
 
+/// Rows that will soon be read. The processor's own prefetcher is idle during the arithmetic
+/// between two blocks, and cannot follow rows that lie apart.
+class ByteRows {
+ public:
+  ByteRows() = default;
+  template <class T>
+  ByteRows(const T* first, std::int64_t width, std::int64_t pitch)
+      : first_(reinterpret_cast<const std::byte*>(first)),
+        width_(width * sizeof(T)),
+        pitch_(pitch * sizeof(T)) {}
+
+  /// `Count` rows, into the second-level cache. They need not exist.
+  template <int Count>
+  [[gnu::always_inline]] void prefetch(std::int64_t first_row) const {
+    for (std::int64_t at = 0; at < width_; at += 64) {
+      for (int i = 0; i < Count; ++i)
+        __builtin_prefetch(first_ + (first_row + i) * pitch_ + at, 0, 2);
+    }
+  }
+
+ private:
+  const std::byte* first_ = nullptr;
+  std::int64_t width_ = 0;
+  std::int64_t pitch_ = 0;
+};
+
 template <class T>
 struct AttentionLoops {
   std::int64_t lanes;
@@ -54,7 +88,11 @@ struct AttentionLoops {
   void (*exponentiate)(Tile<T> scores, T* maxima, T* sums, T* totals, std::int64_t features);
   /// Turns scores into weights, and `slopes` from the weights' gradients into the scores'.
   void (*differentiate)(Tile<T> scores, T* slopes, QuerySlopes<T>& queries);
-  /// Softmax of one query's scores, without the division.
+  /// Scores with a row for each query, as dot products. The rows of a and the columns of b must be
+  /// contiguous. The addend, if any, is a mask. Each row is written up to a multiple of 4 scores.
+  /// Meanwhile it prefetches a row of each of `upcoming` for each key.
+  void (*score_rows)(const Gemm<T>& g, std::array<ByteRows, 2> upcoming);
+  /// Softmax of one query's scores, without the division. A hidden score gives hidden_weight.
   attention::Normalizer<T> (*exponentiate_row)(T* scores, std::int64_t count);
   /// Joins part of one row of each mask. Either may be null, and `bias` may be `out`.
   void (*join_masks)(T* out, const T* bias, std::int64_t bias_stride, const bool* allowed,
