@@ -156,11 +156,6 @@ void store(const Tensor& running, const Tensor& updated) {
   mark_written(running);
 }
 
-/// The input of batch_norm's two passes. The CPU would otherwise widen 16-bit floats for each.
-Tensor for_passes(const Tensor& x) {
-  return packed(x, x.device().is_cpu() ? compute_dtype(x.dtype()) : x.dtype());
-}
-
 Tensor allocate_maps(const AxisSplit& split, const Tensor& x) {
   return allocate({split.size, affine_members}, compute_dtype(x.dtype()), x.device());
 }
@@ -236,9 +231,8 @@ struct NormBackwardOp : Normalization {
     const auto parameter_room = [&](bool is_needed) {
       return is_needed ? allocate({split.size}, compute_dtype(x.dtype()), x.device()) : Tensor();
     };
-    const bool is_one_kernel = over == Over::layer || over == Over::group;
-    const NormBackward tensors{.y_grad = is_one_kernel ? packed(g) : for_passes(g),
-                               .x = is_one_kernel ? packed(x) : for_passes(x),
+    const NormBackward tensors{.y_grad = packed(g),
+                               .x = packed(x),
                                .weight = for_kernel(weight, x),
                                .statistics = statistics,
                                .x_grad = needs[0] ? allocate(x.shape(), x) : Tensor(),
@@ -331,7 +325,7 @@ struct NormOp : Normalization {
     if (over == Over::group) {
       return run_alone(GroupNormKernel{{split, run}, centers, eps}, samples * split.size / run);
     }
-    const Tensor values = for_passes(x);
+    const Tensor values = packed(x);
     const MeasureChannelsOp measure{name, split, over == Over::batch, eps};
     const auto [statistics, maps] =
         run_forward(measure, values, for_kernel(weight, x), for_kernel(bias, x), running);

@@ -70,9 +70,11 @@ void sum_parameter_gradients(
 /// elements come in long runs, each run is a row. Otherwise a row holds all the channels, and each
 /// column belongs to one. A slot holds the pivot, the sums and the map of one channel in the first
 /// case, and of one column in the second. Between the passes, channel i has those in slot i.
-template <class T>
+template <class S>
 class Channels {
  public:
+  using T = Compute<S>;
+
   explicit Channels(const AxisSplit& split)
       : count_(split.size), by_rows_(split.inner >= 32), run_(by_rows_ ? 1 : split.inner) {
     width_ = by_rows_ ? split.inner : split.size * split.inner;
@@ -90,10 +92,10 @@ class Channels {
   void set_pivot(std::int64_t channel, double pivot) { pivots_[channel] = pivot; }
 
   /// Sums each channel about its pivot, which must be set anew for each call.
-  void measure(const T* x, const T* grad) {
+  void measure(const S* x, const S* grad) {
     spread(pivots_);
     const auto add_rows = [&](std::int64_t begin, std::int64_t end, double* sums) {
-      const Rows<T> in = Rows<T>{x, grad, rows_, width_}.part(begin, end);
+      const Rows<S> in = Rows<S>{x, grad, rows_, width_}.part(begin, end);
       if (by_rows_) return loops_.sum_rows(in, begin, count_, pivots_, sums);
       loops_.sum_columns(in, pivots_, sums);
     };
@@ -107,10 +109,10 @@ class Channels {
   void set_map(std::int64_t channel, const Affine<T>& map) { maps_.set(channel, map); }
 
   /// Applies the maps, which must be set anew for each call.
-  void map(const T* x, const T* grad, T* out) {
+  void map(const S* x, const S* grad, S* out) {
     for (std::int64_t i = 0; i < affine_members; ++i) spread(maps_.member(i));
     parallel_for(rows_, width_, [&](std::int64_t begin, std::int64_t end) {
-      const Rows<T> in = Rows<T>{x, grad, rows_, width_}.part(begin, end);
+      const Rows<S> in = Rows<S>{x, grad, rows_, width_}.part(begin, end);
       if (by_rows_) return loops_.map_rows(in, begin, maps_, out + begin * width_);
       loops_.map_columns(in, maps_, out + begin * width_);
     });
@@ -137,7 +139,7 @@ class Channels {
     }
   }
 
-  NormLoops<T> loops_ = std::get<NormLoops<T>>(norm_loops());
+  NormLoops<S> loops_ = std::get<NormLoops<S>>(norm_loops());
   std::int64_t count_;
   bool by_rows_;
   std::int64_t run_;  ///< How many neighbouring slots belong to one channel.
@@ -150,22 +152,6 @@ class Channels {
   double* sums_;  ///< [2, slots]
   Maps<T> maps_;
 };
-
-/// Calls `kernel<T>(x, grad, out)` with the elements of the three, of which the last two may be
-/// unset. The 16-bit floats go through copies in float32.
-template <class Kernel>
-void run_natively(const Tensor& x, const Tensor& grad, const Tensor& out, const Kernel& kernel) {
-  const DType dtype = compute_dtype(x.dtype());
-  const Tensor wide_x = packed(x, dtype);
-  const Tensor wide_grad = grad.defined() ? packed(grad, dtype) : grad;
-  const bool converts_out = out.defined() && out.dtype() != dtype;
-  const Tensor wide_out = converts_out ? allocate(out.shape(), wide_x) : out;
-  dispatch<NativeFloats>(dtype, [&]<class T>() {
-    kernel(data_or_null<const T>(wide_x), data_or_null<const T>(wide_grad),
-           data_or_null<T>(wide_out));
-  });
-  if (converts_out) copy(out, wide_out);
-}
 
 /// The pieces into which group_norm cuts a tensor. Both passes run on one piece before the next, so
 /// that the second finds it in the cache. A piece is a group where that is contiguous, and
@@ -188,32 +174,10 @@ struct Pieces {
     return count % threads == 0 || count >= 4 * threads;
   }
 
-  /// Calls `kernel(in, first, out)` on the pieces from `begin` to `end`, which are the rows of
-  /// `in`. 16-bit floats are widened a few pieces at a time, which keeps the copies in the cache.
-  /// The results then overwrite the copy of x.
-  template <class T, class Kernel>
-  void run(std::int64_t begin, std::int64_t end, const Tensor& x, const Tensor& grad,
-           const Tensor& out, const Kernel& kernel) const {
-    if (!is_half(x.dtype())) {
-      const Rows<T> all{data_or_null<T>(x), data_or_null<T>(grad), count, size};
-      return kernel(all.part(begin, end), begin, skip(data_or_null<T>(out), begin * size));
-    }
-    constexpr std::int64_t widened_at_once = 1 << 13;
-    const std::int64_t step = std::min(ceil_div(widened_at_once, size), end - begin);
-    const Tensor wide_x = scratch<T>(step * size);
-    const Tensor wide_grad = grad.defined() ? scratch<T>(step * size) : grad;
-    T* const values = wide_x.data<T>();
-    for (std::int64_t first = begin; first < end; first += step) {
-      const std::int64_t rows = std::min(step, end - first);
-      const auto part = [&](const Tensor& whole, std::int64_t from) {
-        return view(whole, {rows * size}, {1}, from * size);
-      };
-      copy(part(wide_x, 0), part(x, first));
-      if (grad.defined()) copy(part(wide_grad, 0), part(grad, first));
-      kernel(Rows<T>{values, data_or_null<T>(wide_grad), rows, size}, first,
-             out.defined() ? values : nullptr);
-      if (out.defined()) copy(part(out, first), part(wide_x, 0));
-    }
+  /// The pieces from `begin` to `end`.
+  template <class S>
+  Rows<S> rows(const Tensor& x, const Tensor& grad, std::int64_t begin, std::int64_t end) const {
+    return Rows<S>{data_or_null<S>(x), data_or_null<S>(grad), count, size}.part(begin, end);
   }
 
   bool are_groups;
@@ -229,16 +193,16 @@ auto channels_of(std::int64_t g, const GroupSplit& split) {
 }
 
 /// NormLoops::group_norm for rows that are samples.
-template <class T>
-void normalize_samples(Rows<T> in, std::int64_t first, GroupSplit split, GroupForward<T> forward,
-                       T* y) {
-  Channels<T> channels(split.sample);
+template <class S, class T = Compute<S>>
+void normalize_samples(Rows<S> in, std::int64_t first, GroupSplit split, GroupForward<T> forward,
+                       S* y) {
+  Channels<S> channels(split.sample);
   const std::int64_t groups = split.groups_per_sample();
   for (std::int64_t i = 0; i < in.rows; ++i) {
-    const T* const x = in.x + i * in.width;
+    const S* const x = in.x + i * in.width;
     const std::int64_t first_group = (first + i) * groups;
     const auto pivot = [&](std::int64_t g) {
-      return forward.pivot(x[g * split.run * split.sample.inner]);
+      return forward.pivot(static_cast<T>(x[g * split.run * split.sample.inner]));
     };
     for (std::int64_t g = 0; g < groups; ++g) {
       for (const std::int64_t c : channels_of(g, split)) channels.set_pivot(c, pivot(g));
@@ -260,13 +224,13 @@ void normalize_samples(Rows<T> in, std::int64_t first, GroupSplit split, GroupFo
 }
 
 /// NormLoops::group_norm_backward for rows that are samples.
-template <class T>
-void differentiate_samples(Rows<T> in, std::int64_t first, GroupSplit split,
-                           GroupBackward<T> backward, ParameterSums parameters, T* x_grad) {
-  Channels<T> channels(split.sample);
+template <class S, class T = Compute<S>>
+void differentiate_samples(Rows<S> in, std::int64_t first, GroupSplit split,
+                           GroupBackward<T> backward, ParameterSums parameters, S* x_grad) {
+  Channels<S> channels(split.sample);
   const std::int64_t groups = split.groups_per_sample();
   for (std::int64_t i = 0; i < in.rows; ++i) {
-    const Rows<T> sample = in.part(i, i + 1);
+    const Rows<S> sample = in.part(i, i + 1);
     const std::int64_t first_group = (first + i) * groups;
     for (std::int64_t g = 0; g < groups; ++g) {
       const double pivot = backward.pivot(first_group + g);
@@ -297,45 +261,49 @@ GroupSplit as_groups(const Tensor& x, std::int64_t size) {
 struct CpuNorm final : NormKernels {
   void measure_channels(const AxisSplit& split, bool from_batch, const NormForward& args,
                         const RunningStatistics& running, const Tensor& maps) const override {
-    run_natively(args.x, {}, {}, [&]<class T>(const T* x, const T* no_grad, T* /*out*/) {
+    dispatch<Floats>(args.x.dtype(), [&]<class S>() {
+      using T = Compute<S>;
       const ChannelForward<T> forward(split, args, running);
       Affine<T>* const found = data_or_null<Affine<T>>(maps);
       if (!from_batch) {
         for (std::int64_t i = 0; i < split.size; ++i) found[i] = forward.from_running(i);
         return;
       }
-      Channels<T> channels(split);
-      for (std::int64_t i = 0; i < split.size; ++i) channels.set_pivot(i, x[i * split.inner]);
-      channels.measure(x, no_grad);
+      const S* const x = data_or_null<S>(args.x);
+      const auto pivot = [&](std::int64_t i) { return static_cast<T>(x[i * split.inner]); };
+      Channels<S> channels(split);
+      for (std::int64_t i = 0; i < split.size; ++i) channels.set_pivot(i, pivot(i));
+      channels.measure(x, nullptr);
       for (std::int64_t i = 0; i < split.size; ++i) {
-        found[i] = forward.from_batch(i, channels.sums(i), x[i * split.inner]);
+        found[i] = forward.from_batch(i, channels.sums(i), pivot(i));
       }
     });
   }
 
   void measure_channels_backward(const AxisSplit& split, bool from_batch, const NormBackward& args,
                                  const Tensor& maps) const override {
-    run_natively(args.x, args.y_grad, {}, [&]<class T>(const T* x, const T* grad, T* /*out*/) {
+    dispatch<Floats>(args.x.dtype(), [&]<class S>() {
+      using T = Compute<S>;
       const ChannelBackward<T> backward(split, from_batch, args);
       Affine<T>* const found = data_or_null<Affine<T>>(maps);
       if (!backward.needs_sums()) {
         for (std::int64_t i = 0; i < split.size; ++i) found[i] = backward(i, {0, 0});
         return;
       }
-      Channels<T> channels(split);
+      Channels<S> channels(split);
       for (std::int64_t i = 0; i < split.size; ++i) channels.set_pivot(i, backward.pivot(i));
-      channels.measure(x, grad);
+      channels.measure(data_or_null<S>(args.x), data_or_null<S>(args.y_grad));
       for (std::int64_t i = 0; i < split.size; ++i) found[i] = backward(i, channels.sums(i));
     });
   }
 
   void map_channels(const AxisSplit& split, const Tensor& x, const Tensor& grad, const Tensor& maps,
                     const Tensor& out) const override {
-    run_natively(x, grad, out, [&]<class T>(const T* values, const T* gradients, T* results) {
-      const Affine<T>* const given = data_or_null<Affine<T>>(maps);
-      Channels<T> channels(split);
+    dispatch<Floats>(x.dtype(), [&]<class S>() {
+      const auto* const given = data_or_null<Affine<Compute<S>>>(maps);
+      Channels<S> channels(split);
       for (std::int64_t i = 0; i < split.size; ++i) channels.set_map(i, given[i]);
-      channels.map(values, gradients, results);
+      channels.map(data_or_null<S>(x), data_or_null<S>(grad), data_or_null<S>(out));
     });
   }
 
@@ -350,14 +318,13 @@ struct CpuNorm final : NormKernels {
 
   void group_norm(const GroupSplit& split, bool centers, const NormForward& args) const override {
     const Pieces pieces(split);
-    dispatch<NativeFloats>(compute_dtype(args.x.dtype()), [&]<class T>() {
-      const GroupForward<T> forward(split, centers, args);
-      const auto loop = pieces.are_groups ? std::get<NormLoops<T>>(norm_loops()).group_norm
-                                          : normalize_samples<T>;
+    dispatch<Floats>(args.x.dtype(), [&]<class S>() {
+      const GroupForward<Compute<S>> forward(split, centers, args);
+      const auto loop = pieces.are_groups ? std::get<NormLoops<S>>(norm_loops()).group_norm
+                                          : normalize_samples<S>;
       parallel_for(pieces.count, pieces.cost, [&](std::int64_t begin, std::int64_t end) {
-        pieces.run<T>(begin, end, args.x, {}, args.y, [&](Rows<T> in, std::int64_t first, T* y) {
-          loop(in, first, split, forward, y);
-        });
+        loop(pieces.rows<S>(args.x, {}, begin, end), begin, split, forward,
+             data_or_null<S>(args.y) + begin * pieces.size);
       });
     });
   }
@@ -365,15 +332,14 @@ struct CpuNorm final : NormKernels {
   void group_norm_backward(const GroupSplit& split, bool centers,
                            const NormBackward& args) const override {
     const Pieces pieces(split);
-    dispatch<NativeFloats>(compute_dtype(args.x.dtype()), [&]<class T>() {
+    dispatch<Floats>(args.x.dtype(), [&]<class S>() {
+      using T = Compute<S>;
       const GroupBackward<T> backward(split, centers, args);
-      const auto loop = pieces.are_groups ? std::get<NormLoops<T>>(norm_loops()).group_norm_backward
-                                          : differentiate_samples<T>;
+      const auto loop = pieces.are_groups ? std::get<NormLoops<S>>(norm_loops()).group_norm_backward
+                                          : differentiate_samples<S>;
       const auto add_pieces = [&](std::int64_t begin, std::int64_t end, ParameterSums sums) {
-        pieces.run<T>(begin, end, args.x, args.y_grad, args.x_grad,
-                      [&](Rows<T> in, std::int64_t first, T* x_grad) {
-                        loop(in, first, split, backward, sums, x_grad);
-                      });
+        loop(pieces.rows<S>(args.x, args.y_grad, begin, end), begin, split, backward, sums,
+             skip(data_or_null<S>(args.x_grad), begin * pieces.size));
       };
       sum_parameter_gradients<T>(args, split.sample.size, pieces.count, pieces.cost, add_pieces);
     });

@@ -10,6 +10,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 #include <spool/core/cpu/simd_portion-inl.h>
+#include <spool/ops/norm/cpu/portions-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
@@ -23,7 +24,7 @@ using cpu::Rows;
 constexpr hn::ScalableTag<double> wide;
 using Wide = hn::Vec<hn::ScalableTag<double>>;
 
-HWY_INLINE Wide load_wide(const auto& at, const auto* array) { return to_doubles(at.load(array)); }
+HWY_INLINE Wide load_wide(const auto& at, const auto* array) { return to_doubles(load(at, array)); }
 
 /// Sums in the lanes of vectors, in two sets that take turns, so that additions overlap.
 class LaneSums {
@@ -65,8 +66,8 @@ constexpr std::int64_t long_row = 16 * full_lanes<double>;
 /// `position` elements into its tensor, and the ranges fall on its whole vectors, since a store
 /// that straddles two cache lines is slow. Its address would not do, as the sums' rounding would
 /// depend on it.
-template <class T, class Alongside>
-HWY_INLINE Sums sum_row(const T* x, const T* grad, std::int64_t width, double pivot,
+template <class S, class Alongside>
+HWY_INLINE Sums sum_row(const S* x, const S* grad, std::int64_t width, double pivot,
                         std::int64_t position, const Alongside& alongside) {
   const auto add = [&](LaneSums& sums, auto at) HWY_ATTR {
     const Wide deviation = at.zero_unused(hn::Sub(load_wide(at, x), hn::Set(wide, pivot)));
@@ -76,7 +77,7 @@ HWY_INLINE Sums sum_row(const T* x, const T* grad, std::int64_t width, double pi
   LaneSums sums;
   std::int64_t done = 0;
   if (width >= long_row) {
-    done = -position & (full_lanes<T> - 1);
+    done = -position & (full_lanes<Compute<S>> - 1);
     for_each_portion(wide, done, [&](auto at) HWY_ATTR { add(sums, at); });
     alongside(0, done);
     LaneSums others;
@@ -93,8 +94,8 @@ HWY_INLINE Sums sum_row(const T* x, const T* grad, std::int64_t width, double pi
   return sums.total();
 }
 
-template <class T>
-HWY_INLINE Sums sum_row(const T* x, const T* grad, std::int64_t width, double pivot) {
+template <class S>
+HWY_INLINE Sums sum_row(const S* x, const S* grad, std::int64_t width, double pivot) {
   return sum_row(x, grad, width, pivot, 0, [](std::int64_t /*begin*/, std::int64_t /*end*/) {});
 }
 
@@ -104,43 +105,43 @@ HWY_INLINE V apply(D d, const Affine<hn::TFromD<D>>& map, V x) {
                     hn::Set(d, map.shift));
 }
 
-template <class T>
-void sum_rows(Rows<T> in, std::int64_t first, std::int64_t channels, const double* pivots,
+template <class S>
+void sum_rows(Rows<S> in, std::int64_t first, std::int64_t channels, const double* pivots,
               double* sums) {
   for (std::int64_t i = 0; i < in.rows; ++i) {
     const std::int64_t channel = (first + i) % channels;
-    const Rows<T> row = in.part(i, i + 1);
+    const Rows<S> row = in.part(i, i + 1);
     const Sums of_row = sum_row(row.x, row.grad, in.width, pivots[channel]);
     sums[channel] += of_row.first;
     sums[channels + channel] += of_row.second;
   }
 }
 
-template <class T>
-HWY_INLINE void map_row(const T* x, const T* grad, std::int64_t width, const Affine<T> map,
-                        T* out) {
+template <class S, class T = Compute<S>>
+HWY_INLINE void map_row(const S* x, const S* grad, std::int64_t width, const Affine<T> map,
+                        S* out) {
   const hn::ScalableTag<T> d;
   for_each_portion(d, width, [&](auto at) HWY_ATTR {
-    auto y = apply(d, map, at.load(x));
+    auto y = apply(d, map, load(at, x));
     if (grad != nullptr) {
-      y = hn::MulAdd(at.load(grad), hn::Set(d, map.grad_weight), y);
+      y = hn::MulAdd(load(at, grad), hn::Set(d, map.grad_weight), y);
       y = hn::Mul(y, hn::Set(d, map.grad_scale));
     }
-    at.store(y, out);
+    store(at, y, out);
   });
 }
 
-template <class T>
-void map_rows(Rows<T> in, std::int64_t first, Maps<T> maps, T* out) {
+template <class S, class T = Compute<S>>
+void map_rows(Rows<S> in, std::int64_t first, Maps<T> maps, S* out) {
   for (std::int64_t i = 0; i < in.rows; ++i, out += in.width) {
-    const Rows<T> row = in.part(i, i + 1);
+    const Rows<S> row = in.part(i, i + 1);
     map_row(row.x, row.grad, in.width, maps.get((first + i) % maps.count), out);
   }
 }
 
 /// Adds up N neighbouring portions of the columns, and fetches what lies `ahead` places on.
-template <int N, class T, class Portion>
-HWY_INLINE void sum_strip(Rows<T> block, Portion start, std::int64_t ahead, const double* pivots,
+template <int N, class S, class Portion>
+HWY_INLINE void sum_strip(Rows<S> block, Portion start, std::int64_t ahead, const double* pivots,
                           double* sums) {
   const auto portion = [&](int i) HWY_ATTR {
     Portion at = start;
@@ -155,10 +156,10 @@ HWY_INLINE void sum_strip(Rows<T> block, Portion start, std::int64_t ahead, cons
     first[i] = second[i] = hn::Zero(wide);
   }
   for (std::int64_t r = 0; r < block.rows; ++r) {
-    const Rows<T> row = block.part(r, r + 1);
+    const Rows<S> row = block.part(r, r + 1);
     for (int i = 0; i < N; ++i) {
       const auto at = portion(i);
-      if (i * full_lanes<double> * sizeof(T) % 64 == 0) {
+      if (i * full_lanes<double> * sizeof(S) % 64 == 0) {
         __builtin_prefetch(row.x + at.offset + ahead);
         if (block.grad != nullptr) __builtin_prefetch(row.grad + at.offset + ahead);
       }
@@ -175,8 +176,8 @@ HWY_INLINE void sum_strip(Rows<T> block, Portion start, std::int64_t ahead, cons
   }
 }
 
-template <class T>
-void sum_columns(Rows<T> in, const double* pivots, double* sums) {
+template <class S>
+void sum_columns(Rows<S> in, const double* pivots, double* sums) {
   // Taking a few rows at a time keeps the sums in registers, and still reads memory nearly in
   // order. The processor's own prefetcher does not follow that order.
   const std::int64_t streams = in.grad != nullptr ? 2 : 1;
@@ -185,7 +186,7 @@ void sum_columns(Rows<T> in, const double* pivots, double* sums) {
   constexpr std::int64_t strip = portions_at_once * full_lanes<double>;
   const std::int64_t lead = std::max(rows_at_once, 2048 / streams / in.width);
   for (std::int64_t begin = 0; begin < in.rows; begin += rows_at_once) {
-    const Rows<T> block = in.part(begin, std::min(begin + rows_at_once, in.rows));
+    const Rows<S> block = in.part(begin, std::min(begin + rows_at_once, in.rows));
     const std::int64_t ahead = begin + block.rows + lead <= in.rows ? lead * in.width : 0;
     std::int64_t done = 0;
     for (; done + strip <= in.width; done += strip) {
@@ -196,42 +197,43 @@ void sum_columns(Rows<T> in, const double* pivots, double* sums) {
   }
 }
 
-template <class T>
-void map_columns(Rows<T> in, Maps<T> maps, T* out) {
+template <class S, class T = Compute<S>>
+void map_columns(Rows<S> in, Maps<T> maps, S* out) {
   const T* const center = maps.member(0);
   const T* const scale = maps.member(1);
   const T* const shift = maps.member(2);
   const T* const grad_weight = maps.member(3);
   const T* const grad_scale = maps.member(4);
   for (std::int64_t i = 0; i < in.rows; ++i, out += in.width) {
-    const Rows<T> row = in.part(i, i + 1);
+    const Rows<S> row = in.part(i, i + 1);
     for_each_portion(hn::ScalableTag<T>(), in.width, [&](auto at) HWY_ATTR {
-      auto y = hn::MulAdd(hn::Sub(at.load(row.x), at.load(center)), at.load(scale), at.load(shift));
+      auto y =
+          hn::MulAdd(hn::Sub(load(at, row.x), at.load(center)), at.load(scale), at.load(shift));
       if (row.grad != nullptr) {
-        y = hn::Mul(hn::MulAdd(at.load(row.grad), at.load(grad_weight), y), at.load(grad_scale));
+        y = hn::Mul(hn::MulAdd(load(at, row.grad), at.load(grad_weight), y), at.load(grad_scale));
       }
-      at.store(y, out);
+      store(at, y, out);
     });
   }
 }
 
 /// Maps a row that has a weight and a bias for each element. Those may be null.
-template <class T>
-HWY_INLINE void normalize_layer(const T* x, std::int64_t width, const Statistics& statistics,
-                                const T* weight, const T* bias, T* y) {
+template <class S, class T = Compute<S>>
+HWY_INLINE void normalize_layer(const S* x, std::int64_t width, const Statistics& statistics,
+                                const T* weight, const T* bias, S* y) {
   const hn::ScalableTag<T> d;
   const Affine<T> map = statistics.forward_map<T>();
   for_each_portion(d, width, [&](auto at) HWY_ATTR {
-    auto values = apply(d, map, at.load(x));
+    auto values = apply(d, map, load(at, x));
     if (weight != nullptr) values = hn::Mul(values, at.load(weight));
-    at.store(bias != nullptr ? hn::Add(values, at.load(bias)) : values, y);
+    store(at, bias != nullptr ? hn::Add(values, at.load(bias)) : values, y);
   });
 }
 
 /// Both backward passes of such a row.
-template <class T>
-HWY_INLINE void differentiate_layer(Rows<T> row, bool centers, const T* weight,
-                                    const Statistics statistics, ParameterSums sums, T* x_grad) {
+template <class S, class T = Compute<S>>
+HWY_INLINE void differentiate_layer(Rows<S> row, bool centers, const T* weight,
+                                    const Statistics statistics, ParameterSums sums, S* x_grad) {
   const hn::ScalableTag<T> d;
   const double pivot = static_cast<T>(statistics.mean);
   const Wide scale = hn::Set(wide, statistics.inverse_deviation);
@@ -249,11 +251,11 @@ HWY_INLINE void differentiate_layer(Rows<T> row, bool centers, const T* weight,
   if (x_grad == nullptr) return;
   const Affine<T> map = statistics.backward_map<T>(of_row.total().with_mean_if(centers), row.width);
   for_each_portion(d, row.width, [&](auto at) HWY_ATTR {
-    const auto grad = at.load(row.grad);
-    const auto rest = apply(d, map, at.load(row.x));
+    const auto grad = load(at, row.grad);
+    const auto rest = apply(d, map, load(at, row.x));
     const auto unscaled =
         weight != nullptr ? hn::MulAdd(grad, at.load(weight), rest) : hn::Add(grad, rest);
-    at.store(hn::Mul(unscaled, hn::Set(d, map.grad_scale)), x_grad);
+    store(at, hn::Mul(unscaled, hn::Set(d, map.grad_scale)), x_grad);
   });
 }
 
@@ -262,29 +264,29 @@ HWY_INLINE std::int64_t next_group(const GroupSplit& split, std::int64_t channel
   return channel + split.run < split.sample.size ? channel + split.run : 0;
 }
 
-template <class T>
-HWY_FLATTEN void group_norm(Rows<T> in, std::int64_t first, GroupSplit split,
-                            GroupForward<T> forward, T* y) {
+template <class S, class T = Compute<S>>
+HWY_FLATTEN void group_norm(Rows<S> in, std::int64_t first, GroupSplit split,
+                            GroupForward<T> forward, S* y) {
   const std::int64_t cells = split.sample.inner;
   const auto measure = [&](std::int64_t i) HWY_ATTR {
-    const T* const x = in.x + i * in.width;
-    const double pivot = forward.pivot(x[0]);
-    forward.finalize(first + i, sum_row<T>(x, nullptr, in.width, pivot), pivot);
+    const S* const x = in.x + i * in.width;
+    const double pivot = forward.pivot(static_cast<T>(x[0]));
+    forward.finalize(first + i, sum_row<S>(x, nullptr, in.width, pivot), pivot);
   };
   measure(0);
   std::int64_t channel = first * split.run % split.sample.size;
   for (std::int64_t i = 0; i < in.rows; ++i, y += in.width, channel = next_group(split, channel)) {
-    const T* const x = in.x + i * in.width;
+    const S* const x = in.x + i * in.width;
     const bool has_next = i + 1 < in.rows;
     if (has_next && cells >= long_row) {
-      const double pivot = forward.pivot(x[in.width]);
+      const double pivot = forward.pivot(static_cast<T>(x[in.width]));
       Sums of_next{0, 0};
       for (std::int64_t k = 0, start = 0; k < split.run; ++k, start += cells) {
         const Affine<T> map = forward.map(first + i, channel + k);
         const auto map_part = [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
-          map_row<T>(x + start + begin, nullptr, end - begin, map, y + start + begin);
+          map_row<S>(x + start + begin, nullptr, end - begin, map, y + start + begin);
         };
-        of_next = of_next + sum_row<T>(x + in.width + start, nullptr, cells, pivot,
+        of_next = of_next + sum_row<S>(x + in.width + start, nullptr, cells, pivot,
                                        (first + i) * in.width + start, map_part);
       }
       forward.finalize(first + i + 1, of_next, pivot);
@@ -298,14 +300,14 @@ HWY_FLATTEN void group_norm(Rows<T> in, std::int64_t first, GroupSplit split,
       continue;
     }
     for (std::int64_t k = 0, start = 0; k < split.run; ++k, start += cells) {
-      map_row<T>(x + start, nullptr, cells, forward.map(first + i, channel + k), y + start);
+      map_row<S>(x + start, nullptr, cells, forward.map(first + i, channel + k), y + start);
     }
   }
 }
 
-template <class T>
-HWY_FLATTEN void group_norm_backward(Rows<T> in, std::int64_t first, GroupSplit split,
-                                     GroupBackward<T> backward, ParameterSums sums, T* x_grad) {
+template <class S, class T = Compute<S>>
+HWY_FLATTEN void group_norm_backward(Rows<S> in, std::int64_t first, GroupSplit split,
+                                     GroupBackward<T> backward, ParameterSums sums, S* x_grad) {
   const std::int64_t cells = split.sample.inner;
   std::int64_t channel = first * split.run % split.sample.size;
   if (cells == 1) {
@@ -343,10 +345,12 @@ HWY_FLATTEN void group_norm_backward(Rows<T> in, std::int64_t first, GroupSplit 
   }
 }
 
-template <class T>
-constexpr cpu::NormLoops<T> loops{sum_rows<T>,    map_rows<T>,   sum_columns<T>,
-                                  map_columns<T>, group_norm<T>, group_norm_backward<T>};
-cpu::AllNormLoops norm_loops() { return {loops<float>, loops<double>}; }
+template <class S>
+constexpr cpu::NormLoops<S> loops{sum_rows<S>,    map_rows<S>,   sum_columns<S>,
+                                  map_columns<S>, group_norm<S>, group_norm_backward<S>};
+cpu::AllNormLoops norm_loops() {
+  return {loops<float>, loops<double>, loops<Float16>, loops<BFloat16>};
+}
 
 }  // namespace
 }  // namespace spool::detail::HWY_NAMESPACE

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <tuple>
 
+#include <spool/core/numbers.h>
 #include <spool/ops/norm/detail/formulas.h>
 
 namespace spool::detail::cpu {
@@ -59,28 +60,31 @@ struct ParameterSums {
   }
 };
 
-template <class T>
+/// For tensors of S. The 16-bit floats are converted in registers.
+template <class S>
 struct NormLoops {
+  using T = Compute<S>;
+
   /// Row i belongs to channel (first + i) % channels. Adds to sums[channel] and, for Sums::second,
   /// to sums[channels + channel].
-  void (*sum_rows)(Rows<T> in, std::int64_t first, std::int64_t channels, const double* pivots,
+  void (*sum_rows)(Rows<S> in, std::int64_t first, std::int64_t channels, const double* pivots,
                    double* sums);
-  void (*map_rows)(Rows<T> in, std::int64_t first, Maps<T> maps, T* out);
+  void (*map_rows)(Rows<S> in, std::int64_t first, Maps<T> maps, S* out);
   /// The same with a pivot, two sums and a map for each column.
-  void (*sum_columns)(Rows<T> in, const double* pivots, double* sums);
-  void (*map_columns)(Rows<T> in, Maps<T> maps, T* out);
+  void (*sum_columns)(Rows<S> in, const double* pivots, double* sums);
+  void (*map_columns)(Rows<S> in, Maps<T> maps, S* out);
 
   /// Row i is the whole of group first + i, which needs split.sample.outer to be 1. With
-  /// one group in a sample and one element in a channel, this is layer_norm. The results may
-  /// overwrite x.
-  void (*group_norm)(Rows<T> in, std::int64_t first, GroupSplit split, GroupForward<T> forward,
-                     T* y);
+  /// one group in a sample and one element in a channel, this is layer_norm.
+  void (*group_norm)(Rows<S> in, std::int64_t first, GroupSplit split, GroupForward<T> forward,
+                     S* y);
   /// `x_grad` may be null.
-  void (*group_norm_backward)(Rows<T> in, std::int64_t first, GroupSplit split,
-                              GroupBackward<T> backward, ParameterSums sums, T* x_grad);
+  void (*group_norm_backward)(Rows<S> in, std::int64_t first, GroupSplit split,
+                              GroupBackward<T> backward, ParameterSums sums, S* x_grad);
 };
 
-using AllNormLoops = std::tuple<NormLoops<float>, NormLoops<double>>;
+using AllNormLoops =
+    std::tuple<NormLoops<float>, NormLoops<double>, NormLoops<Float16>, NormLoops<BFloat16>>;
 
 /// The loops for the best instruction set that this processor has.
 AllNormLoops norm_loops();
