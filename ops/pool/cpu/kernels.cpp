@@ -6,6 +6,9 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/layout.h>
 #include <spool/core/raw.h>
+#include <spool/ops/pool/cpu/direct.h>
+#include <spool/ops/pool/cpu/gather.h>
+#include <spool/ops/pool/cpu/loops.h>
 #include <spool/ops/pool/cpu/spans.h>
 #include <spool/ops/pool/cpu/sweep.h>
 #include <spool/ops/pool/cpu/unpool.h>
@@ -155,10 +158,35 @@ void in_compute_dtype(const Tensor& out, const Tensor& in, const Kernel& kernel)
   copy(out, wide);
 }
 
+void reduce_windows(Sweep kind, const Tensor& windows, const Tensor& taps, const Tensor& cells,
+                    const PoolGeometry& pool) {
+  const bool is_direct = suits_direct(kind, taps.defined(), pool, cells.dtype());
+  (is_direct ? pool_directly : sweep)(kind, windows, taps, cells, pool);
+}
+
+/// Whether each window is a whole plane, and short enough to need no pairwise sum.
+bool is_global(const PoolGeometry& pool) {
+  const auto is_whole = [](const WindowAxis& axis) {
+    return axis.output == 1 && axis.kernel == axis.input && axis.before == 0 && axis.dilation == 1;
+  };
+  return pool.inner() == 1 && pool.input_cells() <= 4096 &&
+         std::ranges::all_of(pool.axes, is_whole);
+}
+
+void average_planes(const Tensor& windows, const Tensor& cells) {
+  const int64_t length = cells.numel() / windows.numel();
+  dispatch<NativeFloats>(cells.dtype(), [&]<class T>() {
+    const auto average = std::get<PoolLoops<T>>(pool_loops()).average_runs;
+    parallel_for(windows.numel(), length, [&](int64_t begin, int64_t end) {
+      average(windows.data<T>() + begin, cells.data<T>() + begin * length, end - begin, length);
+    });
+  });
+}
+
 struct Kernels final : PoolKernels {
   void max(const Tensor& windows, const Tensor& taps, const Tensor& cells,
            const PoolGeometry& pool) const override {
-    sweep(Sweep::max, windows, taps, cells, pool);
+    reduce_windows(Sweep::max, windows, taps, cells, pool);
   }
 
   void take_at_taps(const Tensor& windows, const Tensor& cells, const Tensor& taps,
@@ -176,6 +204,7 @@ struct Kernels final : PoolKernels {
   void add_at_taps(const Tensor& cells, const Tensor& windows, const Tensor& taps,
                    const PoolGeometry& pool) const override {
     if (can_unpool(pool)) return unpool(cells, windows, taps, pool);
+    if (try_gather_at_taps(cells, windows, taps, pool)) return;
     in_compute_dtype(cells, windows, [&](const Tensor& out, const Tensor& in) {
       const TapMap map(pool);
       dispatch<NativeFloats>(in.dtype(), [&]<class T>() {
@@ -198,7 +227,8 @@ struct Kernels final : PoolKernels {
 
   void average(const Tensor& windows, const Tensor& cells,
                const PoolGeometry& pool) const override {
-    sweep(Sweep::average, windows, {}, cells, pool);
+    if (is_global(pool)) return in_compute_dtype(windows, cells, average_planes);
+    reduce_windows(Sweep::average, windows, {}, cells, pool);
   }
 
   void spread(const Tensor& cells, const Tensor& windows, const PoolGeometry& pool) const override {

@@ -11,6 +11,7 @@
 
 #include <spool/core/cpu/simd_portion-inl.h>
 #include <spool/core/cpu/simd_transpose-inl.h>
+#include <spool/ops/pool/cpu/vectors-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
@@ -19,9 +20,6 @@ namespace {
 using namespace cpu;
 using namespace simd;
 using std::int64_t;
-
-/// Prefetches into the L2 cache, which allows more outstanding misses than L1.
-HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 /// Calls `body(d)` with the widest vectors that are no longer than `length`, or with single lanes.
 template <class T, class Body>
@@ -114,7 +112,11 @@ struct Sum {
                                int64_t pitch, int64_t in, int64_t out, int64_t /*out_tap*/) {
     T* to = pass.out.data + out;
     if (count > longest_in_order) return pairwise(d, to, pass.in.data + in, pitch, count);
-    hn::StoreU(count == 0 ? hn::Zero(d) : in_order(d, pass.in.data + in, pitch, count), d, to);
+    const auto sum = count == 0 ? hn::Zero(d) : in_order(d, pass.in.data + in, pitch, count);
+    if constexpr (std::is_same_v<D, Full<T>>) {
+      if (pass.streams) return hn::Stream(sum, d, to);
+    }
+    hn::StoreU(sum, d, to);
   }
 
   template <int Vectors, class D, class T>
@@ -128,12 +130,6 @@ struct Sum {
     hn::StoreU(sum, D(), pass.out.data + out);
   }
 };
-
-/// Whether a later value displaces the best so far: it is larger, or the first NaN.
-template <class V>
-HWY_INLINE auto displaces(V value, V best) {
-  return hn::AndNot(hn::Le(value, best), hn::Eq(best, best));
-}
 
 enum class Taps { none, start, extend };
 
@@ -292,6 +288,7 @@ void divide_rows(D d, const Division<T> division) {
     const T* from = division.in.data + row * division.in.group_pitch;
     T* to = division.out.data + row * division.out.group_pitch;
     const auto quotient = [&](int64_t x) HWY_ATTR {
+      prefetch(from + x + division.lead);
       return hn::Div(hn::LoadU(d, from + x),
                      hn::Mul(factor, hn::LoadU(d, division.column_divisors + x)));
     };
@@ -304,7 +301,7 @@ void divide_rows(D d, const Division<T> division) {
 
 template <class T>
 void divide(const Division<T>& division) {
-  const auto [factor, rows, columns, length, in, out, column_divisors] = division;
+  const auto [factor, rows, columns, length, in, out, column_divisors, lead] = division;
   if (columns.empty()) return;
   if (column_divisors != nullptr) {
     return with_vectors_for<T>(std::ssize(columns),
@@ -320,12 +317,29 @@ void divide(const Division<T>& division) {
       const T divisor = row_divisor * static_cast<T>(column.divisor);
       int64_t i = 0;
       for (; i + lanes_of<D> <= length; i += lanes_of<D>) {
+        prefetch(from + i + lead);
         hn::StoreU(hn::Div(hn::LoadU(d, from + i), hn::Set(d, divisor)), d, to + i);
       }
       for (; i < length; ++i) to[i] = from[i] / divisor;
       from += in.item_pitch;
       to += out.item_pitch;
     }
+  }
+}
+
+template <class T>
+void average_runs(T* to, const T* from, int64_t count, int64_t length) {
+  const Full<T> d;
+  for (int64_t i = 0; i < count; ++i, from += length) {
+    // Two sums take turns, so that additions overlap.
+    auto sum = hn::Zero(d);
+    auto other = hn::Zero(d);
+    for_each_portion(d, length, [&](auto at) HWY_ATTR {
+      const auto next = hn::Add(other, at.load(from));
+      other = sum;
+      sum = next;
+    });
+    to[i] = hn::GetLane(hn::SumOfLanes(d, hn::Add(sum, other))) / static_cast<T>(length);
   }
 }
 
@@ -357,16 +371,6 @@ void interleave(T* to, const T* from, Planes planes) {
       for (int64_t i = 0; i < lanes_of<D>; ++i)
         hn::StoreU(square[i], d, to + (at + i) * line + plane);
     }
-  }
-}
-
-template <class D, class To>
-HWY_INLINE void store_as(D d, hn::Vec<D> values, To* to) {
-  if constexpr (std::is_same_v<hn::TFromD<D>, To>) {
-    hn::StoreU(values, d, to);
-  } else {
-    const hn::Rebind<To, D> narrow;
-    hn::StoreU(hn::TruncateTo(narrow, values), narrow, to);
   }
 }
 
@@ -409,16 +413,21 @@ void store(To* to, const From* from, Planes planes) {
   }
 }
 
+void end_streams() { hwy::FlushStream(); }
+
 template <class T>
 constexpr PoolLoops<T> loops = {.sum = run<Sum>,
                                 .max = max,
                                 .sum_rows = run_rows<Sum>,
                                 .max_rows = max_rows,
                                 .divide = divide,
+                                .average_runs = average_runs,
                                 .interleave = interleave,
                                 .store_values = store,
                                 .store_narrow_taps = store,
-                                .store_wide_taps = store};
+                                .store_wide_taps = store,
+                                .stream = stream_out,
+                                .end_streams = end_streams};
 
 AllPoolLoops pool_loops() { return {loops<float>, loops<double>}; }
 

@@ -55,6 +55,8 @@ struct AxisPass {
   Grid<Tap<T>> out_taps;
   Tap<T> tap_weight;
   Prefetches<T> ahead;
+  /// Whether a sum may use non-temporal stores, which need items that are whole cache lines.
+  bool streams;
 };
 
 /// Pooling along rows of single elements, with a span for each lane of a vector. The spans have a
@@ -96,6 +98,7 @@ struct Division {
   Grid<T> out;  ///< May be `in`.
   /// If items are single elements, the columns' divisors in an array, or else null.
   const T* column_divisors;
+  std::int64_t lead;  ///< How far ahead in `in` to prefetch.
 };
 
 /// Runs of `length` elements in `count` planes, which is at most planes_per_line.
@@ -114,12 +117,17 @@ struct PoolLoops {
   void (*sum_rows)(const RowPass<T>&);
   void (*max_rows)(const RowPass<T>&);
   void (*divide)(const Division<T>&);
+  /// The mean of each of `count` neighbouring runs. Its rounding error grows with their length.
+  void (*average_runs)(T* to, const T* from, std::int64_t count, std::int64_t length);
   /// From planes to [length, planes_per_line], where the last plane stands in for missing ones.
   void (*interleave)(T* to, const T* from, Planes planes);
   /// The reverse. With a count of 0, a plain copy of `length` elements.
   void (*store_values)(T* to, const T* from, Planes planes);
   void (*store_narrow_taps)(std::uint8_t* to, const Tap<T>* from, Planes planes);
   void (*store_wide_taps)(std::uint32_t* to, const Tap<T>* from, Planes planes);
+  /// A memcpy with non-temporal stores, and the fence that must follow a thread's last.
+  void (*stream)(void* to, const void* from, std::int64_t bytes);
+  void (*end_streams)();
 };
 
 using AllPoolLoops = std::tuple<PoolLoops<float>, PoolLoops<double>>;

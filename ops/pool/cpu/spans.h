@@ -63,4 +63,12 @@ struct Spans {
 
 inline Spans windows_of(const PoolGeometry& pool) { return {{pool, 0}, {pool, 1}, {pool, 2}}; }
 
+/// For each cell, the windows that hold it.
+inline Spans inverse_of(const Spans& windows, const PoolGeometry& pool) {
+  const AxisSpans::Inverse inverse;
+  return {{inverse, windows.depth, pool.axes[0]},
+          {inverse, windows.height, pool.axes[1]},
+          {inverse, windows.width, pool.axes[2]}};
+}
+
 }  // namespace spool::detail::cpu

@@ -13,6 +13,7 @@
 #include <spool/core/raw.h>
 #include <spool/ops/pool/cpu/loops.h>
 #include <spool/ops/pool/cpu/spans.h>
+#include <spool/ops/pool/cpu/streaming.h>
 #include <spool/ops/pool/cpu/sweep_plan.h>
 
 namespace spool::detail::cpu {
@@ -74,7 +75,13 @@ class Sweeper {
     result_ = slices_ + slices;
   }
 
-  void run(int64_t tile) {
+  void run(int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile) run_tile(tile);
+    if (plan_.streams) simd_.end_streams();
+  }
+
+ private:
+  void run_tile(int64_t tile) {
     const auto next = [&](const AxisTiling& axis) {
       return axis[std::exchange(tile, tile / axis.size()) % axis.size()];
     };
@@ -104,7 +111,6 @@ class Sweeper {
     }
   }
 
- private:
   /// Each buffer of pooled values has a twin for their taps.
   Tap<T>* taps_of(T* values) const {
     return plan_.taps != nullptr ? reinterpret_cast<Tap<T>*>(values + tap_distance_) : nullptr;
@@ -121,9 +127,11 @@ class Sweeper {
             int64_t tap_weight, const T* upcoming = nullptr) const {
     Prefetches<T> prefetches = ahead(in.data, out.data);
     if (upcoming != nullptr) prefetches.in = upcoming;
+    const bool streams = plan_.streams_in_pass && !is_buffer(out.data);
+    if (streams) prefetches.out = nullptr;
     (plan_.kind == Sweep::max ? simd_.max : simd_.sum)(
         {spans.sub(segment.out.begin, segment.out.end), spans.step(), segment.in.begin, groups,
-         length, in, out, in_taps, out_taps, static_cast<Tap<T>>(tap_weight), prefetches});
+         length, in, out, in_taps, out_taps, static_cast<Tap<T>>(tap_weight), prefetches, streams});
   }
 
   void pool_width(Grid<const T> in, Grid<T> out, Grid<Tap<T>> out_taps) const {
@@ -192,7 +200,8 @@ class Sweeper {
     const auto& [depth, height, width] = plan_.windows;
     simd_.divide({static_cast<T>(depth[z].divisor), height.sub(rows.begin, rows.end),
                   width.sub(columns.begin, columns.end), plan_.cell, in, out,
-                  plan_.along_rows ? plan_.row_spans.divisors.begin() + columns.begin : nullptr});
+                  plan_.along_rows ? plan_.row_spans.divisors.begin() + columns.begin : nullptr,
+                  is_buffer(in.data) ? 0 : plan_.input_lead});
   }
 
   void interleave(T* to, const Stored* from, Planes planes) const {
@@ -250,7 +259,7 @@ class Sweeper {
   /// Where the last pass writes.
   Slice<T> destination(int64_t z) const {
     if constexpr (!converts) {
-      if (!plan_.interleaves) {
+      if (!plan_.interleaves && !plan_.streams_from_buffer) {
         const Patch to = out_patch(z);
         return {plan_.out + to.offset, to.row_pitch, taps_of(result_)};
       }
@@ -273,6 +282,10 @@ class Sweeper {
     };
     if (plan_.interleaves) {
       store([&](auto... run) { deinterleave(run...); }, plan_.out, result_);
+    } else if (plan_.streams_from_buffer) {
+      to.for_each_run([&](int64_t offset, int64_t position, int64_t length) {
+        simd_.stream(plan_.out + offset, result_ + position, length * sizeof(T));
+      });
     } else if (converts) {
       copy_runs(plan_.out + to.offset, to.row_pitch, result_, row_, to.rows, row_);
     }
@@ -305,13 +318,18 @@ class Sweeper {
 void sweep_along(const Spans& spans, const Spans& windows, Sweep kind, const Tensor& out,
                  const Tensor& taps, const Tensor& in, const PoolGeometry& pool) {
   dispatch<Floats>(in.dtype(), [&]<class T>() {
-    const SweepPlan<T> plan{
-        kind, pool, spans, windows, in.data<T>(), out.data<T>(), data_or_null<void>(taps)};
+    const SweepPlan<T> plan{kind,
+                            pool,
+                            spans,
+                            windows,
+                            in.data<T>(),
+                            out.data<T>(),
+                            data_or_null<void>(taps),
+                            should_stream(out, in),
+                            has_aligned_cells(out, pool)};
     const int64_t tiles = plan.tile_count();
-    parallel_for(tiles, ceil_div(in.numel() + out.numel(), tiles), [&](int64_t begin, int64_t end) {
-      Sweeper<T> sweeper(plan);
-      for (int64_t tile = begin; tile < end; ++tile) sweeper.run(tile);
-    });
+    parallel_for(tiles, ceil_div(in.numel() + out.numel(), tiles),
+                 [&](int64_t begin, int64_t end) { Sweeper<T>(plan).run(begin, end); });
   });
 }
 
@@ -321,11 +339,7 @@ void sweep(Sweep kind, const Tensor& out, const Tensor& taps, const Tensor& in,
            const PoolGeometry& pool) {
   const Spans windows = windows_of(pool);
   if (kind != Sweep::spread) return sweep_along(windows, windows, kind, out, taps, in, pool);
-  const AxisSpans::Inverse inverse;
-  const Spans cells{{inverse, windows.depth, pool.axes[0]},
-                    {inverse, windows.height, pool.axes[1]},
-                    {inverse, windows.width, pool.axes[2]}};
-  sweep_along(cells, windows, kind, out, taps, in, pool);
+  sweep_along(inverse_of(windows, pool), windows, kind, out, taps, in, pool);
 }
 
 }  // namespace spool::detail::cpu

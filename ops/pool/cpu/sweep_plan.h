@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include <spool/core/layout.h>
 #include <spool/core/numbers.h>
@@ -110,6 +111,8 @@ struct SweepPlan {
   const Stored* in;
   Stored* out;
   void* taps;
+  bool may_stream;
+  bool has_aligned_cells;
 
   bool along_rows = suits_rows<T>(pool, spans);
   RowSpans<T> row_spans = along_rows ? RowSpans<T>(spans.width, windows.width) : RowSpans<T>();
@@ -123,6 +126,13 @@ struct SweepPlan {
   AxisTiling width{spans.width, row_budget / cell};
   AxisTiling height{spans.height, slice_budget / (cell * width.most())};
   AxisTiling depth{spans.depth, tile_budget / (cell * width.most() * height.most())};
+  /// Whether results get non-temporal stores. Short runs would be mostly partial cache lines.
+  bool streams = may_stream && std::is_same_v<T, Stored> && !interleaves &&
+                 (width.size() == 1 ? height.most_out() : 1) * width.most_out() * cell >=
+                     16 * planes_per_line<T>;
+  /// Whether the last pass makes those itself. Otherwise they copy its results from a buffer.
+  bool streams_in_pass = streams && has_aligned_cells && kind == Sweep::spread;
+  bool streams_from_buffer = streams && !streams_in_pass;
   /// Prefetch distances, in elements.
   std::int64_t input_lead = input_prefetch_distance();
   static constexpr std::int64_t output_lead = (4 << 10) / sizeof(T);

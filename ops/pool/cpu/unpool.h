@@ -2,9 +2,14 @@
 // 0, and is written just once, in order, where the general kernel must clear it and then scatter.
 #pragma once
 
+#include <cstdint>
+
 #include <spool/ops/pool/detail/kernels.h>
 
 namespace spool::detail::cpu {
+
+/// The fewest windows in a row, or channels, that fill a narrow vector.
+inline constexpr std::int64_t shortest_unpooled_run = 8;
 
 /// Whether the windows lie side by side without padding, and a row of them fills vectors.
 bool can_unpool(const PoolGeometry& pool);

@@ -36,6 +36,7 @@ TEST_CASE("pooling is right on every SIMD target") {
       check_kernels({.channels = 2, .size = {4, 37}, .output_size = {3, 21}}, dtype);
       check_kernels({.channels = 2, .size = {9}, .output_size = 31}, dtype);
       check_kernels({.channels = 5, .size = {21, 21}, .kernel = 17}, dtype);
+      check_kernels({.channels = 3, .size = {7, 7}, .output_size = 1}, dtype);
       check_kernels({.channels = 5, .size = {300}, .output_size = 2}, dtype);
     }
   }

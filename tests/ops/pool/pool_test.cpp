@@ -392,6 +392,31 @@ TEST_CASE("the average of a million cells is accurate in float32") {
   }
 }
 
+TEST_CASE("a batch too large for the cache gives the bits of its images") {
+  // Whole cache lines of channels and not, windows side by side and overlapping, and both layouts.
+  const auto [channels, kernel, layout] =
+      GENERATE(std::tuple(32, 2, Layout::channels_last), std::tuple(32, 3, Layout::channels_last),
+               std::tuple(9, 2, Layout::channels_last), std::tuple(5, 2, Layout::channels_first),
+               std::tuple(5, 3, Layout::channels_first));
+  const PoolCase pool{
+      .channels = channels, .size = {5, 29, 51}, .kernel = kernel, .stride = 2, .layout = layout};
+  const Threads threads(3);
+  const Tensor image = normal(pool.shape(), DType::float32);
+  const int64_t copies = device().is_cpu() ? 9'000'000 / image.numel() + 1 : 2;
+  const auto repeated = [&](const Tensor& x) { return concat(Tensors(copies, x)); };
+  for (const auto op : {&PoolCase::max, &PoolCase::average}) {
+    const auto results = [&](const Tensor& x) {
+      const Tensor input = detach(x).set_requires_grad(true);
+      const Tensor y = (pool.*op)(input);
+      return Tensors{(pool.*op)(x), detach(y), grad(y, {input}, {.seed = detach(y)})[0]};
+    };
+    const Tensors expected = results(image);
+    const Tensors found = results(repeated(image));
+    for (std::size_t i = 0; i < found.size(); ++i)
+      CHECK(all(found[i] == repeated(expected[i])).item<bool>());
+  }
+}
+
 TEST_CASE("the number of threads changes no bit") {
   for (const Layout layout : layouts) {
     const PoolCase pool{1, 5, {131, 167}, 3, 1, 1, 1, false, false, {}, layout};
