@@ -1,12 +1,13 @@
 #include <spool/ops/ctc/detail/curvature.h>
 
 #include <spool/autograd/op.h>
+#include <spool/core/capture.h>
 #include <spool/core/raw.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/create/create.h>
 #include <spool/ops/ctc/detail/arguments.h>
 #include <spool/ops/index/detail/lookup.h>
-#include <spool/ops/index/index.h>
+#include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/softmax/detail/op.h>
 #include <spool/ops/softmax/softmax.h>
@@ -58,6 +59,22 @@ struct PosteriorDerivativeOp {
   }
 };
 
+/// The softmax's Jacobian times `direction * factors` in the frames that are read, and 0 in the
+/// others. Its passes over all the classes are most of a product's cost.
+Tensor softmax_term(const Tensor& logits, const Tensor& direction, const Tensor& factors,
+                    const Tensor& is_read) {
+  const auto product = [&](const Tensor& x, const Tensor& v) {
+    return apply(SoftmaxBackwardOp<AlongAxis>{Softmax::plain, {2}}, v * factors, softmax(x, 2));
+  };
+  const auto masked = [&](const Tensor& x) { return where(is_read, x, 0); };
+  // Asking a GPU would make the host wait, and a compiled plan must fit any lengths.
+  if (logits.device().is_cpu() && capture() == nullptr && all(is_read).item<bool>())
+    return product(logits, direction);
+  // Frames do not mix, so a NaN in one can spread only through a further derivative.
+  return grad_enabled() ? product(masked(logits), masked(direction))
+                        : masked(product(logits, direction));
+}
+
 }  // namespace
 
 Tensor hessian_times(const SolvedBatch& batch, const Tensor& direction, const Tensor& weights) {
@@ -72,9 +89,7 @@ Tensor hessian_times(const SolvedBatch& batch, const Tensor& direction, const Te
   const Tensor is_read = logical_and(
       view(arange(shape[0], there), {shape[0], 1, 1}) < columns_of(targets, CtcTargetRows::frames),
       unsqueeze(losses != HUGE_VAL, 1));
-  const Tensor x = where(flipped(is_read), batch.logits, 0);
   const Tensor factors = where(is_read, unsqueeze(where(isnan(losses), NAN, weights), 1), 0);
-  const Tensor v = where(flipped(is_read), direction, 0) * flipped(factors);
 
   // A slot that a sample does not use repeats the blank, and gets no posterior.
   const Shape by_slot{shape[0], shape[1], targets.most_slots};
@@ -85,18 +100,21 @@ Tensor hessian_times(const SolvedBatch& batch, const Tensor& direction, const Te
       packed(flipped(broadcast_view(where(is_used, listed, narrow_view(listed, 1, 0, 1)), by_slot)),
              DType::int64);
   const auto at_slots = [&](const Tensor& all) {
-    return flipped(take_checked(op, all, classes, 2));
+    return where(is_read, flipped(take_checked(op, all, classes, 2)), 0);
   };
   const Tensor is_written =
       logical_and(logical_and(is_read, unsqueeze(isfinite(losses), 1)), is_used);
   const Tensor posteriors = where(is_written, transpose(batch.solution.posteriors, 0, 1), 0);
-  const Tensor change = detail::apply(PosteriorDerivativeOp{targets, losses, posteriors},
-                                      std::vector{at_slots(x), at_slots(v)});
+  const Tensor change =
+      detail::apply(PosteriorDerivativeOp{targets, losses, posteriors},
+                    std::vector{at_slots(batch.logits), at_slots(direction) * factors});
 
-  const SoftmaxBackwardOp<AlongAxis> times_jacobian{Softmax::plain, {2}};
-  const Tensor of_softmax =
-      batch.from_logits ? apply(times_jacobian, v, softmax(x, 2)) : zeros_like(x);
-  return scatter_add(of_softmax, classes, flipped(-change), 2);
+  const Lookup along_classes{shape[0] * shape[1], shape[2], by_slot[2], 1, /*per_element=*/true};
+  return add_at(op,
+                batch.from_logits
+                    ? softmax_term(batch.logits, direction, flipped(factors), flipped(is_read))
+                    : Tensor(),
+                classes, flipped(-change), along_classes, batch.logits.shape());
 }
 
 }  // namespace spool::detail

@@ -553,6 +553,13 @@ TEST_CASE("padding and samples with no path have higher derivatives of 0", "[ctc
     return Batch{{3}, {{1, 2}}}.loss(slice(x, 1, 0, 1));
   });
   for (int order = 0; order < 3; ++order) CHECK_THAT(found[order], close_to(alone[order], 1e-13));
+
+  // A product that is not recorded masks its result, and not its inputs.
+  const Tensor x = detach(scores).set_requires_grad(true);
+  const Tensor loss = sum(batch.loss(x, {.zero_infinity = zero_infinity}));
+  const Tensor slope = grad(loss, {x}, {.create_graph = true})[0];
+  CHECK_THAT(grad(slope, {x}, {.seed = where(isnan(scores), nan, direction)})[0],
+             close_to(alone[1], 1e-13));
 }
 
 TEST_CASE("a sample whose loss is NaN has a second derivative of NaN in its own frames",
