@@ -216,8 +216,8 @@ TEST_CASE("a cache may hold anything past the length of each sequence", "[attent
   const DType dtype = GENERATE(DType::float32, DType::bfloat16);
   const int64_t keys = device().is_cpu() ? 2000 : 60;
   const Threads threads(3);
-  const Tensor q = normal({2, GENERATE(1, 8, 40), 16}, dtype);
-  const Tensor cache = normal({2, keys, 16}, dtype);
+  const Tensor q = normal({2, GENERATE(1, 8, 40), 32}, dtype);
+  const Tensor cache = normal({2, keys, 32}, dtype);
   const Tensor is_real =
       arange(keys, {.device = device()}) < values({keys * 0.1, keys * 0.9}, {2, 1, 1});
   const auto attend = [&](const Tensor& held) {
@@ -236,7 +236,8 @@ TEST_CASE("a cache may hold anything past the length of each sequence", "[attent
 
 TEST_CASE("decoding with a cache gives the rows of the whole causal result", "[attention]") {
   const DType dtype = GENERATE(DType::float64, DType::bfloat16, DType::float16);
-  const Tensor x = normal({2, 21, 19}, dtype);
+  // Some processors read the second width as pairs of bfloat16, from any address.
+  const Tensor x = slice(normal({2, 21, GENERATE(20, 66)}, dtype), 2, 1, 65);
   const Tensor whole = scaled_dot_product_attention(x, x, x, {.causal = true});
   for (const auto& [past, count] : {std::pair(0, 1), {1, 8}, {9, 2}, {20, 1}}) {
     const Tensor cache = slice(x, 1, 0, past + count);

@@ -1,10 +1,10 @@
 #include <spool/core/cpu/simd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <type_traits>
 
+#include <spool/core/cpu/processor.h>
 #include <spool/ops/attention/cpu/loops.h>
 
 #define HWY_TARGET_INCLUDE "spool/ops/attention/cpu/loops.cpp"
@@ -181,9 +181,38 @@ HWY_INLINE auto totals_of(D d, const hn::Vec<D>* sums) {
 }
 #endif
 
+/// The arithmetic of a dot product.
+struct PlainProducts {
+  template <class V>
+  HWY_INLINE static V add(V a, V b, V sum) {
+    return hn::MulAdd(a, b, sum);
+  }
+  template <class V>
+  HWY_INLINE V finish(V total) const {
+    return total;
+  }
+};
+
+#if HWY_TARGET == HWY_AVX3
+/// The same for lanes that each hold two bfloat16. Highway's targets do not have the instruction.
+struct PairProducts {
+  float scale;
+
+  template <class V>
+  HWY_INLINE static V add(V a, V b, V sum) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+  template <class V>
+  HWY_INLINE V finish(V total) const {
+    return hn::Mul(total, hn::Set(hn::DFromV<V>(), scale));
+  }
+};
+#endif
+
 /// `Rows` rows of g from `row` on, at the keys that start at `keys`.
 template <int Rows, class T>
-HWY_INLINE void score_tile(const Gemm<T>& g, std::int64_t row, std::int64_t column,
+HWY_INLINE void score_tile(const Gemm<T>& g, auto products, std::int64_t row, std::int64_t column,
                            const T* const (&keys)[dot_columns]) {
   const Full<T> d;
   hn::Vec<Full<T>> sums[Rows * dot_columns];
@@ -193,34 +222,34 @@ HWY_INLINE void score_tile(const Gemm<T>& g, std::int64_t row, std::int64_t colu
   for_each_portion(d, g.k, [&](auto at) HWY_ATTR __attribute__((always_inline)) {
 #pragma GCC unroll 16
     for (int i = 0; i < Rows * dot_columns; ++i) {
-      sums[i] = hn::MulAdd(at.load(queries + i / dot_columns * g.a.pitch),
-                           at.load(keys[i % dot_columns]), sums[i]);
+      sums[i] = products.add(at.load(queries + i / dot_columns * g.a.pitch),
+                             at.load(keys[i % dot_columns]), sums[i]);
     }
   });
   using Block = hn::CappedTag<T, 16 / sizeof(T)>;
 #pragma GCC unroll 16
   for (int i = 0; i < Rows * dot_columns; i += lanes_of<Block>) {
-    hn::StoreU(totals_of(d, sums + i), Block(),
+    hn::StoreU(products.finish(totals_of(d, sums + i)), Block(),
                g.out + (row + i / dot_columns) * g.out_pitch + column + i % dot_columns);
   }
 }
 
 template <int Rows, class T>
-HWY_INLINE void score_columns(const Gemm<T>& g, std::int64_t row, std::int64_t column,
-                              const T* const (&keys)[dot_columns]) {
-  for (; row + Rows <= g.m; row += Rows) score_tile<Rows>(g, row, column, keys);
-  if constexpr (Rows > 1) score_columns<Rows / 2>(g, row, column, keys);
+HWY_INLINE void score_columns(const Gemm<T>& g, auto products, std::int64_t row,
+                              std::int64_t column, const T* const (&keys)[dot_columns]) {
+  for (; row + Rows <= g.m; row += Rows) score_tile<Rows>(g, products, row, column, keys);
+  if constexpr (Rows > 1) score_columns<Rows / 2>(g, products, row, column, keys);
 }
 
+/// `g` is a copy so that the compiler knows that no store changes it.
 template <class T>
-void score_rows(const Gemm<T>& problem, const std::array<cpu::ByteRows, 2> upcoming) {
-  const Gemm<T> g = problem;  // The compiler then knows that no store changes it.
+HWY_INLINE void score_with(const Gemm<T> g, auto products, const cpu::Upcoming upcoming) {
   for (std::int64_t column = 0; column < g.n; column += dot_columns) {
     for (const cpu::ByteRows& rows : upcoming) rows.prefetch<dot_columns>(column);
     const T* keys[dot_columns];
     for (int j = 0; j < dot_columns; ++j)
       keys[j] = g.b.data + std::min(column + j, g.n - 1) * g.b.pitch;
-    score_columns<dot_rows>(g, 0, column, keys);
+    score_columns<dot_rows>(g, products, 0, column, keys);
   }
   const Full<T> d;
   for (std::int64_t row = 0; g.addend != nullptr && row < g.m; ++row) {
@@ -232,6 +261,25 @@ void score_rows(const Gemm<T>& problem, const std::array<cpu::ByteRows, 2> upcom
                scores);
     });
   }
+}
+
+template <class T>
+void score_rows(const Gemm<T>& g, const cpu::Upcoming& upcoming) {
+  score_with(g, PlainProducts(), upcoming);
+}
+
+#if HWY_TARGET == HWY_AVX3
+void score_pairs(const Gemm<float>& g, float scale, const cpu::Upcoming& upcoming) {
+  score_with(g, PairProducts{scale}, upcoming);
+}
+#endif
+
+cpu::PairScorer pair_scorer() {
+#if HWY_TARGET == HWY_AVX3
+  if (cpu::processor() == cpu::Processor::zen5 && __builtin_cpu_supports("avx512bf16"))
+    return score_pairs;
+#endif
+  return nullptr;
 }
 
 template <class T>
@@ -316,4 +364,5 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 SPOOL_DISPATCH(attention_loops)
+SPOOL_DISPATCH(pair_scorer)
 #endif

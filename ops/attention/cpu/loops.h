@@ -80,6 +80,9 @@ class ByteRows {
   std::int64_t pitch_ = 0;
 };
 
+/// The keys and the values that come next.
+using Upcoming = std::array<ByteRows, 2>;
+
 template <class T>
 struct AttentionLoops {
   std::int64_t lanes;
@@ -91,7 +94,7 @@ struct AttentionLoops {
   /// Scores with a row for each query, as dot products. The rows of a and the columns of b must be
   /// contiguous. The addend, if any, is a mask. Each row is written up to a multiple of 4 scores.
   /// Meanwhile it prefetches a row of each of `upcoming` for each key.
-  void (*score_rows)(const Gemm<T>& g, std::array<ByteRows, 2> upcoming);
+  void (*score_rows)(const Gemm<T>& g, const Upcoming& upcoming);
   /// Softmax of one query's scores, without the division. A hidden score gives hidden_weight.
   attention::Normalizer<T> (*exponentiate_row)(T* scores, std::int64_t count);
   /// Joins part of one row of each mask. Either may be null, and `bias` may be `out`.
@@ -104,6 +107,12 @@ using AllAttentionLoops = std::tuple<AttentionLoops<float>, AttentionLoops<doubl
 
 /// The loops for the best instruction set that this processor has.
 const AllAttentionLoops& attention_loops();
+
+/// score_rows where each element of a and b holds two bfloat16, with the products times `scale`.
+/// They are exact, but subnormal numbers count as 0.
+using PairScorer = void (*)(const Gemm<float>& g, float scale, const Upcoming& upcoming);
+/// Null unless this processor is known to multiply pairs faster than floats.
+PairScorer pair_scorer();
 
 template <class T>
 const AttentionLoops<T>& loops_for() {

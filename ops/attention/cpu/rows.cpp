@@ -3,7 +3,6 @@
 // different heads that share their keys go through them together. If that leaves threads idle, the
 // keys are split among them, as in Flash-Decoding (Dao et al., 2023).
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
@@ -60,7 +59,8 @@ class RowAttender {
  public:
   using T = Compute<Stored>;
 
-  RowAttender(const Inputs<Stored>& in, int64_t rows) : in_(in), most_rows_(rows) {}
+  RowAttender(const Inputs<Stored>& in, int64_t rows, PairScorer score_pairs)
+      : in_(in), most_rows_(rows), score_pairs_(score_pairs) {}
 
   /// The result lasts until the next call.
   Partial<T> run(Queries queries, KeyRange keys) {
@@ -100,11 +100,19 @@ class RowAttender {
     rows_.reserve(most_rows_);
     first_query_ = in_.queries;
     last_query_ = 0;
+    key_ = in_.key[queries.first / in_.queries];
+    value_ = in_.value[queries.first / in_.queries];
     while (count() < queries.count) {
       const int64_t member = (queries.first + count()) / in_.queries;
       const int64_t first = (queries.first + count()) % in_.queries;
       const int64_t end = std::min(in_.queries, first + queries.count - count());
-      pack_queries(queries_.get() + count() * in_.features, in_, member, first, end - first);
+      const int64_t offset = count() * in_.features;
+      if (score_pairs_ != nullptr) {
+        pack_rows(reinterpret_cast<Stored*>(queries_.get()) + offset, in_.query[member], first,
+                  end - first, in_.features);
+      } else {
+        pack_queries(queries_.get() + offset, in_, member, first, end - first);
+      }
       const Masks<Stored> masks(in_, member);
       for (int64_t query = first; query < end; ++query) rows_.push_back({member, query, masks});
       first_query_ = std::min(first_query_, first);
@@ -121,8 +129,6 @@ class RowAttender {
               coverages_[offset / block_keys]);
       }
     };
-    const attention::Matrix<const Stored> key = in_.key[rows_[0].member];
-    const attention::Matrix<const Stored> value = in_.value[rows_[0].member];
     const int64_t features = in_.value_features;
     for_each_block([&](KeyRange block, T* scores, Coverage& coverage) {
       coverage = read_masks(block);
@@ -131,22 +137,7 @@ class RowAttender {
           std::fill_n(scores + i * pitch_, block.size(), hidden_score<T>);
         return;
       }
-      // One or two queries read without a pause, which the processor's prefetcher can follow.
-      std::array<ByteRows, 2> upcoming;
-      if (count() > 2) {
-        upcoming = {ByteRows(key.row(block.end), in_.features, key.row_stride),
-                    ByteRows(value.row(block.begin), features, value.row_stride)};
-      }
-      loops_.score_rows({count(),
-                         block.size(),
-                         in_.features,
-                         {queries_.get(), in_.features},
-                         widened(key, block, in_.features, Transform::transpose),
-                         scores,
-                         pitch_,
-                         coverage.has_nonzero ? mask_.get() : nullptr,
-                         block_keys},
-                        upcoming);
+      score(block, scores, coverage.has_nonzero ? mask_.get() : nullptr);
     });
 
     for (int64_t i = 0; i < count(); ++i) {
@@ -161,7 +152,7 @@ class RowAttender {
     std::fill_n(out.output, count() * features, 0);
     for_each_block([&](KeyRange block, const T* weights, Coverage coverage) {
       if (!coverage.has_visible) return;
-      const GemmInput<T> values = widened(value, block, features, Transform::none);
+      const GemmInput<T> values = widened(value_, block, features, Transform::none);
       multiply_weights<T>({count(),
                            features,
                            block.size(),
@@ -178,6 +169,28 @@ class RowAttender {
       std::for_each_n(out.output + i * features, features,
                       [factor = out.normalizers[i].inverse_sum](T& x) { x *= factor; });
     }
+  }
+
+  void score(KeyRange block, T* scores, const T* mask) {
+    // One or two queries read without a pause, which the processor's prefetcher can follow.
+    Upcoming upcoming;
+    if (count() > 2) {
+      upcoming = {ByteRows(key_.row(block.end), in_.features, key_.row_stride),
+                  ByteRows(value_.row(block.begin), in_.value_features, value_.row_stride)};
+    }
+    const auto product = [&](int64_t width, GemmInput<T> keys) {
+      return Gemm<T>{count(), block.size(), width,     {queries_.get(), width}, keys, scores,
+                     pitch_,  mask,         block_keys};
+    };
+    if constexpr (std::same_as<Stored, BFloat16>) {
+      if (score_pairs_ != nullptr) {
+        const GemmInput<T> pairs{reinterpret_cast<const T*>(key_.row(block.begin)),
+                                 key_.row_stride / 2, Transform::transpose};
+        return score_pairs_(product(in_.features / 2, pairs), in_.scale, upcoming);
+      }
+    }
+    loops_.score_rows(
+        product(in_.features, widened(key_, block, in_.features, Transform::transpose)), upcoming);
   }
 
   /// Writes the mask of a block, causality included, unless it hides nothing and adds nothing.
@@ -219,7 +232,10 @@ class RowAttender {
   const Inputs<Stored>& in_;
   const AttentionLoops<T>& loops_ = loops_for<T>();
   int64_t most_rows_;
+  PairScorer score_pairs_;
   std::vector<Row> rows_;
+  attention::Matrix<const Stored> key_{};
+  attention::Matrix<const Stored> value_{};
   int64_t first_query_ = 0;
   int64_t last_query_ = 0;
   /// The extra cache line keeps the rows out of each other's cache sets.
@@ -236,7 +252,7 @@ class RowAttender {
 
 /// A job is one part of the keys, for one batch of a group's queries.
 template <class Stored, class T>
-void share_out(const Inputs<Stored>& in, const Outputs<T>& out) {
+void share_out(const Inputs<Stored>& in, const Outputs<T>& out, PairScorer score_pairs) {
   const int64_t group_rows = in.sharing * in.queries;
   const int64_t per_group = ceil_div(group_rows, most_rows);
   const int64_t rows = ceil_div(group_rows, per_group);
@@ -268,7 +284,7 @@ void share_out(const Inputs<Stored>& in, const Outputs<T>& out) {
 
   const int64_t jobs = batches * parts;
   parallel_for(jobs, ceil_div(cost_of(in), jobs), [&](int64_t begin, int64_t end) {
-    RowAttender<Stored> attender(in, rows);
+    RowAttender<Stored> attender(in, rows, score_pairs);
     for (int64_t job = begin; job < end; ++job) {
       const Queries queries = queries_of(job / parts);
       const int64_t part = job % parts;
@@ -291,12 +307,21 @@ void share_out(const Inputs<Stored>& in, const Outputs<T>& out) {
   });
 }
 
+/// Null unless the keys can be read in place as whole vectors of bfloat16 pairs.
+PairScorer pair_scorer_for(const attention::Problem& problem) {
+  const Tensor& key = problem.key;
+  const bool has_pairs = key.dtype() == DType::bfloat16 && key.size(-1) % 32 == 0 &&
+                         key.strides()[key.rank() - 2] % 2 == 0;
+  return has_pairs ? pair_scorer() : nullptr;
+}
+
 }  // namespace
 
 bool prefers_rows(const attention::Problem& problem) {
   // A backward pass must make the very same scores again, and makes them by blocks.
   const int64_t queries = problem.query.size(-2);
   if (problem.is_recorded || queries > most_rows) return false;
+  if (pair_scorer_for(problem) != nullptr) return true;
   const int64_t lanes = compute_dtype(problem.query.dtype()) == DType::float64
                             ? loops_for<double>().lanes
                             : loops_for<float>().lanes;
@@ -309,7 +334,8 @@ bool prefers_rows(const attention::Problem& problem) {
 
 void attend_by_rows(const attention::Solution& out, const attention::Problem& problem) {
   dispatch<Floats>(problem.query.dtype(), [&]<class Stored>() {
-    share_out(Inputs<Stored>(problem), Outputs<Compute<Stored>>(problem.batch, out));
+    share_out(Inputs<Stored>(problem), Outputs<Compute<Stored>>(problem.batch, out),
+              pair_scorer_for(problem));
   });
 }
 
