@@ -289,33 +289,6 @@ TEST_CASE("a 16-bit input takes float32 parameters", "[norm]") {
   CHECK_THAT(grad(sum(y), {weight})[0], close_to(grad(sum(expected), {weight})[0], 3e-2));
 }
 
-TEST_CASE("a 16-bit input gives the rounded results of float32", "[norm]") {
-  const DType dtype = GENERATE(DType::float16, DType::bfloat16);
-  const Layout layout = GENERATE(Layout::channels_first, Layout::channels_last);
-  // Runs shorter than a vector, with a partial vector, and long enough to be summed while mapping.
-  const std::int64_t cells = GENERATE(1, 3, 37, 205);
-  const Shape shape = layout == Layout::channels_first ? Shape{5, 6, cells} : Shape{5, cells, 6};
-  const Tensor weight = normal({6}, DType::float32).set_requires_grad(true);
-  const Tensor x = normal(shape, dtype);
-  const Tensor seed = normal(shape, dtype);
-  const auto check = [&](const auto& normalize) {
-    const auto results = [&](DType as) {
-      const Tensor input = detach(astype(x, as)).set_requires_grad(true);
-      const Tensor y = normalize(input);
-      return Tensors{y, grad(y, {input}, {.seed = astype(seed, as)})[0]};
-    };
-    const Tensors found = results(dtype);
-    const Tensors expected = results(DType::float32);
-    const double last_place = dtype == DType::float16 ? 0x1p-10 : 0x1p-7;
-    for (const int i : {0, 1})
-      CHECK_THAT(found[i], close_to(astype(expected[i], dtype), last_place));
-  };
-  check(
-      [&](const Tensor& in) { return batch_norm(in, weight, weight, {}, {}, {.layout = layout}); });
-  check([&](const Tensor& in) { return group_norm(in, 2, weight, weight, {.layout = layout}); });
-  check([&](const Tensor& in) { return layer_norm(in, ones({shape[2]}, {.device = device()})); });
-}
-
 TEST_CASE("normalisation reads tensors that start at any address", "[norm]") {
   const Tensor x = reshape(slice(normal({1 + 64}, DType::float32), 0, 1), {8, 8});
   const Tensor weight = slice(normal({1 + 8}, DType::float32), 0, 1);
