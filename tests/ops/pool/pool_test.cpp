@@ -1,4 +1,7 @@
+#include <tuple>
+
 #include <spool/core/threads.h>
+#include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
