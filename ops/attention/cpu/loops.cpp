@@ -47,10 +47,7 @@ HWY_INLINE void exponentiate_column(const Tile<T>& tile, std::int64_t column, T*
   };
   const std::int64_t end = tile.rows * block_queries<T>;
   const auto before = hn::LoadU(d, maxima + column);
-  // Two maxima take turns, so that neither waits for the last comparison.
   auto maximum = before;
-  auto other = before;
-#pragma GCC unroll 4
   for (std::int64_t at = column; at < end; at += block_queries<T>) {
     auto score = hn::LoadU(d, tile.data + at);
     if constexpr (IsMasked) {
@@ -58,11 +55,8 @@ HWY_INLINE void exponentiate_column(const Tile<T>& tile, std::int64_t column, T*
                              hn::Add(score, hn::LoadU(d, tile.mask + at)));
       hn::StoreU(score, d, tile.data + at);
     }
-    const auto larger = hn::Max(other, score);
-    other = maximum;
-    maximum = larger;
+    maximum = hn::Max(maximum, score);
   }
-  maximum = hn::Max(maximum, other);
 
   const auto shift = shift_for(d, maximum);
   auto sum = hn::Zero(d);
@@ -79,7 +73,6 @@ HWY_INLINE void exponentiate_column(const Tile<T>& tile, std::int64_t column, T*
   const auto rescale = weight_of(d, hn::Sub(before, shift));
   hn::StoreU(maximum, d, maxima + column);
   hn::StoreU(hn::MulAdd(hn::LoadU(d, sums + column), rescale, sum), d, sums + column);
-#pragma GCC unroll 4
   for (std::int64_t at = column; at < features * block_queries<T>; at += block_queries<T>)
     hn::StoreU(hn::Mul(hn::LoadU(d, totals + at), rescale), d, totals + at);
 }
