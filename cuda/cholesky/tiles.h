@@ -77,18 +77,6 @@ __device__ __attribute__((noinline)) void subtract(const Product<T> product) {
   const bool has_work = first_i < product.c.rows && first_j < product.c.columns;
 
   T sums[held][held] = {};
-  const auto for_each_wanted = [&](const auto& f) {
-#pragma unroll
-    for (int at = 0; at < held * held; ++at) {
-      const int i = first_i + at % held * down;
-      const int j = first_j + at / held * across;
-      if (i < product.c.rows && j < product.c.columns && product.wants(i, j)) {
-        f(sums[at % held][at / held], product.c(i, j));
-      }
-    }
-  };
-  if (product.from == From::result) for_each_wanted([](T& sum, T& result) { sum = result; });
-
   // Each slab is fetched during the arithmetic on the one before it.
   Fetched<T, tall, slab> next_a(product.a);
   Fetched<T, slab, size> next_b(product.b);
@@ -114,6 +102,18 @@ __device__ __attribute__((noinline)) void subtract(const Product<T> product) {
     }
     if (left > slab) __syncthreads();
   }
+  const auto for_each_wanted = [&](const auto& f) {
+#pragma unroll
+    for (int at = 0; at < held * held; ++at) {
+      const int i = first_i + at % held * down;
+      const int j = first_j + at / held * across;
+      if (i < product.c.rows && j < product.c.columns && product.wants(i, j)) {
+        f(sums[at % held][at / held], product.c(i, j));
+      }
+    }
+  };
+  // Starting the sums from the result would round every term at its size.
+  if (product.from == From::result) for_each_wanted([](T& sum, T& result) { sum += result; });
   for_each_wanted([](T& sum, T& result) { result = sum; });
 }
 
