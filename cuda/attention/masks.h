@@ -88,10 +88,12 @@ class Masks {
       visible = seen <= 0 ? 0 : seen >= warp_size ? whole_warp : (1U << seen) - 1;
       if (has_masks()) visible &= unmasked_bits(i - lane(), j);
       shared_.visible[word][query] = visible;
-      if (in_.drops && visible != 0) {
+      if (in_.drops) {
         shared_.kept[word][query] =
-            kept_bits(in_.dropout.seed, in_.dropout.index, first_draw_ + i * in_.keys + j,
-                      static_cast<T>(in_.dropout.probability));
+            visible == 0
+                ? 0
+                : kept_bits(in_.dropout.seed, in_.dropout.index, first_draw_ + i * in_.keys + j,
+                            static_cast<T>(in_.dropout.probability));
       }
     }
     return __syncthreads_or(visible != 0) != 0;

@@ -109,7 +109,9 @@ struct RowProducts {
   const typename Tiling::Streamed& b;
   int depth;
 
-  /// Exchanging the parts of a and b changes no bits, provided that one call `is_mirrored`.
+  /// Exchanging the parts of a and b changes no bits, provided that one call `is_mirrored`. That
+  /// takes an mma which treats its two factors alike. PTX does not promise one, so a test checks
+  /// it.
   template <bool is_mirrored>
   __device__ void add_to(Sums& sums) const {
     if constexpr (!uses_mma<Stored>) {

@@ -64,6 +64,18 @@ TEST_CASE("a few queries on many keys are as precise", "[attention]") {
   check_against_float64(inputs, {.allowed = allowed, .bias = normal({700}, dtype)});
 }
 
+TEST_CASE("both passes find the same scores, down to the last bit", "[attention]") {
+  const DType dtype = GENERATE(DType::float32, DType::bfloat16, DType::float16);
+  const int64_t features = GENERATE(64, 128, 150);
+  CAPTURE(dtype, features);
+  // Each query is certain of one key, whose weight one bit of its score would more than double.
+  constexpr int64_t length = 70;
+  const Tensor v = normal({length, 1}, dtype).set_requires_grad(true);
+  const Tensor y = scaled_dot_product_attention(
+      normal({length, features}, dtype), normal({length, features}, dtype), v, {.scale = 3e6});
+  CHECK(sum(exact(grad(sum(y), {v})[0])).item<double>() == length);
+}
+
 TEST_CASE("a hidden key, value or query has no effect in any dtype", "[attention]") {
   const DType dtype = GENERATE(DType::float32, DType::bfloat16, DType::float16);
   const double junk = GENERATE(nan, inf);
