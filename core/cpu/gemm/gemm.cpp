@@ -1,7 +1,7 @@
 #include <spool/core/cpu/gemm/gemm.h>
+#include <spool/core/cpu/jobs.h>
 
 #include <algorithm>
-#include <atomic>
 #include <concepts>
 #include <functional>
 #include <type_traits>
@@ -166,11 +166,11 @@ void run_in_blocks(const Gemm<T>& g) {
   const std::int64_t height = ceil_div(g.m, cuts * row_unit) * row_unit;
   const std::int64_t pieces = across * ceil_div(g.m, height);
 
-  std::atomic<std::int64_t> next = 0;
-  parallel_for(pieces, work_per_thread, [&](std::int64_t /*begin*/, std::int64_t /*end*/) {
+  share_jobs(pieces, available_threads(), [&](JobQueue& queue, std::int64_t /*thread*/) {
     const Tensor scratch = allocate({depth, width}, dtype_of<T>, Device::cpu());
-    for (std::int64_t i = next++; i < pieces; i = next++) {
-      const Gemm<T> piece = g.rows(i / across * height, height).columns(i % across * width, width);
+    while (const auto i = queue.take()) {
+      const Gemm<T> piece =
+          g.rows(*i / across * height, height).columns(*i % across * width, width);
       for (std::int64_t step = 0; step < g.k; step += depth) {
         std::get<BlockMethod<T>>(tiled_gemms().blocked)(piece.terms(step, depth),
                                                         scratch.data<T>());

@@ -1,12 +1,12 @@
 // With P for the weights, the scores' gradient is P * (dP - mean), where dP = dO V^T and a query's
 // mean is dO . O. Then dQ = dS K, dK = dS^T Q and dV = P^T dO.
 #include <algorithm>
-#include <atomic>
 #include <functional>
 #include <memory>
 #include <numeric>
 #include <ranges>
 
+#include <spool/core/cpu/jobs.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
 #include <spool/ops/attention/cpu/blocks.h>
@@ -295,15 +295,14 @@ void share_out(const Inputs<Stored>& in, const Outputs<T>& solution, const Slope
   const std::int64_t step = parts == 1 ? in.keys : chunk_keys;
   for (KeyRange keys{0, 0}; keys.end < in.keys;) {
     keys = {keys.end, std::min(keys.end + step, in.keys)};
-    std::atomic<std::int64_t> next = 0;
-    parallel_for_each(std::min(threads, jobs), work_per_thread, [&](std::int64_t /*thread*/) {
+    share_jobs(jobs, threads, [&](JobQueue& queue, std::int64_t /*thread*/) {
       BlockDifferentiator<Stored> differentiator(in, solution, slopes);
-      for (std::int64_t job = next++; job < jobs; job = next++) {
-        sums.clear(job / parts, job % parts, keys);
-        for (std::int64_t task = job % parts; task < tasks; task += parts) {
-          const std::int64_t member = job / parts * in.sharing + task / blocks;
+      while (const auto job = queue.take()) {
+        sums.clear(*job / parts, *job % parts, keys);
+        for (std::int64_t task = *job % parts; task < tasks; task += parts) {
+          const std::int64_t member = *job / parts * in.sharing + task / blocks;
           const std::int64_t first = task % blocks * block_queries<T>;
-          differentiator.run(member, first, sums.of(member, job % parts, keys),
+          differentiator.run(member, first, sums.of(member, *job % parts, keys),
                              dominants + member * in.queries + first);
         }
       }

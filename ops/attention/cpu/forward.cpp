@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <atomic>
 
+#include <spool/core/cpu/jobs.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
 #include <spool/ops/attention/cpu/blocks.h>
@@ -69,13 +69,12 @@ void share_out(const Inputs<Stored>& in, const Outputs<T>& out) {
   const std::int64_t blocks = ceil_div(in.queries, block_queries<T>);
   const std::int64_t parts = threads == 1 ? 1 : std::min(blocks, ceil_div(8 * threads, in.members));
   const std::int64_t jobs = in.members * parts;
-  std::atomic<std::int64_t> next = 0;
-  parallel_for_each(std::min(threads, jobs), work_per_thread, [&](std::int64_t /*thread*/) {
+  share_jobs(jobs, threads, [&](JobQueue& queue, std::int64_t /*thread*/) {
     BlockAttender<Stored> attender(in, out);
-    for (std::int64_t job = next++; job < jobs; job = next++) {
+    while (const auto job = queue.take()) {
       // Causal blocks grow in cost, so the parts take turns.
-      for (std::int64_t block = job % parts; block < blocks; block += parts)
-        attender.run(job / parts, block * block_queries<T>);
+      for (std::int64_t block = *job % parts; block < blocks; block += parts)
+        attender.run(*job / parts, block * block_queries<T>);
     }
   });
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include <spool/core/cpu/backend.h>
+#include <spool/core/cpu/jobs.h>
 #include <spool/core/raw.h>
 #include <spool/core/threads.h>
 #include <spool/ops/cholesky/cpu/task.h>
@@ -27,10 +28,10 @@ void run_stage(std::span<const Task> tasks, std::int64_t copies, double scale, s
     work -= tasks[0].work * copies;
   }
   const auto busy = threads_for(static_cast<std::int64_t>(work * scale / flops_per_operation));
-  take_turns(std::ssize(tasks) * copies, std::min(threads, busy),
-             [&](std::int64_t job, std::int64_t thread) {
-               run(tasks[job / copies], job % copies, thread);
-             });
+  for_each_job(std::ssize(tasks) * copies, std::min(threads, busy),
+               [&](std::int64_t job, std::int64_t thread) {
+                 run(tasks[job / copies], job % copies, thread);
+               });
 }
 
 struct Sweeper {

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
 
 #include <spool/core/cpu/gemm/library_gemm.h>
+#include <spool/core/cpu/jobs.h>
 #include <spool/core/cpu/openblas.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/cpu/processor.h>
@@ -18,16 +18,6 @@
 #include <spool/ops/cholesky/detail/elements.h>
 
 namespace spool::detail::cpu {
-
-/// Calls `body(i, thread)` for each of [0, count), on `threads` that take them in order as they
-/// come free.
-template <class Body>
-void take_turns(std::int64_t count, std::int64_t threads, const Body& body) {
-  std::atomic<std::int64_t> next = 0;
-  parallel_for_each(std::min(count, threads), work_per_thread, [&](std::int64_t thread) {
-    for (std::int64_t i = next++; i < count; i = next++) body(i, thread);
-  });
-}
 
 /// The Executor of block.h that is all threads, or inside a parallel_for just the caller. It halves
 /// panels until they are narrow, which leaves nearly all the work to products. Real blocks go to
@@ -96,7 +86,7 @@ class ThreadExecutor {
     const std::int64_t threads = threads_for(cost);
     if (threads == 1) return f(*this, std::int64_t{0}, count);
     const std::int64_t strip = ceil_div(count, 4 * threads * 8) * 8;
-    take_turns(ceil_div(count, strip), threads, [&](std::int64_t i, std::int64_t /*thread*/) {
+    for_each_job(ceil_div(count, strip), threads, [&](std::int64_t i, std::int64_t /*thread*/) {
       f(*this, i * strip, std::min((i + 1) * strip, count));
     });
   }
@@ -211,7 +201,7 @@ class ThreadExecutor {
     const std::int64_t down = ceil_div(c.rows, height);
     const std::int64_t width =
         cut(c.columns, std::max(least_across, wanted / 2 / down), column_unit);
-    take_turns(down * ceil_div(c.columns, width), threads, [&](std::int64_t i, auto /*thread*/) {
+    for_each_job(down * ceil_div(c.columns, width), threads, [&](std::int64_t i, auto /*thread*/) {
       const Product<T> tile =
           product.tile((down - 1 - i % down) * height, i / down * width, height, width);
       if (tile.wants_any()) dense_.subtract(tile);

@@ -3,10 +3,10 @@
 // The lattice alternates blanks and labels, which are kept in separate arrays so that every lane
 // does the same work. Position p pairs blank p with the label that a sweep meets next: label p
 // going forward, and label p - 1 going back. The other of those two labels feeds the pair.
+#include <spool/core/cpu/jobs.h>
 #include <spool/core/cpu/simd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <vector>
@@ -386,13 +386,13 @@ void solve_all(const CtcSolution& solution, const CtcProblem& problem) {
   const Shape& shape = problem.scores.shape();
   const int64_t cost = shape[0] * (4 * shape[2] + 16 * (problem.targets.longest + 16));
   // Samples differ in length, so they are scheduled dynamically, which changes no result.
-  std::atomic<int64_t> next = 0;
-  parallel_for(shape[1], cost, [&](int64_t /*begin*/, int64_t /*end*/) HWY_ATTR {
-    dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
-      Lattice<T> lattice(solution, problem);
-      for (int64_t b = next++; b < shape[1]; b = next++) lattice.solve(b);
-    });
-  });
+  share_jobs(shape[1], threads_for(shape[1] * cost),
+             [&](JobQueue& samples, int64_t /*thread*/) HWY_ATTR {
+               dispatch<NativeFloats>(problem.scores.dtype(), [&]<class T>() {
+                 Lattice<T> lattice(solution, problem);
+                 while (const auto b = samples.take()) lattice.solve(*b);
+               });
+             });
 }
 
 void write_gradients(const Tensor& dx, const Tensor& dlosses, const CtcSolution& solution,

@@ -1,7 +1,7 @@
 // detail/moments-inl.h, with a vector across the lattice and a thread for each sample.
+#include <spool/core/cpu/jobs.h>
 #include <spool/core/cpu/simd.h>
 
-#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <vector>
@@ -89,24 +89,24 @@ HWY_FLATTEN void differentiate(const MomentSweep<Lanes<T>, T> sweep) {
 }
 
 template <class T>
-void differentiate_samples(const CtcMomentArrays<T>& arrays, std::atomic<int64_t>& next) {
+void differentiate_samples(const CtcMomentArrays<T>& arrays, JobQueue& samples) {
   constexpr int64_t lanes = Lanes<T>::count;
   const Tensor memory = allocate({arrays.layout.size() + lanes}, dtype_of<T>, Device::cpu());
   std::vector<std::int32_t> slots(arrays.layout.pitch);
   // Element 0 of each row is then aligned.
   T* const first = memory.data<T>() + lanes - 1;
-  for (int64_t b = next++; b < arrays.batch; b = next++) {
-    if (!arrays.is_left_out(b))
-      differentiate<T>({arrays, b, arrays.targets[b], first, slots.data()});
+  while (const auto b = samples.take()) {
+    if (!arrays.is_left_out(*b))
+      differentiate<T>({arrays, *b, arrays.targets[*b], first, slots.data()});
   }
 }
 
 void differentiate_all(const Tensor& result, const CtcMomentProblem& problem) {
   dispatch<NativeFloats>(result.dtype(), [&]<class T>() {
     const CtcMomentArrays<T> arrays(result, problem, Lanes<T>::count);
-    std::atomic<int64_t> next = 0;
-    parallel_for(arrays.batch, arrays.layout.size(),
-                 [&](int64_t /*begin*/, int64_t /*end*/) { differentiate_samples(arrays, next); });
+    share_jobs(
+        arrays.batch, threads_for(arrays.batch * arrays.layout.size()),
+        [&](JobQueue& samples, int64_t /*thread*/) { differentiate_samples(arrays, samples); });
   });
 }
 
