@@ -1,4 +1,4 @@
-// The statistics of a slice that softmax and cross entropy both start from.
+// The statistics of a slice that softmax, logsumexp and cross entropy start from.
 #pragma once
 
 #include <cmath>
@@ -10,7 +10,7 @@
 
 namespace spool::detail::cuda {
 
-/// Slices are never cut, so a long one needs a large team.
+/// Softmax never cuts a slice, so a long one needs a large team.
 inline constexpr int largest_team = 1024;
 using SliceTeams = Teams<largest_team>;
 using SliceMember = Member<largest_team>;
@@ -23,8 +23,8 @@ struct Normalizer {
 
 /// Online softmax (Milakov and Gimelshein, 2018): one pass, which rescales the total whenever the
 /// maximum rises. The maximum starts finite, so that -inf adds 0 and not NaN. The terms that are 1
-/// are counted separately.
-template <class T>
+/// are counted separately. With `HasFinitePeak`, +inf likewise adds inf and not NaN.
+template <bool HasFinitePeak = false, class T>
 __device__ Normalizer<Compute<T>> normalizer_of(const SliceMember& member, const T* x) {
   using Real = Compute<T>;
   Real own_peak = std::numeric_limits<Real>::lowest();
@@ -41,6 +41,7 @@ __device__ Normalizer<Compute<T>> normalizer_of(const SliceMember& member, const
     Real peak = own_peak;
 #pragma unroll
     for (int i = 0; i < N; ++i) peak = fmax(peak, Real(pack.lane[i]));
+    if constexpr (HasFinitePeak) peak = fmin(peak, std::numeric_limits<Real>::max());
     rise_to(peak);
     Real subtotal = 0;
     int ties = 0;

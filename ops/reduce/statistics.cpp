@@ -1,13 +1,17 @@
-// The reductions that are built from others: logsumexp, var, stddev and norm.
+// The reductions that are more than one fold: logsumexp, var, stddev and norm.
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdint>
 #include <limits>
+#include <numeric>
+#include <utility>
 
 #include <spool/autograd/cast_policy.h>
 #include <spool/autograd/op.h>
 #include <spool/core/check.h>
 #include <spool/core/check_number.h>
+#include <spool/core/raw.h>
 #include <spool/ops/elementwise/detail/map.h>
 #include <spool/ops/reduce/detail/fold.h>
 #include <spool/ops/reduce/reduce.h>
@@ -136,11 +140,6 @@ Tensor kept_norm(const Tensor& x, const ReducedAxes& axes, const ReduceOptions& 
   return scaled_norm(widened(x), axes, along, p);
 }
 
-/// scale * exp(x - shift)
-Tensor scaled_exp(const Tensor& scale, const Tensor& x, const Tensor& shift) {
-  return apply(MapOp{"logsumexp", function_of<fn::ScaledExp>, x.dtype()}, scale, x, shift);
-}
-
 struct LogSumExpBackwardOp {
   static constexpr const char* name = "logsumexp";
   ReduceOptions along;
@@ -150,7 +149,8 @@ struct LogSumExpBackwardOp {
   }
   static Tensor forward(const Tensor& g, const Tensor& x, const Tensor& shift,
                         const Tensor& excess) {
-    return scaled_exp(share(g, 1 + excess), x, shift);
+    return apply(MapOp{name, function_of<fn::ScaledExp>, x.dtype()}, share(g, 1 + excess), x,
+                 shift);
   }
   /// The gradient is the same for any shift, so the shift needs none.
   Tensor composite(const Tensor& g, const Tensor& x, const Tensor& shift,
@@ -160,22 +160,58 @@ struct LogSumExpBackwardOp {
   }
 };
 
-/// For float32 or float64, over `count` elements, at least one, with `along.keepdims` set.
+/// Contiguous elements, whose slices are those that a reduction takes.
+struct PackedSlices {
+  Tensor elements;
+  AxisSplit split;
+};
+
+/// The axes by falling stride, unless that would change the order of the results.
+Shape order_to_read(const Tensor& x, const Shape& kept) {
+  Shape axes = Shape::filled(x.rank(), 0);
+  std::iota(axes.begin(), axes.end(), 0);
+  Shape sorted = axes;
+  std::ranges::sort(sorted, {},
+                    [&](std::int64_t axis) { return std::pair{-x.strides()[axis], axis}; });
+  std::int64_t last = 0;
+  for (const std::int64_t axis : sorted) {
+    if (kept[axis] != 1 && std::exchange(last, axis) > axis) return axes;
+  }
+  return sorted;
+}
+
+/// Moves the reduced axes last, unless they are neighbours already.
+PackedSlices packed_slices(const Tensor& x, const Shape& kept) {
+  const Shape order = order_to_read(x, kept);
+  AxisSplit split{1, 1, 1};
+  for (const std::int64_t axis : order) {
+    if (kept[axis] == x.size(axis)) {
+      (split.size == 1 ? split.outer : split.inner) *= kept[axis];
+    } else if (split.inner == 1) {
+      split.size *= x.size(axis);
+    } else {
+      return {packed(permuted_view(x, with_reduced_last(kept))),
+              {kept.numel(), x.numel() / kept.numel(), 1}};
+    }
+  }
+  return {packed(permuted_view(x, order)), split};
+}
+
+/// For float32 or float64, over at least one element, with `along.keepdims` set.
 struct LogSumExpOp {
   static constexpr const char* name = "logsumexp";
   static constexpr std::size_t by_products = 2;
   using Results = std::array<Tensor, 3>;
   ReduceOptions along;
-  std::int64_t count;
+  Shape kept;
 
   Results forward(const Tensor& x) const {
-    const Tensor peak = max(x, along);
-    const Tensor shift = where(isfinite(peak), peak, 0);
-    // The maximum's term is 1. It is left out and log1p is used, to keep the small terms' digits.
-    const Tensor is_below = x != shift;
-    const Tensor excess =
-        sum(scaled_exp(is_below, x, shift), along) + (count - 1 - sum(is_below, along));
-    return {log1p(excess) + shift, shift, excess};
+    const LogSumExpResults out{allocate(kept, x), allocate(kept, x), allocate(kept, x)};
+    if (x.numel() > 0) {
+      const auto [elements, split] = packed_slices(x, kept);
+      backend(x.device()).reduce.log_sum_exp(out, elements, split);
+    }
+    return {out.y, out.shift, out.excess};
   }
   static void save(Node& node, const Results& results, const Tensor& x) {
     node.save(x, results[1], results[2]);
@@ -199,7 +235,7 @@ Tensor logsumexp(const Tensor& x, const ReduceOptions& options) {
   return compose("logsumexp", {x}, [&] {
     const Tensor values = widened(differentiable(x));
     if (axes.count == 0) return finished(sum(values, along) - infinity, x, axes);
-    return finished(apply(LogSumExpOp{along, axes.count}, values)[0], x, axes);
+    return finished(apply(LogSumExpOp{along, axes.kept}, values)[0], x, axes);
   });
 }
 

@@ -296,6 +296,41 @@ TEST_CASE("totals neither overflow nor cancel before the result does") {
   CHECK_THAT(grad(mean(halves), {halves})[0], equals(full_like(halves, 1.0 / 70000)));
 }
 
+TEST_CASE("logsumexp keeps infinities and small terms in any part of a slice") {
+  const DType dtype = GENERATE(DType::float32, DType::float64);
+  const std::int64_t size = GENERATE(2, 37, 70'001);
+  // Every element is `rest`, but for the first and the last.
+  const auto check = [&](double first, double rest, double last, double expected) {
+    CAPTURE(dtype, size, first, rest, last);
+    std::vector<double> elements(size, rest);
+    elements.front() = first;
+    elements.back() = last;
+    const Tensor x = values(elements, dtype);
+    const Tensor columns = clone(broadcast_to(unsqueeze(x, 1), {size, 2}));
+    const double unit = std::isfinite(expected) ? expected : 1;
+    for (const Tensor& y : {logsumexp(x), logsumexp(columns, {.axes = 0})}) {
+      CHECK_THAT(y / unit, close_to(full_like(y, expected / unit)));
+    }
+  };
+  check(-inf, -inf, -inf, -inf);
+  check(-inf, -inf, 3, 3);
+  check(1000, 1, inf, inf);
+  check(inf, -inf, inf, inf);
+  check(inf, 1, nan, nan);
+  check(nan, -inf, -inf, nan);
+  check(0, -inf, -60, std::exp(-60));
+  check(-60, -inf, 0, std::exp(-60));
+  check(5, 5, 5, 5 + std::log(size));
+}
+
+TEST_CASE("logsumexp takes axes in any order in memory") {
+  const Shape order = GENERATE(Shape{0, 2, 1}, Shape{1, 0, 2}, Shape{1, 2, 0}, Shape{2, 1, 0});
+  const Shape axes = GENERATE(Shape{}, Shape{0}, Shape{1}, Shape{2}, Shape{0, 2}, Shape{1, 2});
+  CAPTURE(order, axes);
+  const Tensor x = permute(normal({3, 4, 5}, DType::float64), order);
+  CHECK_THAT(logsumexp(x, {.axes = axes}), close_to(log(sum(exp(x), {.axes = axes}))));
+}
+
 TEST_CASE("the thread count changes no bits") {
   const Tensor x = normal({300, 1001});
   const auto results = [&](int threads) {

@@ -5,6 +5,7 @@
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/raw.h>
+#include <spool/ops/reduce/cpu/log_sum_exp.h>
 #include <spool/ops/reduce/cpu/scan.h>
 #include <spool/ops/reduce/cpu/simd.h>
 #include <spool/ops/reduce/detail/reducers.h>
@@ -191,6 +192,11 @@ struct CpuReduce final : ReduceKernels {
   void cumsum(const Tensor& out, const Tensor& x, const AxisSplit& split, bool exclusive,
               bool reverse) const override {
     running_sums(out, x, split, exclusive, reverse);
+  }
+
+  void log_sum_exp(const LogSumExpResults& out, const Tensor& x,
+                   const AxisSplit& split) const override {
+    log_sum_exp_kernel()(out, x, split);
   }
 };
 

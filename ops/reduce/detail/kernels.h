@@ -32,6 +32,14 @@ struct FoldTask {
   Tensor centers = Tensor();
 };
 
+/// For each slice, y = shift + log1p(excess). The term of the maximum is 1, and leaving it out of
+/// the excess keeps the digits of the small terms.
+struct LogSumExpResults {
+  Tensor y;
+  Tensor shift;   ///< The maximum, or the finite number nearest to it.
+  Tensor excess;  ///< sum(exp(x - shift)) - 1
+};
+
 /// No tensor is empty.
 struct ReduceKernels {
   virtual ~ReduceKernels() = default;
@@ -43,6 +51,9 @@ struct ReduceKernels {
   /// Both are contiguous and of one dtype: float32, float64 or int64.
   virtual void cumsum(const Tensor& out, const Tensor& x, const AxisSplit& split, bool exclusive,
                       bool reverse) const = 0;
+  /// All are contiguous and of one dtype: float32 or float64.
+  virtual void log_sum_exp(const LogSumExpResults& out, const Tensor& x,
+                           const AxisSplit& split) const = 0;
 };
 
 }  // namespace spool::detail
