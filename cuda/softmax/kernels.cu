@@ -72,8 +72,6 @@ __global__ void __launch_bounds__(largest_team)
 }
 
 struct CudaSoftmax final : SoftmaxKernels {
-  bool reads_half_precision() const override { return true; }
-
   void softmax(Softmax kind, const Tensor& y, const Tensor& x,
                const AxisSplit& split) const override {
     const SliceTeams teams(slab_of(split), size_of(x.dtype()), {y.raw_data(), x.raw_data()});

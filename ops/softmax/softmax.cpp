@@ -15,8 +15,7 @@ Tensor normalized(const char* name, Softmax kind, const Tensor& x, std::int64_t 
   check_floating(name, "the input", x);
   const SoftmaxOp<AlongAxis> op{name, kind, {normalize_axis(name, axis, x.rank())}};
   // The gradient is computed from the result, which must not be rounded to 16 bits.
-  if (is_half(x.dtype()) &&
-      (is_recorded(x) || !backend(x.device()).softmax.reads_half_precision())) {
+  if (is_half(x.dtype()) && is_recorded(x)) {
     return compose(name, {x}, [&] { return astype(apply(op, widened(x)), x.dtype()); });
   }
   return apply(op, x);

@@ -18,6 +18,7 @@
 #include <spool/ops/recurrent/recurrent.h>
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
+#include <spool/ops/softmax/softmax.h>
 
 #include "support/testing.h"
 
@@ -53,6 +54,11 @@ Tensors run_samples(DType dtype) {
                                       {Shape{2, 61, 42}, Layout::channels_last}}) {
     const Tensors x = {input(shape), input({42}), input({42})};
     keep(group_norm(x[0], 6, x[1], x[2], {.layout = layout}), x);
+  }
+  for (const Shape& shape : {Shape{37, 21, 1}, {2, 17'000, 1}, {2, 1100, 19}}) {
+    const Tensor x = input(shape);
+    keep(logsumexp(x, {.axes = 1}), {x});
+    keep(log_softmax(x, 1), {x});
   }
   for (const int gates : {3, 4}) {
     const Tensors x = {input({4, 7, 3}), input({gates * 70, 3}), input({gates * 70, 70}) / 8};

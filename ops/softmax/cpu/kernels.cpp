@@ -6,6 +6,7 @@
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
+#include <spool/ops/softmax/cpu/halves.h>
 #include <spool/ops/softmax/detail/kernels.h>
 
 #define HWY_TARGET_INCLUDE "spool/ops/softmax/cpu/kernels.cpp"
@@ -44,16 +45,49 @@ struct Loops : Vectors<T> {
     });
   }
 
+  template <class Group>
+  static HWY_INLINE void subtract(const Group& group, T* y, const T* x, V peak, V logarithm) {
+    group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
+      store(hn::Sub(hn::Sub(load(x + at, count), peak), logarithm), y + at, count);
+    });
+  }
+
+  /// A logarithm takes longer than a short row, so up to a vector's worth of rows share one.
+  static HWY_FLATTEN void log_softmax_of_rows(T* y, const T* x, int64_t rows, const Row<T> row) {
+    T peaks[full_lanes<T>];
+    T excesses[full_lanes<T>] = {};
+    // In loops of their own, the rows' steps overlap.
+    for (int64_t i = 0; i < rows; ++i) row.store_each(row.max(x + i * row.size), peaks + i);
+    for (int64_t i = 0; i < rows; ++i) {
+      row.store_each(excess_of(row, x + i * row.size, row.load_each(peaks + i)), excesses + i);
+    }
+    T logarithms[full_lanes<T>];
+    hn::StoreU(simd::log1p(D(), hn::LoadU(D(), excesses)), D(), logarithms);
+    for (int64_t i = 0; i < rows; ++i) {
+      subtract(row, y + i * row.size, x + i * row.size, row.load_each(peaks + i),
+               row.load_each(logarithms + i));
+    }
+  }
+
   static void log_softmax(T* y, const T* x, const AxisSplit& split) {
+    constexpr int64_t lanes = full_lanes<T>;
+    if (split.inner == 1 && split.size <= 16 * lanes) {
+      return parallel_for(split.outer, 4 * (split.size + lanes), [=](int64_t row, int64_t end) {
+        for (; row < end; row += lanes) {
+          const int64_t start = row * split.size;
+          log_softmax_of_rows(y + start, x + start, std::min(end - row, full_lanes<T>),
+                              {split.size});
+        }
+      });
+    }
     share_groups<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
       const V peak = group.max(x + start);
       const V logarithm = simd::log1p(D(), excess_of(group, x + start, peak));
-      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
-        store(hn::Sub(hn::Sub(load(x + start + at, count), peak), logarithm), y + start + at,
-              count);
-      });
+      subtract(group, y + start, x + start, peak, logarithm);
     });
   }
+
+  static auto forward(Softmax kind) { return kind == Softmax::log ? log_softmax : softmax; }
 
   static void softmax_backward(T* dx, const T* dy, const T* y, const AxisSplit& split) {
     share_groups<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
@@ -100,14 +134,11 @@ struct Loops : Vectors<T> {
 };
 
 struct CpuSoftmax final : SoftmaxKernels {
-  bool reads_half_precision() const override { return false; }
-
   void softmax(Softmax kind, const Tensor& y, const Tensor& x,
                const AxisSplit& split) const override {
-    dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
-      const auto loop = kind == Softmax::log ? Loops<T>::log_softmax : Loops<T>::softmax;
-      loop(y.data<T>(), x.data<T>(), split);
-    });
+    if (is_half(x.dtype())) return cpu::run_widened(Loops<float>::forward(kind), y, x, split);
+    dispatch<NativeFloats>(
+        x.dtype(), [&]<class T>() { Loops<T>::forward(kind)(y.data<T>(), x.data<T>(), split); });
   }
 
   void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y,

@@ -21,13 +21,9 @@ SPOOL_HOST_DEVICE constexpr double dominance(Softmax kind) {
 struct SoftmaxKernels {
   virtual ~SoftmaxKernels() = default;
 
-  /// Whether `softmax` takes 16-bit floats, or must be given float32. softmax_backward never takes
-  /// them.
-  virtual bool reads_half_precision() const = 0;
-
   virtual void softmax(Softmax kind, const Tensor& y, const Tensor& x,
                        const AxisSplit& split) const = 0;
-  /// dx = y (dy - sum(dy y)), or for the logarithm dy - exp(y) sum(dy).
+  /// dx = y (dy - sum(dy y)), or for the logarithm dy - exp(y) sum(dy). Not for 16-bit floats.
   virtual void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y,
                                 const AxisSplit& split) const = 0;
 };
