@@ -115,11 +115,37 @@ class Scan {
   std::int64_t blocks_ = ceil_div(split_.size, height_);
 };
 
+/// Rows too short to repay setting up a block. The sums have the same bits as Scan's.
+template <class T>
+void scan_short_rows(T* out, const T* x, std::int64_t rows, std::int64_t size, bool exclusive,
+                     bool reverse) {
+  parallel_for(rows, size + 2, [=](std::int64_t begin, std::int64_t end) {
+    // Copies, which no store can change.
+    const std::int64_t length = size;
+    const std::int64_t step = reverse ? -1 : 1;
+    // An exclusive sum starts with 0, and stores each total one place later.
+    const std::int64_t lag = exclusive ? 1 : 0;
+    for (std::int64_t row = begin; row < end; ++row) {
+      const std::int64_t start = row * length + (step < 0 ? length - 1 : 0);
+      if (lag != 0) out[start] = 0;
+      Wide<T> total = 0;
+      for (std::int64_t i = 0; i < length - lag; ++i) {
+        total += convert<Wide<T>>(x[start + i * step]);
+        out[start + (i + lag) * step] = convert<T>(total);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void running_sums(const Tensor& out, const Tensor& x, const AxisSplit& split, bool exclusive,
                   bool reverse) {
   dispatch<Types<float, double, std::int64_t>>(x.dtype(), [&]<class T>() {
+    if (split.inner == 1 && split.size < 32) {
+      return scan_short_rows(out.data<T>(), x.data<T>(), split.outer, split.size, exclusive,
+                             reverse);
+    }
     // The total of a single column stays in a register.
     split.inner == 1
         ? Scan<T, 1>(out.data<T>(), x.data<T>(), split, exclusive, reverse).run()
