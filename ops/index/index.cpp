@@ -67,7 +67,10 @@ void add_looked_up(const Tensor& sums, const Tensor& values, const Tensor& indic
     return add_looked_up(flat.memory, values, flat.offsets, flat.lookup);
   }
   const Tensor out = packed(sums);
-  backend(sums.device()).index.add(out, packed(values, sums.dtype()), indices, lookup);
+  const bool is_readable =
+      sums.device().is_cpu() && is_half(values.dtype()) && sums.dtype() == DType::float32;
+  const Tensor terms = packed(values, is_readable ? values.dtype() : sums.dtype());
+  backend(sums.device()).index.add(out, terms, indices, lookup);
   if (!out.is(sums)) copy(sums, out);
 }
 

@@ -93,6 +93,29 @@ TEST_CASE("threads share the softmax of a few long slices, and its gradient") {
       dtype == DType::float32 ? 2e-4 : 1e-11);
 }
 
+TEST_CASE("threads share the logsumexp of a few long slices, or of many short rows") {
+  const Shape shape = GENERATE(Shape{2, 150'001, 1}, Shape{2, 10'001, 3}, Shape{1, 3000, 19},
+                               Shape{5001, 3, 1}, Shape{1001, 24, 1});
+  CAPTURE(shape);
+  const Tensor x = randn(shape) * 3;
+  const Tensor expected = log(sum(exp(astype(x, DType::float64)), {.axes = 1}));
+  for (const DType dtype : {DType::float32, DType::float64}) {
+    check_on_any_threads([&] { return logsumexp(astype(x, dtype), {.axes = 1}); }, expected,
+                         dtype == DType::float32 ? 1e-6 : 1e-14);
+  }
+}
+
+TEST_CASE("threads take tiles of a 16-bit softmax, which is that of float32 rounded") {
+  const Shape shape = GENERATE(Shape{1001, 50, 1}, Shape{3, 40'001, 1}, Shape{3, 300, 193},
+                               Shape{70, 21, 33}, Shape{2, 3, 9001}, Shape{1, 1, 1});
+  const DType dtype = GENERATE(DType::float16, DType::bfloat16);
+  CAPTURE(shape, dtype);
+  const Tensor x = randn(shape, {.dtype = dtype});
+  const Tensor wide = astype(x, DType::float32);
+  check_on_any_threads([&] { return softmax(x, 1); }, astype(softmax(wide, 1), dtype), 0);
+  check_on_any_threads([&] { return log_softmax(x, 1); }, astype(log_softmax(wide, 1), dtype), 0);
+}
+
 /// Row 0 gets half of the terms, the next rows a few hundred each, and the others a few.
 Tensor crowded_indices(int64_t count) {
   const Tensor kind = rand({count});
@@ -134,6 +157,25 @@ TEST_CASE("threads share the terms of a crowded row") {
         return to_dense(table.sparse_grad());
       },
       expected, 2e-6, {9, 13, 64});
+}
+
+TEST_CASE("threads share scattered rows of 16-bit floats, which are summed in float32") {
+  const DType dtype = GENERATE(DType::float16, DType::bfloat16);
+  const Tensor indices = crowded_indices(16'384);
+  // Sums of these integers are exact in float32.
+  const Tensor terms = astype(randint(-8, 9, {16'384, 33}), dtype);
+  const Tensor expected = astype(added_in_order(indices, terms, 2048), dtype);
+  check_on_any_threads([&] { return index_add(zeros_like(expected), indices, terms); }, expected,
+                       0);
+}
+
+TEST_CASE("threads share a sparse gradient that has no crowded row") {
+  const DType dtype = GENERATE(DType::float32, DType::float64, DType::complex64);
+  const Tensor indices = randint(0, 3000, {10'000});
+  const Tensor terms = randn({10'000, 33}, {.dtype = dtype});
+  const RowSparse gradient{indices, terms, {3000, 33}};
+  check_on_any_threads([&] { return to_dense(gradient); },
+                       index_add(zeros({3000, 33}, {.dtype = dtype}), indices, terms), 0);
 }
 
 TEST_CASE("threads share the numbering of a large sample") {

@@ -9,6 +9,7 @@
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/cpu/parts.h>
+#include <spool/core/cpu/prefetch.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/ops/index/cpu/order.h>
@@ -25,14 +26,8 @@ namespace {
 
 IndexReport validate_range(const std::int64_t* indices, std::int64_t begin, std::int64_t end,
                            const IndexRule rule) {
-  if (!rule.can_ignore) {
-    // This has no branch and vectorises. The top bit is set by any index outside [0, limit).
-    std::uint64_t signs = 0;
-    for (std::int64_t i = begin; i < end; ++i) {
-      const auto index = static_cast<std::uint64_t>(indices[i]);
-      signs |= index | (static_cast<std::uint64_t>(rule.limit) - 1 - index);
-    }
-    if (signs >> 63 == 0) return {IndexReport::none, 0};
+  if (!rule.can_ignore && rule.contains(reducing_scatters().largest_in(indices, begin, end))) {
+    return {IndexReport::none, 0};
   }
   std::int64_t ignored = 0;
   for (std::int64_t i = begin; i < end; ++i) {
@@ -45,21 +40,29 @@ IndexReport validate_range(const std::int64_t* indices, std::int64_t begin, std:
   return {IndexReport::none, ignored};
 }
 
-/// Calls `body(row, table's first row, position among count)` for each row of the values.
+/// Calls `body(matrix's first row, table's first row, begin, end)` on ranges of the positions among
+/// `count`, which cover the rows of the values.
 template <class Body>
-void for_each_row(const Lookup& lookup, std::int64_t row_cost, const Body& shared_body) {
+void for_each_range(const Lookup& lookup, std::int64_t row_cost, const Body& shared_body) {
   const std::int64_t count = lookup.count;
   parallel_for(lookup.outer * count, row_cost, [&](std::int64_t begin, std::int64_t end) {
     const Body body = shared_body;  // A copy, which the compiler knows that no store changes.
     for (std::int64_t outer = begin / count; outer * count < end; ++outer) {
       const std::int64_t first = outer * count;
-      const std::int64_t stop = std::min(count, end - first);
-      const std::int64_t table_row = outer * lookup.size;
-      for (std::int64_t k = std::max<std::int64_t>(begin - first, 0); k < stop; ++k) {
-        body(first + k, table_row, k);
-      }
+      body(first, outer * lookup.size, std::max<std::int64_t>(begin - first, 0),
+           std::min(count, end - first));
     }
   });
+}
+
+/// Calls `body(row, table's first row, position among count)` for each row of the values.
+template <class Body>
+void for_each_row(const Lookup& lookup, std::int64_t row_cost, const Body& body) {
+  for_each_range(
+      lookup, row_cost,
+      [body](std::int64_t first, std::int64_t table_row, std::int64_t k, std::int64_t end) {
+        for (; k < end; ++k) body(first + k, table_row, k);
+      });
 }
 
 template <class T>
@@ -67,9 +70,15 @@ void take_as(T* values, const T* table, const std::int64_t* indices, const Looku
   const std::int64_t inner = lookup.inner;
   if (inner == 1) {
     const bool per_element = lookup.per_element;
-    for_each_row(lookup, 2, [=](std::int64_t row, std::int64_t first, std::int64_t k) {
-      values[row] = table[first + indices[per_element ? row : k]];
-    });
+    for_each_range(
+        lookup, 2,
+        [=](std::int64_t first, std::int64_t table_row, std::int64_t k, std::int64_t end) {
+          const std::int64_t* const names = indices + (per_element ? first : 0);
+          const T* const from = table + table_row;
+          T* const to = values + first;
+#pragma GCC unroll 8
+          for (; k < end; ++k) to[k] = from[names[k]];
+        });
   } else if (lookup.per_element) {
     for_each_row(lookup, 2 * inner, [=](std::int64_t row, std::int64_t first, std::int64_t /*k*/) {
       for (std::int64_t i = 0; i < inner; ++i) {

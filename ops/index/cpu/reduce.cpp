@@ -43,8 +43,8 @@ bool try_add_long_sums(T* matrix, const T* values, const int64_t* indices, const
                               [=](int64_t k) { return indices[k] * inner + k % inner; });
 }
 
-template <class T>
-void add_by_segments(T* table, const T* values, const int64_t* indices, const Lookup& lookup) {
+template <class T, class Value>
+void add_by_segments(T* table, const Value* values, const int64_t* indices, const Lookup& lookup) {
   const int64_t count = lookup.count;
   const int64_t inner = lookup.inner;
   const auto sorted = sorted_by_target(count, [indices](int64_t k) { return indices[k]; });
@@ -112,6 +112,7 @@ void add_as(T* table, const T* values, const int64_t* indices, const Lookup& loo
       const Lookup own = lookup;  // A copy, which no store can change.
       for (int64_t outer = begin; outer < end; ++outer) {
         const int64_t* const names = indices + (own.per_element ? outer * own.count : 0);
+#pragma GCC unroll 4
         for (int64_t k = 0; k < own.count; ++k)
           add(outer * own.size + names[k], outer * own.count + k);
       }
@@ -161,6 +162,13 @@ void keep_extremes_as(T* table, const T* values, const int64_t* indices, const L
 }
 
 void add(const Tensor& table, const Tensor& values, const Tensor& indices, const Lookup& lookup) {
+  if (is_half(values.dtype())) {
+    if (!prefers_segments(lookup))
+      return add(table, packed(values, DType::float32), indices, lookup);
+    return dispatch<Types<Float16, BFloat16>>(values.dtype(), [&]<class T>() {
+      add_by_segments(table.data<float>(), values.data<T>(), indices.data<int64_t>(), lookup);
+    });
+  }
   // Unsigned sums have the same bits, and may wrap.
   const DType dtype = table.dtype() == DType::int64 ? DType::uint64 : table.dtype();
   dispatch<Join<NativeFloats, Complexes, Types<std::uint64_t>>>(dtype, [&]<class T>() {

@@ -13,25 +13,13 @@
 
 #include <spool/core/cpu/crowded_rows.h>
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/prefetch.h>
 #include <spool/core/layout.h>
 #include <spool/ops/index/detail/kernels.h>
 
 namespace spool::detail::cpu {
 
 enum class Direction : std::uint8_t { forwards, backwards };
-
-/// Asks the cache for an array's rows before they are needed, since no hardware foresees them.
-template <class T>
-[[gnu::always_inline]] inline void prefetch_row(const T* row, std::int64_t width) {
-  constexpr std::int64_t line = 64 / sizeof(T);
-  // The hardware follows a long row by itself.
-  for (std::int64_t i = 0; i < std::min(width, 8 * line); i += line) {
-    __builtin_prefetch(row + i);
-  }
-}
-
-/// How many rows ahead to prefetch.
-inline constexpr std::int64_t prefetched_rows = 32;
 
 /// Some columns of one matrix of the values.
 struct Columns {
@@ -49,6 +37,7 @@ struct Columns {
       return Way == Direction::forwards ? k : count - 1 - k;
     };
     if (inner == 1) {
+#pragma GCC unroll 8
       for (std::int64_t k = 0; k < count; ++k) visit(cells + names[nth(k)], values + nth(k));
     } else if (lookup.per_element) {
       for (std::int64_t k = 0; k < count; ++k) {

@@ -85,7 +85,7 @@ struct IndexKernels {
   virtual void take(const Tensor& values, const Tensor& table, const Tensor& indices,
                     const Lookup& lookup) const = 0;
   /// table[indices] += values, in a fixed order, for int64 and the 32- and 64-bit floats and their
-  /// complex forms.
+  /// complex forms. The CPU also adds 16-bit values to a float32 table.
   virtual void add(const Tensor& table, const Tensor& values, const Tensor& indices,
                    const Lookup& lookup) const = 0;
   /// SpMM: values = map * table. These two and the weights are all float32, or all float64.
