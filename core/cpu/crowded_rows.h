@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/prefetch.h>
 #include <spool/core/cpu/radix_sort.h>
 #include <spool/core/layout.h>
 #include <spool/core/numbers.h>
@@ -123,6 +124,30 @@ void add_sorted_rows(T* out, std::int64_t width, const ScatteredRow* terms, std:
   });
 }
 
+template <class Sum, class Term>
+[[gnu::always_inline]] inline void add_row(Sum* sums, const Term* terms, std::int64_t width) {
+  if (width == 1) return void(*sums += *terms);
+#pragma omp simd
+  for (std::int64_t j = 0; j < width; ++j) sums[j] += terms[j];
+}
+
+/// out[target(i)] += values[i] for i in [0, count), for rows of `width` floats or doubles.
+template <class T, class Target>
+void sort_and_add_rows(T* out, std::int64_t width, const T* values, std::int64_t count,
+                       const Target& target) {
+  const auto sorted = sorted_by_target(count, target);
+  const ScatteredRow* const terms = sorted.data();
+  const auto add = [=](auto* sums, std::int64_t i, std::int64_t end) {
+    for (; i < end; ++i) {
+      const ScatteredRow later = terms[std::min(i + prefetched_rows, count - 1)];
+      prefetch_row(values + later.position * width, width);
+      prefetch_row(out + later.key * width, width);
+      add_row(sums, values + terms[i].position * width, width);
+    }
+  };
+  add_sorted_rows<double>(out, width, terms, count, add);
+}
+
 /// out[target(i)] += values[i] for i in [0, count), where `out` is [height, width], with the
 /// crowded rows totalled in double precision. If there are none, it does nothing and returns false.
 template <class Target>
@@ -132,18 +157,8 @@ bool try_add_crowded_rows(float* out, std::int64_t height, std::int64_t width, c
   const bool sorts = repays_sorting(height, width, count);
   const std::vector<std::int64_t> crowded = find_crowded_rows(count, target, sorts ? 1 : count);
   if (crowded.empty()) return false;
-  const auto add = [width](auto* sums, const auto* terms) {
-    if (width == 1) return void(*sums += *terms);
-#pragma omp simd
-    for (std::int64_t j = 0; j < width; ++j) sums[j] += terms[j];
-  };
   if (sorts) {
-    const auto sorted = sorted_by_target(count, target);
-    const ScatteredRow* const terms = sorted.data();
-    add_sorted_rows<double>(out, width, terms, count,
-                            [&](auto* sums, std::int64_t i, std::int64_t end) {
-                              for (; i < end; ++i) add(sums, values + terms[i].position * width);
-                            });
+    sort_and_add_rows(out, width, values, count, target);
     return true;
   }
 
@@ -155,13 +170,13 @@ bool try_add_crowded_rows(float* out, std::int64_t height, std::int64_t width, c
   for (std::int64_t i = 0; i < count; ++i) {
     const std::int64_t row = target(i);
     if (row >= base && row - base < std::ssize(slots) && slots[row - base] >= 0) {
-      add(totals.data() + slots[row - base] * width, values + i * width);
+      add_row(totals.data() + slots[row - base] * width, values + i * width, width);
     } else {
-      add(out + row * width, values + i * width);
+      add_row(out + row * width, values + i * width, width);
     }
   }
   for (const std::int64_t row : crowded) {
-    add(out + row * width, totals.data() + slots[row - base] * width);
+    add_row(out + row * width, totals.data() + slots[row - base] * width, width);
   }
   return true;
 }

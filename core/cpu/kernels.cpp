@@ -187,10 +187,16 @@ struct HostKernels final : CoreKernels {
         add_half_rows(out.data<T>(), targets, values.data<T>(), rows.numel(), width);
       });
     }
+    const auto target = [targets](std::int64_t i) { return targets[i]; };
+    if (repays_sorting(height, width, rows.numel())) {
+      return dispatch<NativeFloats>(real_dtype(out.dtype()), [&]<class T>() {
+        sort_and_add_rows(static_cast<T*>(out.raw_data()), row_bytes / sizeof(T),
+                          static_cast<const T*>(values.raw_data()), rows.numel(), target);
+      });
+    }
     if (is_single_precision(out.dtype()) &&
         try_add_crowded_rows(static_cast<float*>(out.raw_data()), height, row_bytes / sizeof(float),
-                             static_cast<const float*>(values.raw_data()), rows.numel(),
-                             [targets](std::int64_t i) { return targets[i]; })) {
+                             static_cast<const float*>(values.raw_data()), rows.numel(), target)) {
       return;
     }
     // Deciding which thread owns a row would take longer than adding one this short.
@@ -201,7 +207,8 @@ struct HostKernels final : CoreKernels {
     }
     std::byte* const to = elements_of(out);
     const std::byte* const from = elements_of(values);
-    // A thread owns some rows of `out` and reads the whole list, so each sum keeps its order.
+    // Threads are few here. Each owns some rows of `out` and reads the whole list, so each sum
+    // keeps its order.
     const std::int64_t parts = std::min(height, ceil_div(values.numel(), work_per_thread));
     parallel_for(parts, work_per_thread, [&](std::int64_t begin, std::int64_t end) {
       const std::int64_t first = begin * ceil_div(height, parts);
