@@ -54,6 +54,7 @@ HWY_AFTER_NAMESPACE();
 #include <spool/core/layout.h>
 #include <spool/ops/elementwise/cpu/rows.h>
 
+#include "support/simd_targets.h"
 #include "support/testing.h"
 
 namespace spool::detail {
@@ -61,20 +62,6 @@ namespace {
 
 HWY_EXPORT(apply_single);
 HWY_EXPORT(apply_double);
-
-/// Calls `body` with each target in turn as the one that dispatch chooses.
-void for_each_target(const std::function<void()>& body) {
-  struct Restore {
-    ~Restore() { hwy::SetSupportedTargetsForTest(0); }
-  } const restore;
-  const auto targets = hwy::SupportedAndGeneratedTargets();
-  REQUIRE(!targets.empty());
-  for (const auto target : targets) {
-    INFO("on " << hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    body();
-  }
-}
 
 /// Both signs of: the special values, several values in every binade, and an even sweep of the
 /// range in which exp is finite and not zero. Their number suits any vector.
@@ -137,7 +124,7 @@ TEST_CASE("The vector maths agrees with <cmath> over the whole range") {
     check_function<float>(name, exact, epsilons);
     check_function<double>(name, exact, epsilons);
   };
-  for_each_target([&] {
+  test::on_every_target([&] {
     check_both("exp", std::exp, 1);
     check_both("expm1", std::expm1, 2);
     check_both("log", std::log, 2);
@@ -219,7 +206,7 @@ void check_everywhere(const cpu::RowTable& table, const char* name, double epsil
 }
 
 TEST_CASE("The rarer rows of doubles agree with <cmath> over the whole range") {
-  for_each_target([] {
+  test::on_every_target([] {
     using namespace fn;
     const cpu::RowTable table = rows_for_target();
     check_everywhere<Sin, double>(table, "sin");
@@ -242,7 +229,7 @@ TEST_CASE("The float rows of gelu and its slope keep their digits wherever they 
   std::vector<float> x;
   for (int i = -13 * 1024; i <= 16 * 1024; ++i) x.push_back(static_cast<float>(i) / 1023.9F);
   const std::vector<float> ones(x.size(), 1);
-  for_each_target([&] {
+  test::on_every_target([&] {
     using namespace fn;
     const cpu::RowTable table = rows_for_target();
     std::vector<float> y = x;
@@ -270,7 +257,7 @@ TEST_CASE("The float rows of gelu and its slope keep their digits wherever they 
 }
 
 TEST_CASE("The rarer rows of floats agree with <cmath> over the whole range") {
-  for_each_target([] {
+  test::on_every_target([] {
     using namespace fn;
     const cpu::RowTable table = rows_for_target();
     check_everywhere<Sin>(table, "sin");
@@ -318,7 +305,7 @@ void check_conversions(const cpu::RowTable& table) {
 }
 
 TEST_CASE("The rows convert the 16-bit floats as a cast does") {
-  for_each_target([] {
+  test::on_every_target([] {
     const cpu::RowTable table = rows_for_target();
     check_conversions<Float16>(table);
     check_conversions<BFloat16>(table);
@@ -328,7 +315,7 @@ TEST_CASE("The rows convert the 16-bit floats as a cast does") {
 TEST_CASE("Each vector row of the elementwise ops agrees with its portable row") {
   cpu::RowTable portable;
   cpu::add_portable_rows(portable);
-  for_each_target([&] {
+  test::on_every_target([&] {
     const cpu::RowTable table = rows_for_target();
     for (int function = 0; function < fn::AllFunctions::size; ++function) {
       INFO("function " << function << " of AllFunctions");

@@ -1,13 +1,12 @@
 // The CPU kernels on every instruction set that this processor has, and not only on its best.
 #include <spool/core/cpu/simd.h>
 
-#include <hwy/targets.h>
-
 #include <cstdint>
 #include <vector>
 
 #include <spool/spool.h>
 
+#include "support/simd_targets.h"
 #include "support/testing.h"
 
 namespace spool::test {
@@ -25,18 +24,11 @@ void check_attention(std::int64_t queries, DType dtype) {
 }
 
 TEST_CASE("attention is right on every SIMD target") {
-  // Other devices have no such choice, and run the cases once.
-  std::vector<std::int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  if (!device().is_cpu()) targets.resize(1);
-  for (const std::int64_t target : targets) {
-    INFO(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
+  on_every_target([&] {
     for (const DType dtype : {DType::float32, DType::float64}) {
       for (const std::int64_t queries : {1, 3, 7, 11, 40}) check_attention(queries, dtype);
     }
-  }
-  hwy::SetSupportedTargetsForTest(0);
+  });
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 #include <spool/core/cpu/simd.h>
 
-#include <hwy/targets.h>
-
 #include <algorithm>
 #include <tuple>
 #include <utility>
@@ -20,6 +18,7 @@
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/softmax/softmax.h>
 
+#include "support/simd_targets.h"
 #include "support/testing.h"
 
 namespace spool::test {
@@ -71,16 +70,13 @@ Tensors run_samples(DType dtype) {
 TEST_CASE("products, norms and cells agree on every SIMD target", "[matmul][norm][recurrent]") {
   const DType dtype = GENERATE(DType::float32, DType::float64);
   const Tensors expected = run_samples(dtype);
-  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
+  on_every_target([&] {
     const Tensors found = run_samples(dtype);
-    hwy::SetSupportedTargetsForTest(0);
     for (std::size_t i = 0; i < found.size(); ++i) {
-      CAPTURE(hwy::TargetName(target), i);
+      CAPTURE(i);
       CHECK_THAT(found[i], close_to(expected[i], dtype == DType::float32 ? 1e-4 : 1e-12));
     }
-  }
+  });
 }
 
 TEST_CASE("every SIMD target flips, separates and joins the channels of pixels") {
@@ -106,22 +102,19 @@ TEST_CASE("every SIMD target flips, separates and joins the channels of pixels")
       image(shape, [&](auto i, auto j, auto k) { return std::tuple(i, j, channels - 1 - k); });
   const Tensor planes =
       image({channels, rows, width}, [](auto k, auto i, auto j) { return std::tuple(i, j, k); });
-  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
+  on_every_target([&] {
     const Tensors found = {flip(x, 1),
                            flip(x, 2),
                            clone(permute(x, {2, 0, 1})),
                            clone(permute(planes, {1, 2, 0})),
                            stack(unstack(planes), 2),
                            concat(split(x, {100, 31}, 1), 1)};
-    hwy::SetSupportedTargetsForTest(0);
     const Tensors expected = {mirrored, swapped, planes, x, x, x};
     for (std::size_t i = 0; i < found.size(); ++i) {
-      CAPTURE(hwy::TargetName(target), dtype, channels, i);
+      CAPTURE(dtype, channels, i);
       CHECK_THAT(found[i], equals(expected[i]));
     }
-  }
+  });
 }
 
 template <class T>
@@ -144,36 +137,20 @@ void check_draws() {
     drawn.pop_back();
     return tensor(drawn);
   };
-  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
+  on_every_target([&] {
     const RandomScope scope(state);
     const Tensor uniform = rand({count}, type);
     set_random_state(state);
     const Tensor mask = dropout(ones({count}, type), 0.6);
-    hwy::SetSupportedTargetsForTest(0);
-    CAPTURE(hwy::TargetName(target));
     CHECK_THAT(uniform, equals(plain(Kind::uniform)));
     CHECK_THAT(mask, equals(plain(Kind::bernoulli)));
-  }
+  });
 }
 
 TEST_CASE("every SIMD target draws the bits of the plain generator") {
   check_draws<float>();
   check_draws<double>();
   check_draws<BFloat16>();
-}
-
-void on_every_target(const std::function<void()>& body) {
-  struct Restore {
-    ~Restore() { hwy::SetSupportedTargetsForTest(0); }
-  } const restore;
-  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    CAPTURE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
-    body();
-  }
 }
 
 /// Their sums and products are exact in any order.

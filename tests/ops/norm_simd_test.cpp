@@ -1,13 +1,12 @@
 // The CPU kernels on every instruction set that this processor has, and not only on its best.
 #include <spool/core/cpu/simd.h>
 
-#include <hwy/targets.h>
-
 #include <cstdint>
 #include <vector>
 
 #include <spool/spool.h>
 
+#include "support/simd_targets.h"
 #include "support/testing.h"
 
 namespace spool::test {
@@ -37,13 +36,7 @@ void check_against_float32(DType dtype, Layout layout, std::int64_t cells) {
 }
 
 TEST_CASE("a 16-bit input gives the rounded results of float32 on every SIMD target") {
-  // Other devices have no such choice, and run the cases once.
-  std::vector<std::int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  if (!device().is_cpu()) targets.resize(1);
-  for (const std::int64_t target : targets) {
-    INFO(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
+  on_every_target([&] {
     for (const DType dtype : {DType::float16, DType::bfloat16}) {
       // Runs shorter than a vector, with a partial one, and long enough to be summed while mapping.
       for (const std::int64_t cells : {1, 3, 37, 205}) {
@@ -51,8 +44,7 @@ TEST_CASE("a 16-bit input gives the rounded results of float32 on every SIMD tar
         check_against_float32(dtype, Layout::channels_last, cells);
       }
     }
-  }
-  hwy::SetSupportedTargetsForTest(0);
+  });
 }
 
 }  // namespace

@@ -1,8 +1,6 @@
 // topk at the sizes where a device changes its method.
 #include <spool/core/cpu/simd.h>
 
-#include <hwy/targets.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -12,6 +10,7 @@
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/index/sort.h>
 
+#include "support/simd_targets.h"
 #include "support/testing.h"
 
 namespace spool::test {
@@ -76,13 +75,8 @@ TEST_CASE("topk finds the integers whose keys are the first and the last") {
 }
 
 TEST_CASE("topk is right in any order of the elements, on every SIMD target") {
-  std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  if (!device().is_cpu()) targets.resize(1);
   const Tensor ramp = arange(3000, {.device = device()});
-  for (const int64_t target : targets) {
-    INFO(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
+  on_every_target([&] {
     for (const DType dtype : {DType::float32, DType::float64, DType::int64}) {
       // The last has its large elements in few groups, so the first bound is far too loose.
       const Tensor rows = stack({ramp, 0 - ramp, ramp * 0, remainder(ramp * 7919, 3001),
@@ -92,8 +86,7 @@ TEST_CASE("topk is right in any order of the elements, on every SIMD target") {
         check_topk(astype(normal({50, 9}) * 3, dtype), {1, 2}, largest);
       }
     }
-  }
-  hwy::SetSupportedTargetsForTest(0);
+  });
 }
 
 TEST_CASE("many threads share topk of a few long rows") {

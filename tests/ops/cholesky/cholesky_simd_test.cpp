@@ -1,12 +1,11 @@
 // The CPU's kernels on every instruction set, at sizes that leave every kind of partial tile.
-#include <hwy/targets.h>
-
 #include <cstdint>
 #include <vector>
 
 #include <spool/spool.h>
 
 #include "matrices.h"
+#include "support/simd_targets.h"
 #include "support/testing.h"
 
 namespace spool::test {
@@ -35,23 +34,17 @@ void check_residuals(const CsrMatrix& a) {
 
 TEST_CASE("every instruction set factors and solves", "[cholesky]") {
   std::vector<Edges> graphs = {grid(7, 9), scattered(101, 6, 1), blocks_with_border(35, 50)};
-  std::vector<std::int64_t> targets = hwy::SupportedAndGeneratedTargets();
   if (device().is_cpu()) {
     graphs.insert(graphs.end(), {grid(27, 25), scattered(700, 1, 2), blocks_with_border(211, 305)});
-  } else {
-    targets.resize(1);
   }
-  for (const std::int64_t target : targets) {
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
+  on_every_target([&] {
     for (const DType dtype : {DType::float32, DType::float64}) {
       for (const Edges& edges : graphs) {
-        CAPTURE(hwy::TargetName(target), dtype, edges.size);
+        CAPTURE(dtype, edges.size);
         check_residuals(dominant(edges, dtype));
       }
     }
-  }
-  hwy::SetSupportedTargetsForTest(0);
+  });
 }
 
 }  // namespace spool::test

@@ -1,5 +1,3 @@
-#include <hwy/targets.h>
-
 #include <spool/core/threads.h>
 #include <spool/ops/concat/concat.h>
 #include <spool/ops/create/detail/factory.h>
@@ -16,6 +14,7 @@
 #include <spool/transforms/scan.h>
 
 #include "ctc_reference.h"
+#include "support/simd_targets.h"
 
 namespace spool::test {
 namespace {
@@ -163,17 +162,13 @@ TEST_CASE("ctc_loss agrees with a CTC composed from ordinary ops", "[ctc]") {
   for (const bool from_logits : {true, false}) {
     const Outcome expected = run_composed(batch, scores, from_logits);
     const CtcLossOptions options{.from_logits = from_logits};
-    std::vector<int64_t> targets = {0};
-    if (device().is_cpu()) targets = hwy::SupportedAndGeneratedTargets();
-    for (const int64_t target : targets) {
-      INFO("from_logits " << from_logits << ", SIMD target " << target);
-      hwy::SetSupportedTargetsForTest(target);
+    on_every_target([&] {
+      INFO("from_logits " << from_logits);
       check_close(run(batch, astype(scores, DType::float64), options), expected, 1e-11);
       const Outcome single = run(batch, scores, options);
       check_close(single, expected, 2e-6);
       CHECK_THAT(batch.loss(scores, options), equals(single.loss));
-    }
-    hwy::SetSupportedTargetsForTest(0);
+    });
   }
 }
 
@@ -516,10 +511,7 @@ TEST_CASE("higher derivatives agree with those of a CTC composed from ordinary o
         return composed_loss(batch, state_scores(from_logits ? log_softmax(x) : x, labels), labels);
       });
 
-  std::vector<int64_t> targets = {0};
-  if (device().is_cpu()) targets = hwy::SupportedAndGeneratedTargets();
-  for (const int64_t target : targets) {
-    hwy::SetSupportedTargetsForTest(target);
+  on_every_target([&] {
     for (const auto& [dtype, tolerance] :
          {std::pair{DType::float64, 1e-10}, {DType::float32, 5e-5}}) {
       const Tensors found =
@@ -527,14 +519,13 @@ TEST_CASE("higher derivatives agree with those of a CTC composed from ordinary o
             return batch.loss(x, {.from_logits = from_logits, .algorithm = algorithm});
           });
       for (int order = 0; order < orders; ++order) {
-        INFO("order " << order + 1 << " in " << dtype << ", SIMD target " << target);
+        INFO("order " << order + 1 << " in " << dtype);
         const double scale = max(abs(expected[order])).item<double>();
         CHECK_THAT(astype(found[order], DType::float64) / scale,
                    close_to(expected[order] / scale, tolerance));
       }
     }
-  }
-  hwy::SetSupportedTargetsForTest(0);
+  });
 }
 
 TEST_CASE("padding and samples with no path have higher derivatives of 0", "[ctc][second-order]") {

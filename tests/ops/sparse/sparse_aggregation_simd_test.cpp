@@ -1,8 +1,6 @@
 // matmul with a mean, a maximum or a minimum in place of its sum.
 #include <spool/core/cpu/simd.h>
 
-#include <hwy/targets.h>
-
 #include <array>
 #include <cstdint>
 #include <vector>
@@ -10,6 +8,7 @@
 #include <spool/core/allocator.h>
 
 #include "sparse_support.h"
+#include "support/simd_targets.h"
 
 namespace spool::test {
 namespace {
@@ -112,20 +111,14 @@ TEST_CASE("random aggregations match the dense ones") {
 }
 
 TEST_CASE("aggregation is right at every width, on every SIMD target") {
-  std::vector<std::int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  if (!device().is_cpu()) targets.resize(1);
-  for (const std::int64_t target : targets) {
-    INFO(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
+  on_every_target([&] {
     for (const DType dtype : {DType::float32, DType::float64}) {
       for (const int width : {1, 7, 16, 41, 64, 148}) {
         check_aggregation(aggregations[2 + width % 2], random_twin({7, 11}, dtype), {11, width},
                           width % 5);
       }
     }
-  }
-  hwy::SetSupportedTargetsForTest(0);
+  });
 }
 
 TEST_CASE("threads and blocks share the aggregation of very long rows") {

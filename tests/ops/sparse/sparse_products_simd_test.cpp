@@ -1,14 +1,13 @@
 // Sparse products against the dense matmul, with each set of kernels that the device has.
 #include <spool/core/cpu/simd.h>
 
-#include <hwy/targets.h>
-
 #include <cmath>
 
 #include <spool/core/stream.h>
 #include <spool/ops/concat/concat.h>
 
 #include "sparse_support.h"
+#include "support/simd_targets.h"
 
 namespace spool::test {
 namespace {
@@ -247,12 +246,7 @@ TEST_CASE("an absent entry contributes nothing, even beside a NaN") {
 }
 
 TEST_CASE("the vector loops are right at every width, on every SIMD target") {
-  std::vector<std::int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  if (!device().is_cpu()) targets.resize(1);
-  for (const std::int64_t target : targets) {
-    INFO(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
+  on_every_target([&] {
     for (const DType dtype : {DType::float32, DType::float64}) {
       const Twin a = random_twin({7, 11}, dtype);
       for (const int width : {1, 3, 8, 13, 16, 23, 32, 41, 59, 64, 100, 121, 128, 203}) {
@@ -278,8 +272,7 @@ TEST_CASE("the vector loops are right at every width, on every SIMD target") {
       check_matches(s.with_values(grad(y.values(), {s.values()}, {.seed = steps.s.values()})[0]),
                     grad(expected + logs, {dense}, {.seed = steps.dense})[0], steps.stored);
     }
-  }
-  hwy::SetSupportedTargetsForTest(0);
+  });
 }
 
 TEST_CASE("threads and blocks share rows that are very long") {
