@@ -1,5 +1,4 @@
 #include <spool/core/cpu/gemm/gemm.h>
-#include <spool/core/cpu/jobs.h>
 
 #include <algorithm>
 #include <concepts>
@@ -10,6 +9,7 @@
 #include <spool/core/cpu/copy_loops.h>
 #include <spool/core/cpu/gemm/library_gemm.h>
 #include <spool/core/cpu/gemm/methods.h>
+#include <spool/core/cpu/jobs.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/cpu/parts.h>
 #include <spool/core/cpu/processor.h>

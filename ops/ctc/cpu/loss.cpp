@@ -3,7 +3,6 @@
 // The lattice alternates blanks and labels, which are kept in separate arrays so that every lane
 // does the same work. Position p pairs blank p with the label that a sweep meets next: label p
 // going forward, and label p - 1 going back. The other of those two labels feeds the pair.
-#include <spool/core/cpu/jobs.h>
 #include <spool/core/cpu/simd.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include <cstdint>
 #include <vector>
 
+#include <spool/core/cpu/jobs.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/layout.h>

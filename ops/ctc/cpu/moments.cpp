@@ -1,11 +1,11 @@
 // detail/moments-inl.h, with a vector across the lattice and a thread for each sample.
-#include <spool/core/cpu/jobs.h>
 #include <spool/core/cpu/simd.h>
 
 #include <cmath>
 #include <cstdint>
 #include <vector>
 
+#include <spool/core/cpu/jobs.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
