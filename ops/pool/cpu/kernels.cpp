@@ -10,6 +10,7 @@
 #include <spool/ops/pool/cpu/gather.h>
 #include <spool/ops/pool/cpu/loops.h>
 #include <spool/ops/pool/cpu/spans.h>
+#include <spool/ops/pool/cpu/stencil.h>
 #include <spool/ops/pool/cpu/sweep.h>
 #include <spool/ops/pool/cpu/unpool.h>
 #include <spool/ops/pool/detail/kernels.h>
@@ -160,6 +161,7 @@ void in_compute_dtype(const Tensor& out, const Tensor& in, const Kernel& kernel)
 
 void reduce_windows(Sweep kind, const Tensor& windows, const Tensor& taps, const Tensor& cells,
                     const PoolGeometry& pool) {
+  if (try_stencil(kind, windows, taps, cells, pool)) return;
   const bool is_direct = suits_direct(kind, taps.defined(), pool, cells.dtype());
   (is_direct ? pool_directly : sweep)(kind, windows, taps, cells, pool);
 }
@@ -203,6 +205,7 @@ struct Kernels final : PoolKernels {
 
   void add_at_taps(const Tensor& cells, const Tensor& windows, const Tensor& taps,
                    const PoolGeometry& pool) const override {
+    if (try_adjoint_stencil(cells, windows, taps, pool)) return;
     if (can_unpool(pool)) return unpool(cells, windows, taps, pool);
     if (try_gather_at_taps(cells, windows, taps, pool)) return;
     in_compute_dtype(cells, windows, [&](const Tensor& out, const Tensor& in) {
@@ -232,6 +235,7 @@ struct Kernels final : PoolKernels {
   }
 
   void spread(const Tensor& cells, const Tensor& windows, const PoolGeometry& pool) const override {
+    if (try_adjoint_stencil(cells, windows, {}, pool)) return;
     sweep(Sweep::spread, cells, {}, windows, pool);
   }
 };

@@ -10,6 +10,13 @@
 
 namespace spool::detail::cpu {
 
+struct Interval {
+  std::int64_t begin;
+  std::int64_t end;
+
+  std::int64_t size() const { return end - begin; }
+};
+
 /// The positions first, first + step, ... that one result is made from.
 struct Span {
   std::int64_t first;

@@ -14,13 +14,6 @@
 
 namespace spool::detail::cpu {
 
-struct Interval {
-  std::int64_t begin;
-  std::int64_t end;
-
-  std::int64_t size() const { return end - begin; }
-};
-
 /// A tile's share of one axis: the results that it writes, and the positions that they read.
 struct AxisSegment {
   Interval out;

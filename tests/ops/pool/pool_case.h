@@ -238,6 +238,13 @@ inline Tensor awkward_values(const Shape& shape, DType dtype) {
   return values(elements, shape, dtype);
 }
 
+/// Without NaNs, which kernels may treat apart: mostly -inf, so that whole windows are, and ties.
+inline Tensor tied_values(const Shape& shape, DType dtype) {
+  std::vector<double> elements = randint(0, 20, shape).to_vector<double>();
+  for (double& element : elements) element = element < 3 ? -element : -inf;
+  return values(elements, shape, dtype);
+}
+
 /// Compares `op`, its gradient and that gradient's derivative for the seed with a linear map.
 template <class Op>
 void check_linear_map(const Op& op, const Tensor& x, const PoolReference& reference,
@@ -263,7 +270,8 @@ inline void check_kernels(PoolCase pool, DType dtype = DType::float32) {
     INFO(dtype << pool);
     const PoolReference reference(pool);
     REQUIRE(reference.is_valid());
-    for (const Tensor& x : {awkward_values(pool.shape(), dtype), normal(pool.shape(), dtype)}) {
+    for (const Tensor& x : {awkward_values(pool.shape(), dtype), tied_values(pool.shape(), dtype),
+                            normal(pool.shape(), dtype)}) {
       const auto [map, indices] = reference.select(x);
       CHECK_THAT(pool.max_with_indices(x).indices, equals(indices));
       CHECK_THAT(pool.max(x), equals(reference.apply(map, x)));

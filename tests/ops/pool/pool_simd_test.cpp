@@ -39,6 +39,16 @@ TEST_CASE("pooling is right on every SIMD target") {
       check_kernels({.channels = 3, .size = {7, 7}, .output_size = 1}, dtype);
       check_kernels({.channels = 5, .size = {300}, .output_size = 2}, dtype);
     }
+    // The stencils: rows that nearly fill a vector and that overlap their last, with each padding.
+    for (const int kernel : {2, 3}) {
+      for (const int stride : {1, 2}) {
+        for (int before = 0; before < kernel; ++before) {
+          const Padding padding = Padding::uneven(before, kernel - 1 - before);
+          check_kernels({1, 2, {4, 9, 13 * stride + 1}, kernel, stride, padding});
+          check_kernels({1, 1, {10, 38}, kernel, stride, before});
+        }
+      }
+    }
   }
   hwy::SetSupportedTargetsForTest(0);
 }

@@ -1,4 +1,5 @@
 #include <tuple>
+#include <vector>
 
 #include <spool/core/threads.h>
 #include <spool/ops/concat/concat.h>
@@ -358,6 +359,31 @@ TEST_CASE("long rows span many tiles, in every precision") {
   check_kernels({1, 9, {26, 35}, 2, 2}, dtype);
   check_kernels({1, 17, {3, 20, 33}, 3, 2, 1, 1, true, true}, dtype);
   check_kernels({1, 17, {5, 150}, 2, {2, 5}}, dtype);
+}
+
+TEST_CASE("the usual windows on planes of many bands of rows") {
+  for (const int kernel : {2, 3}) {
+    for (const int stride : {1, 2}) {
+      check_kernels({1, 2, {67, 70}, kernel, stride});
+      check_kernels({1, 1, {2, 19, 531}, {2, kernel, kernel}, stride, 1, 1, true, true});
+    }
+  }
+  // Slices under no window, and a last band under none.
+  check_kernels({1, 2, {9, 10, 31}, {2, 3, 3}, {3, 2, 2}, {1, 0, 1}});
+  check_kernels({1, 1, {57, 600}, 2, 2, Padding::uneven({0, 1}, {0, 0})});
+}
+
+TEST_CASE("one NaN is selected wherever it lies") {
+  for (const int stride : {1, 2}) {
+    const PoolCase pool{1, 1, {9, 35}, 3, stride};
+    const PoolReference plain(pool);
+    for (int64_t cell = 0; cell < pool.size.numel(); ++cell) {
+      std::vector<double> cells(pool.size.numel(), 1);
+      cells[cell] = nan;
+      const Tensor x = values(cells, pool.shape(), DType::float32);
+      CHECK_THAT(pool.max(x), equals(plain.apply(plain.select(x).map, x)));
+    }
+  }
 }
 
 TEST_CASE("a plane's bits do not depend on the planes beside it") {
