@@ -1,21 +1,14 @@
 // The CPU kernels on every instruction set that this processor has, and not only on its best.
 #include <spool/core/cpu/simd.h>
 
-#include <hwy/targets.h>
-
 #include "ops/pool/pool_case.h"
+#include "support/simd_targets.h"
 
 namespace spool::test {
 namespace {
 
 TEST_CASE("pooling is right on every SIMD target") {
-  // Other devices have no such choice, and run the cases once.
-  std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  if (!device().is_cpu()) targets.resize(1);
-  for (const int64_t target : targets) {
-    INFO(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    hwy::GetChosenTarget().Update(target);
+  on_every_target([&] {
     for (const DType dtype : {DType::float32, DType::float64}) {
       for (const int channels : {1, 5, 19}) {
         check_kernels({.channels = channels, .size = {7, 19}, .kernel = 2, .stride = 2}, dtype);
@@ -49,8 +42,7 @@ TEST_CASE("pooling is right on every SIMD target") {
         }
       }
     }
-  }
-  hwy::SetSupportedTargetsForTest(0);
+  });
 }
 
 }  // namespace
