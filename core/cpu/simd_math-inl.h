@@ -9,11 +9,11 @@
 #define SPOOL_SIMD_MATH_INL_H
 #endif
 
-#include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
 #include <cstddef>
 #include <limits>
+#include <numbers>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE::simd {
@@ -36,6 +36,16 @@ HWY_INLINE V polynomial(D d, [[maybe_unused]] V x, double c0, Rest... rest) {
   }
 }
 
+/// Keeps a NaN in x, which Min does only on x86.
+template <class V>
+HWY_INLINE V at_most(V limit, V x) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  return hn::Min(limit, x);
+#else
+  return hn::IfThenElse(hn::Gt(x, limit), limit, x);
+#endif
+}
+
 /// exp(x) = (1 + fraction) * low * high. The power of two comes in halves so that neither is
 /// subnormal or infinite, even where the result overflows or is subnormal.
 template <class V>
@@ -45,47 +55,100 @@ struct ExpParts {
   V high;
 };
 
-/// For an x within the limit that exp_parts sets.
+/// Adding this rounds to an integer, and leaves that in the low bits.
+template <class D>
+inline constexpr hn::TFromD<D> integer_shifter = is_single<D> ? 0x1.8p23 : 0x1.8p52;
+
+/// ln 2 in two pieces, the first short enough for its product with any exponent to be exact.
+template <class D>
+inline constexpr hn::TFromD<D> ln2_head = is_single<D> ? 0x1.62e4p-1 : 0x1.62e42feep-1;
+template <class D>
+inline constexpr auto ln2_tail =
+    static_cast<hn::TFromD<D>>(is_single<D> ? 0x1.7f7d1cf79abcap-20 : 0x1.a39ef35793c76p-33);
+
+/// A Chebyshev fit of (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2.
 template <class D, class V>
-HWY_INLINE ExpParts<V> bounded_exp_parts(D d, V x) {
+HWY_INLINE V exp_series(D d, V r) {
+  if constexpr (is_single<D>) {
+    return polynomial(d, r, 0.5, 0.1666657699, 0.04166655462, 0.008363179053, 0.001392618359);
+  } else {
+    // In two halves that run side by side.
+    const V square = hn::Mul(r, r);
+    const V even = polynomial(d, square, 0.5, 0.04166666666666667, 0.0013888888888883748,
+                              2.4801587325547743e-05, 2.75572736431103e-07, 2.0914686968086876e-09);
+    const V odd =
+        polynomial(d, square, 0.1666666666666667, 0.008333333333326136, 0.00019841269874820627,
+                   2.7557255400206422e-06, 2.5105217004720745e-08);
+    return hn::MulAdd(odd, r, even);
+  }
+}
+
+/// exp(x) = (1 + fraction) * 2^power
+template <class V>
+struct ReducedExp {
+  V fraction;
+  V power;
+  V shifted_power;  ///< The power plus integer_shifter.
+};
+
+/// For an x within exp_limit, as is the next.
+template <class D, class V>
+HWY_INLINE ReducedExp<V> reduce_exp(D d, V x) {
   using T = hn::TFromD<D>;
-  const hn::RebindToSigned<D> di;
-  constexpr int mantissa_bits = Limits<D>::digits - 1;
-  // Adding 1.5 * 2^mantissa_bits rounds to an integer, and leaves that in the low bits.
-  const V shifter = hn::Set(d, T(is_single<D> ? 0x1.8p23 : 0x1.8p52));
+  const V shifter = hn::Set(d, integer_shifter<D>);
   const V shifted = hn::MulAdd(x, hn::Set(d, T(1.4426950408889634)), shifter);
   const V k = hn::Sub(shifted, shifter);
-  // ln 2 in two pieces, the first short enough for its product with k to be exact.
-  constexpr double ln2_head = is_single<D> ? 0x1.62e4p-1 : 0x1.62e42feep-1;
-  constexpr double ln2_tail = is_single<D> ? 0x1.7f7d1cf79abcap-20 : 0x1.a39ef35793c76p-33;
   const V r =
-      hn::NegMulAdd(k, hn::Set(d, T(ln2_tail)), hn::NegMulAdd(k, hn::Set(d, T(ln2_head)), x));
-  V series;  // Taylor's, which on |r| <= ln(2) / 2 is within rounding at these degrees.
-  if constexpr (is_single<D>) {
-    series = polynomial(d, r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
-  } else {
-    series = polynomial(d, r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
-                        1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800);
-  }
-  const auto power = hn::Sub(hn::BitCast(di, shifted), hn::BitCast(di, shifter));
-  const auto half = hn::ShiftRight<1>(power);
-  const auto bias = hn::Set(di, Limits<D>::max_exponent - 1);
-  return {hn::MulAdd(series, hn::Mul(r, r), r),
-          hn::BitCast(d, hn::ShiftLeft<mantissa_bits>(hn::Add(half, bias))),
-          hn::BitCast(d, hn::ShiftLeft<mantissa_bits>(hn::Add(hn::Sub(power, half), bias)))};
+      hn::NegMulAdd(k, hn::Set(d, ln2_tail<D>), hn::NegMulAdd(k, hn::Set(d, ln2_head<D>), x));
+  return {hn::MulAdd(exp_series(d, r), hn::Mul(r, r), r), k, shifted};
+}
+
+/// 2^power, from the low bits of each lane, if that is a normal number.
+template <class D, class Integers>
+HWY_INLINE hn::Vec<D> power_of_two(D d, Integers power) {
+  const auto bias = hn::Set(hn::RebindToSigned<D>(), Limits<D>::max_exponent - 1);
+  return hn::BitCast(d, hn::ShiftLeft<Limits<D>::digits - 1>(hn::Add(power, bias)));
 }
 
 template <class D, class V>
+HWY_INLINE ExpParts<V> bounded_exp_parts(D d, V x) {
+  const hn::RebindToSigned<D> di;
+  const ReducedExp<V> reduced = reduce_exp(d, x);
+  const auto power = hn::Sub(hn::BitCast(di, reduced.shifted_power),
+                             hn::BitCast(di, hn::Set(d, integer_shifter<D>)));
+  const auto half = hn::ShiftRight<1>(power);
+  return {reduced.fraction, power_of_two(d, half), power_of_two(d, hn::Sub(power, half))};
+}
+
+/// At minus this limit both halves are 0. A product that underflowed would be slow, and masks of
+/// -inf are common.
+template <class D>
+inline constexpr hn::TFromD<D> exp_limit = is_single<D> ? 176 : 1418;
+
+template <class D, class V>
 HWY_INLINE ExpParts<V> exp_parts(D d, V x) {
-  // At minus this limit both halves are 0. A product that underflowed would be slow, and masks of
-  // -inf are common. Selects, unlike Min and Max, keep a NaN on every target.
-  const V limit = hn::Set(d, hn::TFromD<D>(is_single<D> ? 176 : 1418));
+  // Selects, unlike Min and Max, keep a NaN on every target.
+  const V limit = hn::Set(d, exp_limit<D>);
   return bounded_exp_parts(
       d, hn::IfThenElse(hn::Gt(hn::Abs(x), limit), hn::CopySignToAbs(limit, x), x));
 }
 
 template <class D, class V>
 HWY_INLINE V exp(D d, V x) {
+#if HWY_TARGET == HWY_AVX3
+  // One instruction applies the power of two, and gives the same bits.
+  if constexpr (sizeof(V) == 64) {
+    const V limit = hn::Set(d, exp_limit<D>);
+    const ReducedExp<V> parts = reduce_exp(d, at_most(limit, x));
+    const V mantissa = hn::Add(parts.fraction, hn::Set(d, 1));
+    const auto kept = hn::Not(hn::Le(x, hn::Neg(limit)));
+    if constexpr (is_single<D>) {
+      return V{_mm512_maskz_scalef_ps(kept.raw, mantissa.raw, parts.power.raw)};
+    } else {
+      return V{_mm512_maskz_scalef_pd(kept.raw, mantissa.raw, parts.power.raw)};
+    }
+  }
+#endif
   const auto [fraction, low, high] = exp_parts(d, x);
   return hn::Mul(hn::MulAdd(fraction, low, low), high);
 }
@@ -99,13 +162,85 @@ HWY_INLINE V expm1(D d, V x) {
   return hn::CopySign(hn::IfThenElse(hn::Gt(x, hn::Set(d, 40)), large, small), x);
 }
 
+/// x = mantissa * 2^power, with the mantissa between sqrt(1 / 2) and sqrt(2).
+template <class V>
+struct ReducedLog {
+  V mantissa;
+  V power;
+};
+
+template <class D, class V>
+HWY_INLINE auto is_positive_normal(D d, V x) {
+  return hn::And(hn::Ge(x, hn::Set(d, Limits<D>::min())), hn::Le(x, hn::Set(d, Limits<D>::max())));
+}
+
+/// For a positive, normal x.
+template <class D, class V>
+HWY_INLINE ReducedLog<V> reduce_log(D d, V x) {
+  using T = hn::TFromD<D>;
+  const hn::RebindToUnsigned<D> du;
+  constexpr int mantissa_bits = Limits<D>::digits - 1;
+  const auto least = hn::BitCast(du, hn::Set(d, std::numbers::sqrt2_v<T> / 2));
+  // This sum carries into the exponent wherever the mantissa is sqrt(2) or more.
+  const auto bits = hn::Add(hn::BitCast(du, x), hn::Sub(hn::BitCast(du, hn::Set(d, 1)), least));
+  const auto excess = hn::And(bits, hn::Set(du, hwy::MantissaMask<T>()));
+  // As the low bits of the shifter, the biased exponent needs no conversion.
+  const V shifted =
+      hn::Or(hn::BitCast(d, hn::ShiftRight<mantissa_bits>(bits)), hn::Set(d, integer_shifter<D>));
+  return {hn::BitCast(d, hn::Add(excess, least)),
+          hn::Sub(shifted, hn::Set(d, integer_shifter<D> + (Limits<D>::max_exponent - 1)))};
+}
+
+/// With f = m - 1 and s = f / (m + 1), log(m) is 2 atanh(s), and 2s is f - sf. Only the small terms
+/// then feel the rounding of s.
+template <class D, class V>
+HWY_INLINE V log_of_mantissa(D d, V m) {
+  const V f = hn::Sub(m, hn::Set(d, 1));
+  const V s = hn::Div(f, hn::Add(m, hn::Set(d, 1)));
+  const V square = hn::Mul(s, s);
+  V series;  // A fit of (2 atanh(s) - 2s) / s^3.
+  if constexpr (is_single<D>) {
+    series = polynomial(d, square, 0.6666668505, 0.3998877828, 0.2958005304);
+  } else {
+    series = polynomial(d, square, 0.666666666666667, 0.39999999999899444, 0.2857142862600327,
+                        0.22222211130259878, 0.18182889455674947, 0.15331710618210773,
+                        0.14616585424888623);
+  }
+  return hn::NegMulAdd(s, hn::NegMulAdd(square, series, f), f);
+}
+
+/// A logarithm in any base, which `join` makes of the power of two and the mantissa's natural log.
+template <class D, class V, class Join>
+HWY_INLINE V logarithm(D d, V x, Join join) {
+  if (HWY_LIKELY(hn::AllTrue(d, is_positive_normal(d, x)))) {
+    const auto [mantissa, power] = reduce_log(d, x);
+    return join(power, log_of_mantissa(d, mantissa));
+  }
+  const auto is_tiny = hn::Lt(x, hn::Set(d, Limits<D>::min()));
+  const V scaled = hn::Mul(x, hn::IfThenElse(is_tiny, hn::Set(d, 0x1p64), hn::Set(d, 1)));
+  const auto [mantissa, power] = reduce_log(d, scaled);
+  const V y = join(hn::Sub(power, hn::IfThenElseZero(is_tiny, hn::Set(d, 64))),
+                   log_of_mantissa(d, mantissa));
+  const V infinity = hn::Set(d, Limits<D>::infinity());
+  V special = hn::IfThenElse(hn::Eq(x, infinity), infinity, hn::Set(d, Limits<D>::quiet_NaN()));
+  special = hn::IfThenElse(hn::Eq(x, hn::Zero(d)), hn::Neg(infinity), special);
+  return hn::IfThenElse(is_positive_normal(d, scaled), y, special);
+}
+
 template <class D, class V>
 HWY_INLINE V log(D d, V x) {
-  const V zero = hn::Zero(d);
-  const V infinity = hn::Set(d, Limits<D>::infinity());
-  V y = hn::IfThenElse(hn::Gt(x, zero), hn::Log(d, x), hn::Set(d, Limits<D>::quiet_NaN()));
-  y = hn::IfThenElse(hn::Eq(x, zero), hn::Neg(infinity), y);
-  return hn::IfThenElse(hn::Eq(x, infinity), infinity, y);
+  return logarithm(d, x, [d](V power, V rest) HWY_ATTR {
+    return hn::MulAdd(power, hn::Set(d, ln2_head<D>),
+                      hn::MulAdd(power, hn::Set(d, ln2_tail<D>), rest));
+  });
+}
+
+/// Exact for a power of two.
+template <class D, class V>
+HWY_INLINE V log2(D d, V x) {
+  return logarithm(d, x, [d](V power, V rest) HWY_ATTR {
+    return hn::MulAdd(rest, hn::Set(d, std::numbers::log2e_v<hn::TFromD<D>>), power);
+  });
 }
 
 template <class D, class V>
@@ -121,11 +256,10 @@ HWY_INLINE V log1p(D d, V x) {
 template <class D, class V>
 HWY_INLINE V tanh(D d, V x) {
   // Past 20 the result rounds to 1, and stopping there keeps the quotient finite.
-  const V size = hn::Abs(x);
-  const V limited = hn::IfThenElse(hn::Gt(size, hn::Set(d, 20)), hn::Set(d, 20), size);
-  const auto [fraction, low, high] = bounded_exp_parts(d, hn::Add(limited, limited));
-  const V scale = hn::Mul(low, high);
-  const V grown = hn::MulAdd(fraction, scale, hn::Sub(scale, hn::Set(d, 1)));
+  const V limited = at_most(hn::Set(d, 20), hn::Abs(x));
+  const ReducedExp<V> parts = reduce_exp(d, hn::Add(limited, limited));
+  const V scale = power_of_two(d, hn::BitCast(hn::RebindToSigned<D>(), parts.shifted_power));
+  const V grown = hn::MulAdd(parts.fraction, scale, hn::Sub(scale, hn::Set(d, 1)));
   return hn::CopySign(hn::Div(grown, hn::Add(grown, hn::Set(d, 2))), x);
 }
 

@@ -88,6 +88,12 @@ struct SquareOp : MapOp {
   }
 };
 
+/// Its rule is exact in any dtype, so 16-bit floats need no widening.
+struct AbsOp : MapOp {
+  static void save(Node& node, const Tensor& /*y*/, const Tensor& x) { node.save(x); }
+  static void vjp(Backward& tape) { tape.set(0, scaled(tape.take_grad(), sign(tape.saved(0)))); }
+};
+
 void atan2_rule(Backward& tape, In g, const Operand& y, const Operand& x) {
   // Dividing twice by the distance cannot overflow as its square would.
   const Tensor distance = zero_to_one(hypot(x, y));
@@ -215,8 +221,7 @@ Tensor abs(const Tensor& x) {
   const DType dtype = checked_dtype("abs", x);
   if (dtype == DType::boolean) return clone(x);
   if (is_complex(dtype)) return hypot(real(x), imag(x));
-  return unary("abs", function_of<fn::Abs>, x, Keep::input,
-               [](Gradient g, In x) { return g * sign(x); });
+  return apply_unary(AbsOp{{"abs", function_of<fn::Abs>}}, x);
 }
 
 Tensor sign(const Tensor& x) { return stepped("sign", function_of<fn::Sign>, x); }

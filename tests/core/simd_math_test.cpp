@@ -2,6 +2,7 @@
 // every Highway target that this build has and this processor runs.
 #include <spool/core/cpu/simd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -143,7 +144,7 @@ cpu::RowTable rows_for_target() {
 }
 
 /// Runs both rows on every combination of some awkward operands.
-template <class T>
+template <class T, class Result>
 void check_row(RowKernel row, RowKernel portable) {
   std::vector<T> awkward = {T(test::nan)};
   for (const double size : {0., 1e-40, 0.3, 0.5, 1., 2.5, 3., 30., 1e30, test::inf}) {
@@ -162,8 +163,8 @@ void check_row(RowKernel row, RowKernel portable) {
     }
   }
   const std::int64_t count = std::ssize(a);
-  std::vector<T> expected(count);
-  std::vector<T> actual(count);
+  std::vector<Result> expected(count);
+  std::vector<Result> actual(count);
   portable(expected.data(), a.data(), b.data(), c.data(), count);
   row(actual.data(), a.data(), b.data(), c.data(), count);
 
@@ -172,9 +173,9 @@ void check_row(RowKernel row, RowKernel portable) {
     // Where a factor cancels, the error follows the first operand and not the result.
     const T size = std::isfinite(a[i]) ? std::abs(a[i]) : 0;
     // A row of one element is all tail. It must give the same bits, and write no others.
-    T alone[2] = {0, 7};
+    Result alone[2] = {0, 7};
     row(alone, &a[i], &b[i], &c[i], 1);
-    if (error_of(actual[i], expected[i], size) > 4 || error_of(alone[0], actual[i]) > 0 ||
+    if (error_of<T>(actual[i], expected[i], size) > 4 || error_of<T>(alone[0], actual[i]) > 0 ||
         alone[1] != 7) {
       wrong += fmt::format("({}, {}, {}) gives {}, and alone {}, not {}\n", a[i], b[i], c[i],
                            actual[i], alone[0], expected[i]);
@@ -214,6 +215,7 @@ TEST_CASE("The rarer rows of doubles agree with <cmath> over the whole range") {
     check_everywhere<Tan, double>(table, "tan", 3);
     check_everywhere<Asin, double>(table, "asin", 3);
     check_everywhere<Acos, double>(table, "acos", 3);
+    check_everywhere<Pow, double>(table, "pow", 1);
     check_everywhere<Atan2, double>(table, "atan2", 3);
     check_everywhere<Hypot, double>(table, "hypot");
     check_everywhere<Log2, double>(table, "log2");
@@ -222,6 +224,41 @@ TEST_CASE("The rarer rows of doubles agree with <cmath> over the whole range") {
     check_everywhere<Remainder, double>(table, "remainder", 0.51);
     // Far in the tail, rounding the argument costs its square, which reaches 1400, in any formula.
     check_everywhere<Gelu, double>(table, "gelu", 2000);
+  });
+}
+
+TEST_CASE("pow of doubles keeps its last digit for any exponent, and is exact where it can be") {
+  std::vector<double> bases;
+  std::vector<double> exponents;
+  const auto add = [&](double base, double exponent) {
+    bases.push_back(base);
+    exponents.push_back(exponent);
+  };
+  for (int base = 2; base < 300; ++base) {
+    for (int n = 0; n * std::log2(base) < 53; ++n) add(n % 3 == 0 ? -base : base, n);
+    add(base * base, 1.5);
+    add(base / 7.0, 1);
+  }
+  for (int n = -1074; n < 1024; ++n) add(2, n);
+  const std::size_t exact_count = bases.size();
+  // Results from those that underflow to those that overflow.
+  for (int i = 0; i < 20000; ++i) {
+    const double log_of_base = std::sin(i + 1) * std::pow(10.0, 2 - i % 12);
+    add(std::exp(log_of_base), 760 * std::sin(i * 0.37) / log_of_base);
+  }
+  for_each_target([&] {
+    std::vector<double> y = bases;
+    rows_for_target()
+        .at(function_of<fn::Pow>, DType::float64)
+        .kernel(y.data(), bases.data(), exponents.data(), nullptr, std::ssize(y));
+    std::string wrong;
+    for (std::size_t i = 0; i < y.size(); ++i) {
+      const long double exact = std::pow(static_cast<long double>(bases[i]), exponents[i]);
+      if (error_of(y[i], exact) <= (i < exact_count ? 0 : 0.8)) continue;
+      wrong += fmt::format("pow({}, {}) is not {}\n", bases[i], exponents[i], y[i]);
+    }
+    INFO(wrong.substr(0, 1000));
+    CHECK(wrong.empty());
   });
 }
 
@@ -272,6 +309,7 @@ TEST_CASE("The rarer rows of floats agree with <cmath> over the whole range") {
     check_everywhere<Log10>(table, "log10");
     check_everywhere<Sinh>(table, "sinh");
     check_everywhere<Cosh>(table, "cosh");
+    check_everywhere<Erfc>(table, "erfc", 1);
     check_everywhere<Pow>(table, "pow");
     check_everywhere<FloorDivide>(table, "floor_divide");
     check_everywhere<Remainder>(table, "remainder");
@@ -312,6 +350,45 @@ TEST_CASE("The rows convert the 16-bit floats as a cast does") {
   });
 }
 
+/// On every bit pattern, against the float row between the two conversions.
+void check_half_row(const cpu::RowTable& table, const cpu::Row& row, int dtype) {
+  constexpr std::int64_t count = 1 << 16;
+  std::vector<std::uint16_t> a(count);
+  std::iota(a.begin(), a.end(), 0);
+  std::vector<std::uint16_t> b = a;
+  for (std::uint16_t& pattern : b) pattern *= 7919;
+  const auto widened = [&](const std::vector<std::uint16_t>& patterns) {
+    std::vector<float> wide(count);
+    table.widen[dtype](wide.data(), patterns.data(), nullptr, nullptr, count);
+    return wide;
+  };
+  std::vector<float> wide(count);
+  row.kernel(wide.data(), widened(a).data(), widened(b).data(), nullptr, count);
+  std::vector<std::uint16_t> expected(count);
+  table.narrow[dtype](expected.data(), wide.data(), nullptr, nullptr, count);
+  row.on_halves(a.data(), a.data(), b.data(), nullptr, count);
+  CHECK(std::ranges::equal(widened(a), widened(expected),
+                           [](float x, float y) { return error_of(x, y) == 0; }));
+}
+
+TEST_CASE("The rows on 16-bit floats agree with those that convert first") {
+  for_each_target([] {
+    const cpu::RowTable table = rows_for_target();
+    for (int function = 0; function < fn::AllFunctions::size; ++function) {
+      INFO("function " << function << " of AllFunctions");
+      for (int dtype = 0; dtype < dtype_count; ++dtype) {
+        const cpu::Row& row = table.rows[function][dtype];
+        if (row.on_halves != nullptr) check_half_row(table, row, dtype);
+      }
+    }
+  });
+}
+
+template <class... F>
+bool is_predicate(int function, fn::List<F...> /*functions*/) {
+  return ((function_of<F>.index == function && F::is_predicate) || ...);
+}
+
 TEST_CASE("Each vector row of the elementwise ops agrees with its portable row") {
   cpu::RowTable portable;
   cpu::add_portable_rows(portable);
@@ -323,7 +400,10 @@ TEST_CASE("Each vector row of the elementwise ops agrees with its portable row")
         const auto dtype = static_cast<int>(dtype_of<T>);
         const RowKernel row = table.rows[function][dtype].kernel;
         const RowKernel plain = portable.rows[function][dtype].kernel;
-        if (row != plain) check_row<T>(row, plain);
+        if (row == plain) return;
+        if (is_predicate(function, fn::AllFunctions()))
+          return check_row<T, std::uint8_t>(row, plain);
+        check_row<T, T>(row, plain);
       };
       check(float());
       check(double());

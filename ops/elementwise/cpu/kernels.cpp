@@ -19,8 +19,8 @@ namespace spool::detail::cpu {
 namespace {
 
 /// Whether a row kernel can read x in place.
-bool is_direct(const Tensor* x, DType compute, std::int64_t count) {
-  return x != nullptr && x->is_contiguous() && x->dtype() == compute && x->numel() == count;
+bool is_direct(const Tensor* x, DType dtype, std::int64_t count) {
+  return x != nullptr && x->is_contiguous() && x->dtype() == dtype && x->numel() == count;
 }
 
 /// Whether x is a large transposed view. A copy moves that in squares, whereas a Reader would take
@@ -83,11 +83,28 @@ class Kernels final : public ElementwiseKernels {
     }
 
     const Row& row = table_.at(function, dtype);
-    // Threads meet at multiples of 64 elements, so that no two write one cache line.
-    constexpr std::int64_t group = 64;
-    parallel_for(ceil_div(out.numel(), group), group * row.cost, [&](auto begin, auto end) {
-      map_range(row.kernel, dtype, out, in, begin * group, std::min(end * group, out.numel()));
-    });
+    const bool reads_halves = row.on_halves != nullptr && out.dtype() == dtype &&
+                              std::ranges::all_of(in, [&](const Operand& x) {
+                                return is_direct(x.tensor(), dtype, out.numel());
+                              });
+    parallel_for(ceil_div(out.numel(), row_group), row_group * row.cost,
+                 [&](auto first, auto last) {
+                   std::int64_t begin = first * row_group;
+                   const std::int64_t end = std::min(last * row_group, out.numel());
+                   if (reads_halves) begin = map_halves(row.on_halves, out, in, begin, end);
+                   if (begin < end) map_range(row.kernel, dtype, out, in, begin, end);
+                 });
+  }
+
+  /// Maps the whole groups of a range, and returns their end.
+  static std::int64_t map_halves(RowKernel kernel, const Tensor& out, const Operands& in,
+                                 std::int64_t begin, std::int64_t end) {
+    const std::int64_t offset = begin * size_of(out.dtype());
+    const std::int64_t count = (end - begin) / row_group * row_group;
+    const void* values[Operands::most] = {};
+    for (std::size_t i = 0; i < in.size(); ++i) values[i] = elements_of(*in[i].tensor()) + offset;
+    kernel(elements_of(out) + offset, values[0], values[1], values[2], count);
+    return begin + count;
   }
 
   /// Maps the operands `at(i)` in place of `in[i]`.

@@ -9,9 +9,14 @@
 
 namespace spool::detail::cpu {
 
+/// Threads meet at multiples of this many elements, so that no two write one cache line.
+inline constexpr std::int64_t row_group = 64;
+
 struct Row {
   RowKernel kernel = nullptr;
   int cost = 1;  ///< Of one element, as parallel_for counts it.
+  /// Null, or the same function from and to a 16-bit dtype, for whole groups of elements.
+  RowKernel on_halves = nullptr;
 };
 
 struct RowTable {

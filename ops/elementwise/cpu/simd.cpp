@@ -9,6 +9,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include <spool/core/cpu/simd_halves-inl.h>
 #include <spool/core/cpu/simd_vector-inl.h>
 #include <spool/ops/elementwise/cpu/simd-inl.h>
 
@@ -45,6 +46,34 @@ struct Forms {
   }
 };
 
+using Singles = Forms<hn::ScalableTag<float> >;
+using Doubles = Forms<hn::ScalableTag<double> >;
+
+/// Converts in registers. For a light function, passes through buffers would take most of the time.
+template <class F, class Half>
+HWY_FLATTEN void map_halves(void* out, const void* a, const void* b, const void* /*c*/,
+                            std::int64_t count) {
+  using simd::Halves;
+  static_assert(F::arity <= 2 && cpu::row_group % (2 * Halves::lanes) == 0);
+  const auto result_at = [=](std::int64_t i) HWY_ATTR {
+    const auto first = Halves::load(static_cast<const Half*>(a) + i);
+    if constexpr (F::arity == 1) {
+      return Singles::of(F(), first);
+    } else {
+      return Singles::of(F(), first, Halves::load(static_cast<const Half*>(b) + i));
+    }
+  };
+  for (std::int64_t i = 0; i < count; i += 2 * Halves::lanes) {
+    Halves::store(result_at(i), result_at(i + Halves::lanes), static_cast<Half*>(out) + i);
+  }
+}
+
+template <class... F>
+void add_half_rows(cpu::RowTable& table, fn::List<F...> /*functions*/) {
+  ((table.at(function_of<F>, DType::float16).on_halves = map_halves<F, Float16>), ...);
+  ((table.at(function_of<F>, DType::bfloat16).on_halves = map_halves<F, BFloat16>), ...);
+}
+
 /// A plain loop, which the compiler can vectorise only with more than x86's baseline.
 template <class F, class T>
 void compare(void* out, const void* a, const void* b, const void* /*c*/, std::int64_t count) {
@@ -63,8 +92,6 @@ void replace_comparisons(cpu::RowTable& table, fn::List<F...> /*functions*/) {
 
 void replace_rows(cpu::RowTable& table) {
   using namespace fn;
-  using Singles = Forms<hn::ScalableTag<float> >;
-  using Doubles = Forms<hn::ScalableTag<double> >;
   const List<Add, Subtract, Multiply, Divide, Negate, Reciprocal, Maximum, Minimum, Clamp, Where,
              Abs, Sign, Floor, Ceil, Round, ScaledDifference, Relu, LeakyRelu, ReluBackward,
              LeakyReluBackward>
@@ -79,6 +106,8 @@ void replace_rows(cpu::RowTable& table) {
   rows::replace<Doubles>(table, 4, heavy);
   rows::replace<Singles>(table, 4, List<Erf, Gelu, GeluBackward>());
   rows::replace<Doubles>(table, 8, List<Erf, Gelu, GeluBackward>());
+  add_half_rows(table, List<Add, Subtract, Multiply, Divide, Negate, Maximum, Minimum, Abs, Sign,
+                            Relu, ReluBackward>());
   replace_comparisons(table, List<Equal, NotEqual, Less, LessEqual>());
 }
 

@@ -4,7 +4,6 @@
 #include <spool/core/cpu/simd.h>
 
 #include <array>
-#include <limits>
 #include <numbers>
 
 #include <spool/ops/elementwise/cpu/rows.h>
@@ -13,8 +12,11 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include <hwy/contrib/math/math-inl.h>
+
 #include <spool/core/cpu/simd_math-inl.h>
 #include <spool/ops/elementwise/cpu/simd-inl.h>
+#include <spool/ops/elementwise/cpu/simd_pow-inl.h>
 #include <spool/ops/elementwise/cpu/simd_special-inl.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -30,13 +32,15 @@ void replace_rare_rows(cpu::RowTable& /*table*/) {}
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-/// Each `of` is NaN, or right to the precision of T. Only Sin, Cos and Log2 are so with float
-/// lanes.
+/// Each `of` is NaN, or right to the precision of T. Only Sin, Cos, Atan and Log2 are so with
+/// float lanes.
 template <class T, class Lane>
 struct Formulas {
   static constexpr bool is_single = std::same_as<Lane, float>;
   static constexpr hn::ScalableTag<Lane> d{};
+  static constexpr hn::RebindToUnsigned<decltype(d)> du{};
   using V = hn::Vec<decltype(d)>;
+  using Count = hn::Vec<decltype(du)>;
 
   static HWY_INLINE V all(double value) { return hn::Set(d, static_cast<Lane>(value)); }
   /// y where |x| is at most `limit`, and NaN elsewhere.
@@ -44,11 +48,10 @@ struct Formulas {
     return hn::IfThenElse(hn::Abs(x) <= all(limit), y, hn::NaN(d));
   }
 
-  /// An angle as whole quarter turns, and the sine and cosine of what is left.
+  /// An angle as whole quarter turns, and what is left.
   struct Turn {
-    hn::Vec<hn::RebindToUnsigned<decltype(d)> > quarters;
-    V sine;
-    V cosine;
+    Count quarters;
+    V rest;
   };
   static constexpr double widest_angle = is_single ? 1e5 : 1e9;
   /// A quarter turn, as a sum of numbers that a Lane holds.
@@ -57,15 +60,11 @@ struct Formulas {
                 : std::array{0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54, -0x1.f1976b7ed8fbcp-110};
 
   static HWY_INLINE Turn turn_of(V x) {
-    // Adding this rounds to an integer, and leaves that in the low bits.
-    const V shifter = all(is_single ? 0x1.8p23 : 0x1.8p52);
+    const V shifter = all(simd::integer_shifter<decltype(d)>);
     const V shifted = hn::MulAdd(x, all(2 * std::numbers::inv_pi), shifter);
     V r = x;
     for (const double piece : quarter_turn) r = hn::NegMulAdd(shifted - shifter, all(piece), r);
-    const V square = r * r;
-    return {hn::BitCast(hn::RebindToUnsigned<decltype(d)>(), shifted),
-            hn::MulAdd(r * square, series<3>(square), r),
-            hn::MulAdd(square, series<2>(square), all(1))};
+    return {hn::BitCast(du, shifted), r};
   }
 
   /// -1 / N! + square / (N + 2)! - ..., for as long as that matters within an eighth of a turn.
@@ -83,13 +82,18 @@ struct Formulas {
     }
   }
 
+  static HWY_INLINE auto is_odd(Count quarters) {
+    return hn::RebindMask(d, hn::TestBit(quarters, hn::Set(du, 1)));
+  }
+
   /// The sine of the angle that is `ahead` quarter turns further on.
   static HWY_INLINE V sine_of(const Turn& turn, int ahead) {
-    const hn::RebindToUnsigned<decltype(d)> du;
-    const auto quarters = turn.quarters + hn::Set(du, ahead);
-    const auto is_odd = hn::RebindMask(d, hn::TestBit(quarters, hn::Set(du, 1)));
+    const Count quarters = turn.quarters + hn::Set(du, ahead);
     const V sign = hn::BitCast(d, hn::ShiftLeft<8 * sizeof(Lane) - 2>(quarters)) & hn::SignBit(d);
-    return hn::IfThenElse(is_odd, turn.cosine, turn.sine) ^ sign;
+    const V square = turn.rest * turn.rest;
+    const V sine = hn::MulAdd(turn.rest * square, series<3>(square), turn.rest);
+    const V cosine = hn::MulAdd(square, series<2>(square), all(1));
+    return hn::IfThenElse(is_odd(quarters), cosine, sine) ^ sign;
   }
 
   /// For a function that is odd, and must keep the sign of a zero.
@@ -100,11 +104,23 @@ struct Formulas {
   static HWY_INLINE V of(fn::Cos, V x) { return within(x, widest_angle, sine_of(turn_of(x), 1)); }
   static HWY_INLINE V of(fn::Tan, V x) {
     const Turn turn = turn_of(x);
-    return odd(x, sine_of(turn, 0) / sine_of(turn, 1));
+    if constexpr (std::same_as<T, float>) {
+      // The Pade approximant of order [5/4] is within 1.4e-8 over an eighth of a turn.
+      const V square = turn.rest * turn.rest;
+      const V rise = turn.rest * simd::polynomial(d, square, 945, -105, 1);
+      const V run = simd::polynomial(d, square, 945, -420, 15);
+      const auto is_turned = is_odd(turn.quarters);
+      return odd(
+          x, hn::IfThenElse(is_turned, hn::Neg(run), rise) / hn::IfThenElse(is_turned, rise, run));
+    } else {
+      return odd(x, sine_of(turn, 0) / sine_of(turn, 1));
+    }
   }
   static HWY_INLINE V of(fn::Asin, V x) { return within(x, 1, hn::Asin(d, x)); }
   static HWY_INLINE V of(fn::Acos, V x) { return within(x, 1, hn::Acos(d, x)); }
-  static HWY_INLINE V of(fn::Atan, V x) { return within(x, 1e300, hn::Atan(d, x)); }
+  static HWY_INLINE V of(fn::Atan, V x) {
+    return within(x, is_single ? 1e37 : 1e300, hn::Atan(d, x));
+  }
   static HWY_INLINE V of(fn::Atan2, V y, V x) {
     const V angle = of(fn::Atan(), y / x);
     return hn::IfThenElse(x < all(0), angle + hn::CopySign(all(std::numbers::pi), y), angle);
@@ -116,18 +132,7 @@ struct Formulas {
     return within(length, 1e150, hn::IfThenElse(length < all(1e-140), hn::NaN(d), length));
   }
 
-  /// Taking the exponent out first makes it exact for a power of two.
-  static HWY_INLINE V of(fn::Log2, V x) {
-    using Limits = std::numeric_limits<Lane>;
-    const hn::RebindToUnsigned<decltype(d)> du;
-    const V power = (x * all(std::numbers::sqrt2)) & all(Limits::infinity());
-    // As the low bits of this number, the biased exponent needs no conversion.
-    const V whole = all(1 / Limits::epsilon());
-    const V biased = hn::BitCast(d, hn::ShiftRight<Limits::digits - 1>(hn::BitCast(du, power)));
-    const V exponent = (biased | whole) - (whole + all(Limits::max_exponent - 1));
-    const V y = hn::MulAdd(hn::Log(d, x / power), all(std::numbers::log2e), exponent);
-    return within(x, Limits::max() / 2, hn::IfThenElse(x >= all(Limits::min()), y, hn::NaN(d)));
-  }
+  static HWY_INLINE V of(fn::Log2, V x) { return simd::log2(d, x); }
   static HWY_INLINE V of(fn::Log10, V x) { return simd::log(d, x) * all(std::numbers::log10e); }
   static HWY_INLINE V of(fn::Sinh, V x) {
     const V growth = simd::expm1(d, hn::Abs(x));
@@ -138,7 +143,12 @@ struct Formulas {
     return within(x, 700, all(0.5) * (power + all(1) / power));
   }
   static HWY_INLINE V of(fn::Pow, V base, V exponent) {
-    const V size = simd::exp(d, exponent * simd::log(d, hn::Abs(base)));
+    V size;
+    if constexpr (std::same_as<T, float>) {
+      size = simd::exp(d, exponent * simd::log(d, hn::Abs(base)));
+    } else {
+      size = DoublePower::of(hn::Abs(base), exponent).raw;
+    }
     const V half = all(0.5) * exponent;
     const V whole_power = hn::IfThenElse(hn::Floor(half) == half, size, hn::CopySign(size, base));
     return hn::IfThenElse(hn::Floor(exponent) == exponent, whole_power,
@@ -199,15 +209,15 @@ struct WithScalarFallback {
 
 void replace_rare_rows(cpu::RowTable& table) {
   using namespace fn;
-  const List<Sin, Cos, Log2> in_own_lanes;
-  const List<Tan, Asin, Acos, Atan, Atan2, Hypot, Sinh, Cosh, Remainder, Polygamma, Erfc, Erfinv,
+  const List<Sin, Cos, Atan, Log2> in_own_lanes;
+  const List<Tan, Asin, Acos, Atan2, Hypot, Sinh, Cosh, Pow, Remainder, Polygamma, Erfc, Erfinv,
              LogNdtr>
       in_doubles;
   rows::replace<WithScalarFallback<float, float> >(table, 4, in_own_lanes);
   rows::replace<WithScalarFallback<double> >(table, 8, in_own_lanes);
   rows::replace<WithScalarFallback<float> >(table, 8, in_doubles);
   rows::replace<WithScalarFallback<double> >(table, 8, in_doubles);
-  rows::replace<WithScalarFallback<float> >(table, 8, List<Log10, Pow, FloorDivide, Lgamma>());
+  rows::replace<WithScalarFallback<float> >(table, 8, List<Log10, FloorDivide, Lgamma>());
 }
 
 #endif

@@ -99,17 +99,6 @@ struct SpecialFormulas {
   static HWY_INLINE Number erf_below_one(Number z) { return simd::erf_below_one(Number::d, z.raw); }
   static HWY_INLINE Number scaled_erfc(Number z) { return simd::scaled_erfc(Number::d, z.raw); }
 
-  static HWY_INLINE Number erfc(Number x) {
-    const Number square = x * x;
-    Number tail = scaled_erfc(abs(x)) * exp(-square);
-    if constexpr (!is_single) {
-      // Rounding the square would cost a double its last digits.
-      tail = tail - tail * fma(x, x, -square);
-      tail = choose(abs(x) < 0.5, 1 - erf_below_one(abs(x)), tail);
-    }
-    return between(x, -26, 26, choose(x < 0, 2 - tail, tail));
-  }
-
   /// The lowest power comes first. The even and the odd terms run side by side.
   template <int N>
   static HWY_INLINE Number polynomial(const double (&coefficients)[N], Number x) {
@@ -123,6 +112,26 @@ struct SpecialFormulas {
       odd = fma(odd, square, coefficients[i + 1]);
     }
     return fma(odd, x, even);
+  }
+
+  static HWY_INLINE Number erfc(Number x) {
+    const Number square = x * x;
+    Number tail = exp(-square);
+    if constexpr (is_single) {
+      // The form of scaled_erfc, fitted only as far as a float's erfc is above zero.
+      static constexpr double fit[] = {0.27399891523,   0.24413718492,     0.19330217839,
+                                       0.13521331203,   0.082712919547,    0.043504963306,
+                                       0.019093226989,  0.0065801367744,   0.0015492209098,
+                                       8.6177225774e-5, -0.00017123578573, -6.9997106371e-6};
+      const Number t = 4 / (4 + abs(x));
+      tail = tail * (t * polynomial(fit, fma(t, 2, -1)));
+    } else {
+      tail = scaled_erfc(abs(x)) * tail;
+      // Rounding the square would cost a double its last digits.
+      tail = tail - tail * fma(x, x, -square);
+      tail = choose(abs(x) < 0.5, 1 - erf_below_one(abs(x)), tail);
+    }
+    return between(x, -26, 26, choose(x < 0, 2 - tail, tail));
   }
 
   /// erfinv(x) / x is smooth in w = -log(1 - x^2), and further out in its root (Giles, 2012). These

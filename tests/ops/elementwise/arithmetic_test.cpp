@@ -460,5 +460,15 @@ TEST_CASE("A product saves only the factor that its gradient needs") {
   CHECK_THAT(grad(y, {x})[0], equals(values({3, 4})));
 }
 
+TEST_CASE("long rows of 16-bit floats are rounded once, up to their last element") {
+  const DType dtype = GENERATE(float16, bfloat16);
+  const std::int64_t count = GENERATE(64, 65, 200'003);
+  const Tensor a = slice(normal({count + 1}, dtype), 0, 1, count + 1);
+  const Tensor b = normal({count}, dtype);
+  const Tensor expected = astype(astype(a, float32) - astype(b, float32), dtype);
+  CHECK_THAT(a - b, equals(expected));
+  CHECK_THAT(a -= b, equals(expected));
+}
+
 }  // namespace
 }  // namespace spool::test
