@@ -151,7 +151,8 @@ TEST_CASE("matmul is exact at the edges of its tiles and panels", "[matmul]") {
 
 TEST_CASE("many threads share the long sums of a small product", "[matmul]") {
   const DType dtype = GENERATE(DType::float32, DType::float64);
-  const Shape size = GENERATE(Shape{37, 5003, 50}, Shape{1, 30'000, 19});
+  const Shape size =
+      GENERATE(Shape{37, 5003, 50}, Shape{1, 30'000, 19}, Shape{3, 20'481, 3}, Shape{9, 2049, 70});
   const Tensor x = small_integers({size[0], size[1]}, dtype);
   const Tensor weight = small_integers({size[2], size[1]}, dtype);
   const Tensor bias = small_integers({size[2]}, dtype);

@@ -94,9 +94,7 @@ template <class Problem>
 void run_in_parts(const Problem& g, std::type_identity_t<void (*)(const Problem&)> method) {
   const bool by_rows = g.m >= g.n;
   const std::int64_t unit = by_rows ? 24 : 64;
-  // With very few uses of each element, reading it is what takes the time.
-  const std::int64_t uses = std::max(std::min(g.m, g.n), products_per_operation / 4);
-  parallel_for(ceil_div(std::max(g.m, g.n), unit), unit * uses * g.k / products_per_operation,
+  parallel_for(ceil_div(std::max(g.m, g.n), unit), gemm_cost(unit, std::min(g.m, g.n), g.k),
                [&](std::int64_t begin, std::int64_t end) {
                  const std::int64_t count = (end - begin) * unit;
                  method(by_rows ? g.rows(begin * unit, count) : g.columns(begin * unit, count));
@@ -110,8 +108,7 @@ std::int64_t split_k_parts(const Gemm<T>& g) {
   constexpr std::int64_t least_terms = 256;
   const std::int64_t side = std::max(g.m, g.n);
   if (side > 128 || g.k < 8 * side) return 1;
-  const std::int64_t uses = std::max(std::min(g.m, g.n), products_per_operation / 4);
-  return std::min(threads_for(cost_of_products<T>(side * uses * g.k)), g.k / least_terms);
+  return std::min(threads_for(gemm_cost(side, std::min(g.m, g.n), g.k)), g.k / least_terms);
 }
 
 /// Split-K: each thread sums some of the terms, and the parts are added in order.

@@ -96,6 +96,12 @@ using HalfGemm = Gemm<float, GemmInput<float>, GemmInput<Half>>;
 /// How many multiplications take the time of one of parallel_for's simple operations.
 inline constexpr std::int64_t products_per_operation = 16;
 
+/// The cost for parallel_for of a result with these sides, whose sums have k terms. With very few
+/// uses of each element, reading it is what takes the time.
+constexpr std::int64_t gemm_cost(std::int64_t long_side, std::int64_t short_side, std::int64_t k) {
+  return long_side * std::max(short_side, products_per_operation / 4) * k / products_per_operation;
+}
+
 /// For float, double and their Complex. A large product uses threads, unless it is called inside a
 /// parallel_for.
 template <class T>

@@ -133,20 +133,21 @@ void pack_panel(const Gemm<T, Left>& g, T* panel, std::int64_t width) {
 }
 
 /// Computes a product that is at most `Vectors` vectors of D wide, in the narrowest tiles that hold
-/// it. `panel` has room for b.
+/// it. `panel` has room for b. The `slack` elements after each row of b may be read.
 template <int Vectors, class D, class T, class Left>
-HWY_INLINE void multiply_panel(const Gemm<T, Left>& g, T* panel) {
+HWY_INLINE void multiply_panel(const Gemm<T, Left>& g, T* panel, std::int64_t slack) {
   constexpr std::int64_t width = Vectors * lanes_of<D>;
   constexpr int tile_rows = Vectors == 1 ? 8 : 6;
   if constexpr (Vectors > 1) {
-    if (g.n <= width - lanes_of<D>) return multiply_panel<Vectors - 1, D>(g, panel);
+    if (g.n <= width - lanes_of<D>) return multiply_panel<Vectors - 1, D>(g, panel, slack);
   } else if constexpr (width * sizeof(T) > 16) {
-    if (g.n <= width / 2) return multiply_panel<1, hn::Half<D>>(g, panel);
+    if (g.n <= width / 2) return multiply_panel<1, hn::Half<D>>(g, panel, slack);
   }
   // Rows that are far apart compete for a few cache sets, which matters if they are read often.
   const bool stays_cached = g.b.pitch * g.k * std::int64_t{sizeof(T)} <= panel_bytes;
-  const bool is_usable = g.b.transform == Transform::none && g.n == width;
-  if (is_usable && (stays_cached || g.m <= 4 * tile_rows)) {
+  const bool is_seldom_read = g.m <= 4 * tile_rows;
+  const bool is_usable = is_seldom_read ? g.n + slack >= width : g.n == width && stays_cached;
+  if (g.b.transform == Transform::none && is_usable) {
     return multiply_rows<tile_rows, Vectors, D>(g, g.b.data, g.b.pitch, 0);
   }
   constexpr std::int64_t pitch = Vectors * full_lanes<T>;
@@ -161,8 +162,12 @@ void multiply(const Gemm<T, Left>& g) {
   constexpr std::int64_t depth = std::min<std::int64_t>(panel_bytes / (width * sizeof(T)), 256);
   HWY_ALIGN T panel[panel_bytes / sizeof(T)];
   for (std::int64_t step = 0; step < g.k; step += depth) {
+    // If b has no gaps, a vector may run on into its later rows. Those lanes are discarded.
+    const std::int64_t later_rows = std::max<std::int64_t>(g.k - step - depth, 0);
+    const std::int64_t slack = g.b.pitch == g.n ? later_rows * g.n : 0;
     for (std::int64_t column = 0; column < g.n; column += width) {
-      multiply_panel<widest_tile, Full<T>>(g.columns(column, width).terms(step, depth), panel);
+      multiply_panel<widest_tile, Full<T>>(g.columns(column, width).terms(step, depth), panel,
+                                           slack);
     }
   }
 }

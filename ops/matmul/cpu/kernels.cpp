@@ -32,7 +32,7 @@ void multiply_batch(T* out, const BatchedProduct& p, const T* bias,
   // Threads take whole members of the batch. If large members are left over, and would leave half
   // the threads idle, they run one at a time, each on all threads.
   constexpr std::int64_t call_cost = 64;
-  const std::int64_t cost = call_cost + p.m * p.n * p.k / products_per_operation;
+  const std::int64_t cost = call_cost + gemm_cost(std::max(p.m, p.n), std::min(p.m, p.n), p.k);
   const bool is_large = p.batch > 1 && cost > 16 * work_per_thread;
   const std::int64_t left = p.batch % thread_count();
   const std::int64_t shared = is_large && 2 * left <= thread_count() ? p.batch - left : p.batch;
