@@ -3,6 +3,7 @@
 // formed a few columns at a time, to stay in the cache.
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #include <spool/core/cpu/gemm/gemm.h>
 #include <spool/core/cpu/parallel.h>
@@ -41,6 +42,20 @@ void multiply(const Matrix<T>& out, const Matrix<T>& a, const Matrix<T>& b,
   }
   gemm<T>({out.rows, out.columns, a.columns, a.input(), b.input(), out.data, out.pitch, addend,
            addend_pitch});
+}
+
+bool is_padded(const WindowAxis& axis) { return axis.before > 0 || axis.after > 0; }
+
+/// For the row of a small image, a call of memcpy would cost more than the copy.
+template <class T>
+void copy_run(T* to, const T* from, std::int64_t count) {
+  constexpr std::int64_t piece = 32 / sizeof(T);
+  if (count < piece || count > 8 * piece) {
+    std::copy_n(from, count, to);
+    return;
+  }
+  const auto move = [=](std::int64_t at) { std::memcpy(to + at, from + at, piece * sizeof(T)); };
+  for (std::int64_t at = 0; at < count; at += piece) move(std::min(at, count - piece));
 }
 
 /// The output cells [begin, end) of one image and one group.
@@ -165,8 +180,10 @@ class Im2col {
   /// Calls `visit(entry, cell, step, count)` for each run of entries of the block's patch matrix
   /// that stand for real cells of x, which lie `step` apart from `cell` on.
   template <class Visit>
-  void for_each_run(const Block& block, T* patches, const Visit& visit) const {
-    const auto& [depth, height, width] = window_.axes;
+  void for_each_run(const Block block, T* patches, const Visit& visit) const {
+    // Copies, so that the compiler knows that no store changes them.
+    const auto [depth, height, width] = window_.axes;
+    const std::int64_t channels = channels_;
     const Matrix<T> x =
         part_of(tensors_.x, channels_, input_cells_, {block.image, block.group, 0, 0});
     const std::int64_t channel_step = is_last_ ? 1 : x.pitch;
@@ -198,7 +215,7 @@ class Im2col {
         if (count <= 0 || x_d < 0 || x_d >= depth.input || x_h < 0 || x_h >= height.input) continue;
         const std::int64_t cell =
             (x_d * height.input + x_h) * width.input + from * width.stride + w_shift;
-        for (std::int64_t c = 0; c < channels_; ++c) {
+        for (std::int64_t c = 0; c < channels; ++c) {
           visit(patches + (c * taps + tap) * columns + (line + from - block.begin),
                 x.data + c * channel_step + cell * cell_step, width.stride * cell_step, count);
         }
@@ -209,11 +226,13 @@ class Im2col {
   Matrix<T> im2col(const Block& block, const Tensor& buffer) const {
     const Matrix<T> patches = patches_of(block, buffer);
     if (is_pointwise_) return patches;
-    std::fill_n(patches.data, patches.rows * patches.columns, 0);
+    if (std::ranges::any_of(window_.axes, is_padded)) {
+      std::fill_n(patches.data, patches.rows * patches.columns, 0);
+    }
     for_each_run(block, patches.data,
                  [](T* entry, const T* cell, std::int64_t step, std::int64_t count) {
                    if (step == 1) {
-                     std::copy_n(cell, count, entry);
+                     copy_run(entry, cell, count);
                    } else {
                      for (std::int64_t i = 0; i < count; ++i) entry[i] = cell[i * step];
                    }
