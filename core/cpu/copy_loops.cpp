@@ -167,12 +167,17 @@ void gather(void* out, const void* in, int64_t rows, int64_t row_stride, int64_t
 }
 
 /// The last square along each side may overlap the one before.
-template <class T>
+template <class T, class D = hn::ScalableTag<T> >
 bool transpose(std::byte* out, int64_t out_pitch, const std::byte* in, int64_t in_pitch,
                int64_t rows, int64_t columns) {
-  const hn::ScalableTag<T> d;
+  const D d;
   constexpr int64_t side = hn::MaxLanes(d);
-  if (side == 1 || rows < side || columns < side) return false;
+  if (side == 1 || rows < side || columns < side) {
+    if constexpr (side * sizeof(T) > 32) {
+      return transpose<T, hn::Half<D> >(out, out_pitch, in, in_pitch, rows, columns);
+    }
+    return false;
+  }
   for (int64_t next_row = 0; next_row < rows; next_row += side) {
     const int64_t row = std::min(next_row, rows - side);
     for (int64_t next_column = 0; next_column < columns; next_column += side) {
