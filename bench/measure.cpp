@@ -101,7 +101,7 @@ class Contender {
     if (!needs_warm_up_) return 0;
     const Setup setup(setup_);
     if (!setup.is("compiled", "on") && !setup.is("graph", "on")) return (steps + 1) / 2;
-    return static_cast<int>(std::bit_ceil(steps + 2U)) + 2;
+    return static_cast<int>(std::bit_ceil(steps + 3U)) + 2;
   }
 
   const Row& row_;
