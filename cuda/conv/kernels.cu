@@ -243,7 +243,7 @@ bool try_cudnn(ConvPass pass, const Convolution& conv, const ConvTensors& tensor
     if (plan->algorithm) set_math(plan->window, plan->algorithm->math);
     return plan;
   };
-  const auto plan = immortal<PlanCache<Plan>>().find(
+  const auto plan = immortal<ConvPlanCache<Plan>>().find(
       pass, conv, {device.index(), static_cast<int>(dtype), math}, make_plan);
   if (!plan->algorithm) return false;
   dispatch<NativeFloats>(compute_dtype(dtype),

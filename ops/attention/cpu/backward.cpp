@@ -57,7 +57,7 @@ class BlockDifferentiator {
     T* const totals = of_query ? totals_.get() : nullptr;
     if (of_query) std::fill_n(totals, in_.features * pitch, 0);
 
-    tiles_.for_each(sums.keys, [&](std::int64_t first_key, const Tile<T>& tile) {
+    tiles_.for_each(sums.keys, [&](std::int64_t first_key, const ScoreTile<T>& tile) {
       add_tile(first_key - sums.keys.begin, tile, sums, totals);
       if (of_bias.row_stride != 0) {
         transpose(of_bias.row(first) + first_key, of_bias.row_stride, score_slopes_.get(), pitch,
@@ -107,7 +107,7 @@ class BlockDifferentiator {
   }
 
   /// The tile's keys start `offset` into those of the sums.
-  void add_tile(std::int64_t offset, const Tile<T>& tile, const KeySums<T>& sums, T* totals) {
+  void add_tile(std::int64_t offset, const ScoreTile<T>& tile, const KeySums<T>& sums, T* totals) {
     T* const slopes = score_slopes_.get();
     tiled_gemm(Gemm<T>{tile.rows,
                        tile.width,

@@ -276,7 +276,7 @@ class ScoreTiles {
         const KeyRange chunk{first, std::min(first + chunk_keys, in_.keys)};
         factors = draw_factors(in_, member_, first_, count, chunk, chunk_factors_.get());
       }
-      Tile<T> tile{scores_.get(), std::min(block_keys, end - first), width, nullptr, nullptr};
+      ScoreTile<T> tile{scores_.get(), std::min(block_keys, end - first), width, nullptr, nullptr};
       if (!read_masks(masks, first, tile)) continue;
       hide_future(first, tile);
       if (factors) {
@@ -311,7 +311,7 @@ class ScoreTiles {
 
  private:
   /// Returns whether any key is visible.
-  bool read_masks(const Masks<Stored>& masks, std::int64_t first_key, Tile<T>& tile) {
+  bool read_masks(const Masks<Stored>& masks, std::int64_t first_key, ScoreTile<T>& tile) {
     if (!masks.exist()) return true;
     const bool has_rows = masks.have_rows();
     T* const joined = mask_rows_.get();
@@ -333,7 +333,7 @@ class ScoreTiles {
     return true;
   }
 
-  void hide_future(std::int64_t first_key, Tile<T>& tile) {
+  void hide_future(std::int64_t first_key, ScoreTile<T>& tile) {
     const std::int64_t seen_by_all = first_ + in_.lead + 1 - first_key;
     if (tile.rows <= seen_by_all) return;
     T* const mask = mask_.get();

@@ -29,7 +29,7 @@ class BlockAttender {
     std::fill_n(totals, features * pitch, 0);
 
     tiles_.start(member, first);
-    tiles_.for_each({0, in_.keys}, [&](std::int64_t /*first_key*/, const Tile<T>& tile) {
+    tiles_.for_each({0, in_.keys}, [&](std::int64_t /*first_key*/, const ScoreTile<T>& tile) {
       loops_for<T>().exponentiate(tile, maxima, sums, totals, features);
       multiply_weights<T>({features,
                            tile.width,

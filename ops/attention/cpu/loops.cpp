@@ -21,7 +21,7 @@ using namespace simd;
 using cpu::block_queries;
 using cpu::Gemm;
 using cpu::hidden_score;
-using cpu::Tile;
+using cpu::ScoreTile;
 
 /// exp(x) for x <= 0. Subnormal results, which would slow the products, become 0.
 template <class D, class V>
@@ -38,8 +38,8 @@ HWY_INLINE V shift_for(D d, V maximum) {
 }
 
 template <bool IsMasked, class T>
-HWY_INLINE void exponentiate_column(const Tile<T>& tile, std::int64_t column, T* maxima, T* sums,
-                                    T* totals, std::int64_t features) {
+HWY_INLINE void exponentiate_column(const ScoreTile<T>& tile, std::int64_t column, T* maxima,
+                                    T* sums, T* totals, std::int64_t features) {
   const Full<T> d;
   const auto minus_infinity = hn::Set(d, hidden_score<T>);
   const auto is_hidden = [&](std::int64_t at) HWY_ATTR {
@@ -78,7 +78,7 @@ HWY_INLINE void exponentiate_column(const Tile<T>& tile, std::int64_t column, T*
 }
 
 template <class T>
-void exponentiate(const Tile<T> tile, T* maxima, T* sums, T* totals, std::int64_t features) {
+void exponentiate(const ScoreTile<T> tile, T* maxima, T* sums, T* totals, std::int64_t features) {
   for (std::int64_t column = 0; column < tile.width; column += full_lanes<T>) {
     if (tile.mask != nullptr) {
       exponentiate_column<true>(tile, column, maxima, sums, totals, features);
@@ -89,7 +89,7 @@ void exponentiate(const Tile<T> tile, T* maxima, T* sums, T* totals, std::int64_
 }
 
 template <bool IsMasked, class T>
-HWY_INLINE void differentiate_column(const Tile<T>& tile, std::int64_t column, T* slopes,
+HWY_INLINE void differentiate_column(const ScoreTile<T>& tile, std::int64_t column, T* slopes,
                                      cpu::QuerySlopes<T>& queries) {
   const Full<T> d;
   const auto shift = shift_for(d, hn::LoadU(d, queries.maximum + column));
@@ -128,7 +128,7 @@ HWY_INLINE void differentiate_column(const Tile<T>& tile, std::int64_t column, T
 }
 
 template <class T>
-void differentiate(const Tile<T> tile, T* slopes, cpu::QuerySlopes<T>& queries) {
+void differentiate(const ScoreTile<T> tile, T* slopes, cpu::QuerySlopes<T>& queries) {
   for (std::int64_t column = 0; column < tile.width; column += full_lanes<T>) {
     if (tile.mask != nullptr) {
       differentiate_column<true>(tile, column, slopes, queries);

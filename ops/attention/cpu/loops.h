@@ -25,7 +25,7 @@ template <class T>
 inline constexpr T hidden_score = -std::numeric_limits<T>::infinity();
 
 template <class T>
-struct Tile {
+struct ScoreTile {
   T* data;
   std::int64_t rows;
   std::int64_t width;  ///< A whole number of vectors.
@@ -88,9 +88,9 @@ struct AttentionLoops {
   std::int64_t lanes;
   /// One step of the online softmax. Turns scores into exponentials about the new maxima, updates
   /// the maxima and sums, and rescales the `features` rows of `totals`.
-  void (*exponentiate)(Tile<T> scores, T* maxima, T* sums, T* totals, std::int64_t features);
+  void (*exponentiate)(ScoreTile<T> scores, T* maxima, T* sums, T* totals, std::int64_t features);
   /// Turns scores into weights, and `slopes` from the weights' gradients into the scores'.
-  void (*differentiate)(Tile<T> scores, T* slopes, QuerySlopes<T>& queries);
+  void (*differentiate)(ScoreTile<T> scores, T* slopes, QuerySlopes<T>& queries);
   /// Scores with a row for each query, as dot products. The rows of a and the columns of b must be
   /// contiguous. The addend, if any, is a mask. Each row is written up to a multiple of 4 scores.
   /// Meanwhile it prefetches a row of each of `upcoming` for each key.

@@ -213,7 +213,7 @@ void convolve_on_one_thread(ConvPass pass, const Convolution& conv, const ConvTe
   const bool has_bias = tensors.bias.defined();
   const OneDnnCall call;
   try {
-    const auto plan = immortal<PlanCache<Plan>>().find(pass, conv, {has_bias}, [&] {
+    const auto plan = immortal<ConvPlanCache<Plan>>().find(pass, conv, {has_bias}, [&] {
       return std::make_shared<const Plan>(make_plan(pass, conv, has_bias));
     });
     if (plan->is_reference) return convolve_by_im2col(pass, conv, tensors);

@@ -19,7 +19,7 @@ namespace spool::detail {
 /// A thread-safe LRU cache of oneDNN's or cuDNN's plans. All the threads of a convolution come here
 /// at once, so one waits for another only if both want a plan that is not made yet.
 template <class Plan>
-class PlanCache {
+class ConvPlanCache {
  public:
   /// The rest of the cache key: whatever else a back end's plans depend on.
   using Variant = std::array<std::int64_t, 3>;

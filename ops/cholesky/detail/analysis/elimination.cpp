@@ -14,7 +14,7 @@ namespace {
 /// The graph in the order of elimination, with each vertex's earlier neighbours listed first.
 class OrderedGraph {
  public:
-  OrderedGraph(const Graph& graph, IndexSpan permutation)
+  OrderedGraph(const AdjacencyLists& graph, IndexSpan permutation)
       : bounds_(2 * permutation.size() + 1), neighbours_(graph.total_degree()) {
     Scratch<std::int32_t> position;
     const auto find_bounds = [&] {
@@ -128,7 +128,7 @@ double Elimination::flops() const {
   return total;
 }
 
-Elimination eliminate(const Graph& graph, Indices permutation) {
+Elimination eliminate(const AdjacencyLists& graph, Indices permutation) {
   const OrderedGraph in_order(graph, permutation);
   Indices parent = elimination_tree(in_order);
   Indices counts = column_counts(in_order, parent);
@@ -136,7 +136,7 @@ Elimination eliminate(const Graph& graph, Indices permutation) {
 }
 
 // Rose, Tarjan and Lueker's test: the first of a vertex's later neighbours has all the others too.
-bool is_naturally_perfect(const Graph& graph) {
+bool is_naturally_perfect(const AdjacencyLists& graph) {
   std::atomic<bool> is_perfect = true;
   parallel_for(graph.size(), 4 * graph.cost_of_vertex(), [&](std::int32_t begin, std::int32_t end) {
     for (std::int32_t vertex = begin; vertex < end && is_perfect; ++vertex) {
@@ -152,7 +152,7 @@ bool is_naturally_perfect(const Graph& graph) {
   return is_perfect;
 }
 
-Elimination eliminate_perfectly(const Graph& graph, Indices permutation) {
+Elimination eliminate_perfectly(const AdjacencyLists& graph, Indices permutation) {
   const Scratch<std::int32_t> position = inverse_permutation(permutation);
   Elimination result{std::move(permutation), Indices(graph.size()), Indices(graph.size())};
   parallel_for_each(graph.size(), graph.cost_of_vertex(), [&](std::int32_t vertex) {

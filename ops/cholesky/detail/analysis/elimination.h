@@ -17,14 +17,14 @@ struct Elimination {
   double flops() const;
 };
 
-Elimination eliminate(const Graph& graph, Indices permutation);
+Elimination eliminate(const AdjacencyLists& graph, Indices permutation);
 
 /// Whether the natural order causes no fill, as on a band. Each vertex must list its neighbours in
 /// order. It stops at the first fill that it finds.
-bool is_naturally_perfect(const Graph& graph);
+bool is_naturally_perfect(const AdjacencyLists& graph);
 
 /// A quicker `eliminate`, for a permutation that is known to cause no fill.
-Elimination eliminate_perfectly(const Graph& graph, Indices permutation);
+Elimination eliminate_perfectly(const AdjacencyLists& graph, Indices permutation);
 
 /// The number of nodes on the path from each node to its root. Parents must have higher numbers
 /// than their children.

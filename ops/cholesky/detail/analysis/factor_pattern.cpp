@@ -11,8 +11,8 @@ namespace {
 
 /// Finds the columns of a row of L, in order: those on the paths from its entries in A up the
 /// elimination tree. `last_row` holds the last row that each column was found in.
-void find_columns(const Graph& graph, const Indices& parent, std::int32_t row, Indices& last_row,
-                  Indices& columns) {
+void find_columns(const AdjacencyLists& graph, const Indices& parent, std::int32_t row,
+                  Indices& last_row, Indices& columns) {
   columns = {row};
   for (std::int32_t j : graph.of(row)) {
     for (; j < row && last_row[j] != row; j = parent[j]) {
@@ -28,8 +28,8 @@ FactorPattern find_pattern(const CsrPattern& of_a, const CholeskyAnalysis& analy
   const Elimination& elimination = analysis.elimination;
   const Fronts& fronts = analysis.fronts;
   const HostPattern host("cholesky", of_a);
-  const Graph graph = induced_subgraph(host.graph, elimination.permutation,
-                                       inverse_permutation(elimination.permutation));
+  const AdjacencyLists graph = induced_subgraph(host.graph, elimination.permutation,
+                                                inverse_permutation(elimination.permutation));
   const auto column_at = inverse_permutation(fronts.positions);
 
   const Tensor offsets = allocate({std::int64_t{1} + graph.size()}, DType::int64, Device::cpu());

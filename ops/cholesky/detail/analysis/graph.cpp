@@ -16,10 +16,10 @@ Scratch<std::int32_t> inverse_permutation(IndexSpan permutation) {
   return inverse;
 }
 
-Graph induced_subgraph(const Graph& graph, IndexSpan vertices, IndexSpan labels) {
+AdjacencyLists induced_subgraph(const AdjacencyLists& graph, IndexSpan vertices, IndexSpan labels) {
   std::int64_t room = 0;
   for (const std::int32_t vertex : vertices) room += graph.degree(vertex);
-  Graph result{Scratch<std::int64_t>(vertices.size() + 1), Scratch<std::int32_t>(room)};
+  AdjacencyLists result{Scratch<std::int64_t>(vertices.size() + 1), Scratch<std::int32_t>(room)};
   std::int64_t count = 0;
   for (std::size_t i = 0; i < vertices.size(); ++i) {
     result.starts[i] = count;

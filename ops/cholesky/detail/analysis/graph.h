@@ -18,7 +18,7 @@ Indices identity_permutation(std::int32_t size);
 Scratch<std::int32_t> inverse_permutation(IndexSpan permutation);
 
 /// Both ends of an edge list it, once each. No vertex is its own neighbour.
-struct Graph {
+struct AdjacencyLists {
   Scratch<std::int64_t> starts;
   Scratch<std::int32_t> neighbours;
 
@@ -42,6 +42,6 @@ struct Graph {
 
 /// The subgraph whose vertex i is `vertices[i]`. `labels` has that i for each of them, and -1 for
 /// their other neighbours.
-Graph induced_subgraph(const Graph& graph, IndexSpan vertices, IndexSpan labels);
+AdjacencyLists induced_subgraph(const AdjacencyLists& graph, IndexSpan vertices, IndexSpan labels);
 
 }  // namespace spool::detail

@@ -93,11 +93,12 @@ bool HostPattern::has_upper(std::int32_t member) const {
   return false;
 }
 
-Graph HostPattern::graph_of(std::int32_t member) const {
+AdjacencyLists HostPattern::graph_of(std::int32_t member) const {
   const std::int32_t first = member * size;
   const std::int64_t* const starts = graph.starts.data() + first;
-  Graph own{{starts, starts + size + 1},
-            {graph.neighbours.begin() + starts[0], graph.neighbours.begin() + starts[size]}};
+  AdjacencyLists own{
+      {starts, starts + size + 1},
+      {graph.neighbours.begin() + starts[0], graph.neighbours.begin() + starts[size]}};
   for (std::int64_t& start : own.starts) start -= starts[0];
   for (std::int32_t& vertex : own.neighbours) vertex -= first;
   return own;

@@ -57,12 +57,12 @@ struct HostPattern {
   bool has_upper(std::int32_t member) const;
 
   /// The part of `graph` that is one member's, numbered from 0.
-  Graph graph_of(std::int32_t member) const;
+  AdjacencyLists graph_of(std::int32_t member) const;
 
   std::int32_t members;
   std::int32_t size;
   /// An edge joins i and j if an entry does. Each vertex lists its neighbours in order.
-  Graph graph;
+  AdjacencyLists graph;
   std::int64_t lower_entries = 0;  ///< With the diagonal.
 
  private:

@@ -12,16 +12,16 @@ namespace spool::detail {
 namespace {
 
 /// The lists of the quotient graph need room to grow, or time goes into compacting them.
-std::int64_t room_for_lists(const Graph& graph) {
+std::int64_t room_for_lists(const AdjacencyLists& graph) {
   return graph.total_degree() + graph.total_degree() / 2 + std::int64_t{2} * graph.size();
 }
 
 /// 32-bit indices are faster. The margin is for the sums that the libraries form of them.
-bool fits_int32(const Graph& graph) { return room_for_lists(graph) < INT32_MAX / 2; }
+bool fits_int32(const AdjacencyLists& graph) { return room_for_lists(graph) < INT32_MAX / 2; }
 
 /// Calls amd_2, or camd_2 with `more` arguments, and returns the permutation.
 template <class Int, class Routine, class... More>
-Indices run(Routine routine, const Graph& graph, More... more) {
+Indices run(Routine routine, const AdjacencyLists& graph, More... more) {
   // The routines use all these arrays at the same index, so a stride of an odd number of cache
   // lines keeps them out of each other's cache sets. The names are those in amd.h.
   enum Array : std::uint8_t { pe, len, nv, next, last, head, elen, degree, w, iw };
@@ -40,7 +40,7 @@ Indices run(Routine routine, const Graph& graph, More... more) {
 }
 
 template <class Int, class Routine>
-Indices run_camd(Routine routine, const Graph& graph, std::int32_t count) {
+Indices run_camd(Routine routine, const AdjacencyLists& graph, std::int32_t count) {
   Scratch<Int> constraints(graph.size(), 1);
   std::fill_n(constraints.begin(), count, 0);
   Scratch<Int> buckets(graph.size());
@@ -52,12 +52,12 @@ Indices run_camd(Routine routine, const Graph& graph, std::int32_t count) {
 
 }  // namespace
 
-Indices minimum_degree(const Graph& graph) {
+Indices minimum_degree(const AdjacencyLists& graph) {
   if (fits_int32(graph)) return run<std::int32_t>(amd_2, graph);
   return run<std::int64_t>(amd_l2, graph);
 }
 
-Indices halo_minimum_degree(const Graph& graph, std::int32_t count) {
+Indices halo_minimum_degree(const AdjacencyLists& graph, std::int32_t count) {
   if (count == graph.size()) return minimum_degree(graph);
   if (fits_int32(graph)) return run_camd<std::int32_t>(camd_2, graph, count);
   return run_camd<std::int64_t>(camd_l2, graph, count);

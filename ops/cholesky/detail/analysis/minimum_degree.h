@@ -7,10 +7,10 @@
 
 namespace spool::detail {
 
-Indices minimum_degree(const Graph& graph);
+Indices minimum_degree(const AdjacencyLists& graph);
 
 /// A permutation of the first `count` vertices. The others are their halo: they are eliminated
 /// later, but count in the degrees.
-Indices halo_minimum_degree(const Graph& graph, std::int32_t count);
+Indices halo_minimum_degree(const AdjacencyLists& graph, std::int32_t count);
 
 }  // namespace spool::detail

@@ -15,12 +15,12 @@
 namespace spool::detail {
 namespace {
 
-Elimination natural_elimination(const Graph& graph) {
+Elimination natural_elimination(const AdjacencyLists& graph) {
   return eliminate(graph, identity_permutation(graph.size()));
 }
 
 /// The better of the two orderings that are quick to find.
-Elimination natural_or_minimum_degree(const Graph& graph) {
+Elimination natural_or_minimum_degree(const AdjacencyLists& graph) {
   if (is_naturally_perfect(graph)) {
     return eliminate_perfectly(graph, identity_permutation(graph.size()));
   }
@@ -33,7 +33,7 @@ Elimination natural_or_minimum_degree(const Graph& graph) {
   return std::move(other.flops() < natural.flops() ? other : natural);
 }
 
-bool has_fill(const Graph& graph, const Elimination& elimination) {
+bool has_fill(const AdjacencyLists& graph, const Elimination& elimination) {
   return elimination.entries() > graph.size() + graph.total_degree() / 2;
 }
 
@@ -42,12 +42,12 @@ bool has_fill(const Graph& graph, const Elimination& elimination) {
 ///
 /// The largest dense block does not count. Where that has nearly all the work, as with crossed
 /// effects or a social network, the graph has no small separator.
-bool has_work_to_save(const Graph& graph, const Elimination& elimination) {
+bool has_work_to_save(const AdjacencyLists& graph, const Elimination& elimination) {
   const double block = std::ranges::max(elimination.counts);
   return elimination.flops() - block * block * block / 3 > 700.0 * graph.total_degree();
 }
 
-Elimination best_for_cpu(const Graph& graph) {
+Elimination best_for_cpu(const AdjacencyLists& graph) {
   Elimination quick = natural_or_minimum_degree(graph);
   if (has_work_to_save(graph, quick)) {
     Elimination dissected = eliminate(graph, nested_dissection(graph));
@@ -66,7 +66,7 @@ Elimination best_for_cpu(const Graph& graph) {
 }
 
 /// A GPU takes the levels of supernodes one after another, with a few launches for each.
-Elimination best_for_gpu(const Graph& graph) {
+Elimination best_for_gpu(const AdjacencyLists& graph) {
   // An estimate: 20 microseconds, at a teraflop a second.
   constexpr double flops_per_level = 2e7;
   // Up to here a matrix is too small to spread over a GPU, whatever its tree.
@@ -83,7 +83,7 @@ Elimination best_for_gpu(const Graph& graph) {
   return std::move(is_better ? dissected : quick);
 }
 
-Elimination order_graph(const Graph& graph, Ordering ordering, Device device) {
+Elimination order_graph(const AdjacencyLists& graph, Ordering ordering, Device device) {
   if (ordering == Ordering::natural || graph.neighbours.empty()) return natural_elimination(graph);
   if (ordering == Ordering::amd) return eliminate(graph, minimum_degree(graph));
   if (ordering == Ordering::metis) return eliminate(graph, nested_dissection(graph));

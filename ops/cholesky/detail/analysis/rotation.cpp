@@ -12,7 +12,7 @@
 
 namespace spool::detail {
 
-Indices from_both_ends(const Graph& graph, const Elimination& elimination) {
+Indices from_both_ends(const AdjacencyLists& graph, const Elimination& elimination) {
   const Indices& parent = elimination.parent;
   const Indices& vertex_at = elimination.permutation;
   const Scratch<std::int32_t> depths = node_depths(parent);

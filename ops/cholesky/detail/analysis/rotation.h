@@ -7,6 +7,6 @@ namespace spool::detail {
 
 /// A permutation that eliminates the tree's longest path from both ends towards its middle. Its
 /// factor has no entry that the given one lacks. On a band this is the twisted factorisation.
-Indices from_both_ends(const Graph& graph, const Elimination& elimination);
+Indices from_both_ends(const AdjacencyLists& graph, const Elimination& elimination);
 
 }  // namespace spool::detail

@@ -159,8 +159,9 @@ Fronts find_supernodes(const Elimination& elimination, Schedule& schedule) {
   return fronts;
 }
 
-void find_front_rows(const Graph& graph, IndexSpan vertices, const std::vector<Supernode>& nodes,
-                     Fronts& fronts, std::span<std::int32_t> rows_in_parent) {
+void find_front_rows(const AdjacencyLists& graph, IndexSpan vertices,
+                     const std::vector<Supernode>& nodes, Fronts& fronts,
+                     std::span<std::int32_t> rows_in_parent) {
   struct GrowingFront {
     std::int64_t origin;  ///< Where its row 0 would lie in `rows`.
     std::int32_t size;

@@ -36,8 +36,9 @@ Fronts find_supernodes(const Elimination& elimination, Schedule& schedule);
 
 /// Fills in the fronts' `rows`, and Schedule::rows_in_parent beside them. `graph` is numbered as
 /// the matrix is, and `vertices` has its vertex for each column.
-void find_front_rows(const Graph& graph, IndexSpan vertices, const std::vector<Supernode>& nodes,
-                     Fronts& fronts, std::span<std::int32_t> rows_in_parent);
+void find_front_rows(const AdjacencyLists& graph, IndexSpan vertices,
+                     const std::vector<Supernode>& nodes, Fronts& fronts,
+                     std::span<std::int32_t> rows_in_parent);
 
 /// The height of the tree of supernodes that find_supernodes would make.
 std::int32_t supernode_levels(const Elimination& elimination);

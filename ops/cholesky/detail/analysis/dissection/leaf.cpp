@@ -38,9 +38,9 @@ class Numbering {
 };
 
 /// The vertices and then their halo, without the edges inside the halo.
-Graph with_halo(const Graph& graph, IndexSpan vertices) {
+AdjacencyLists with_halo(const AdjacencyLists& graph, IndexSpan vertices) {
   const auto count = static_cast<std::int32_t>(vertices.size());
-  Graph result{Scratch<std::int64_t>(vertices.size() + 1), {}};
+  AdjacencyLists result{Scratch<std::int64_t>(vertices.size() + 1), {}};
   result.starts[0] = 0;
   for (std::int32_t i = 0; i < count; ++i) {
     result.starts[i + 1] = result.starts[i] + graph.degree(vertices[i]);
@@ -72,7 +72,7 @@ Graph with_halo(const Graph& graph, IndexSpan vertices) {
 
 }  // namespace
 
-Indices order_leaf(const Graph& graph, IndexSpan vertices) {
+Indices order_leaf(const AdjacencyLists& graph, IndexSpan vertices) {
   return halo_minimum_degree(with_halo(graph, vertices), vertices.size());
 }
 

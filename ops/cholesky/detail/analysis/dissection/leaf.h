@@ -8,6 +8,6 @@ namespace spool::detail {
 /// Orders some vertices of a graph by minimum degree, given that their other neighbours come later.
 /// Returns a permutation of the indices into `vertices`. Its cost does not depend on the rest of
 /// the graph.
-Indices order_leaf(const Graph& graph, IndexSpan vertices);
+Indices order_leaf(const AdjacencyLists& graph, IndexSpan vertices);
 
 }  // namespace spool::detail

@@ -10,7 +10,7 @@ namespace {
 
 /// Lists the root's component in `queue`, which needs a spare element, and returns its size.
 /// `distances` must be -1 throughout that component.
-std::int32_t search(const Graph& graph, std::int32_t root, std::int32_t* queue,
+std::int32_t search(const AdjacencyLists& graph, std::int32_t root, std::int32_t* queue,
                     std::int32_t* distances) {
   queue[0] = root;
   distances[root] = 0;
@@ -30,12 +30,12 @@ std::int32_t search(const Graph& graph, std::int32_t root, std::int32_t* queue,
 
 }  // namespace
 
-LevelStructure::LevelStructure(const Graph& graph, std::int32_t root)
+LevelStructure::LevelStructure(const AdjacencyLists& graph, std::int32_t root)
     : order(std::size_t{1} + graph.size()), distances(graph.size(), -1) {
   order.resize(search(graph, root, order.data(), distances.data()));
 }
 
-Clustering connected_components(const Graph& graph) {
+Clustering connected_components(const AdjacencyLists& graph) {
   Scratch<std::int32_t> queue(std::size_t{1} + graph.size());
   Scratch<std::int32_t> distances(graph.size(), -1);
   Clustering components{Scratch<std::int32_t>(graph.size())};

@@ -157,7 +157,7 @@ class Dissector {
 
 }  // namespace
 
-Indices nested_dissection(const Graph& graph) {
+Indices nested_dissection(const AdjacencyLists& graph) {
   WeightedGraph compressed{graph, Scratch<std::int32_t>(graph.size(), 1), graph.size()};
   const Clustering clusters = indistinguishable_vertices(graph);
   if (clusters.count > 0.95 * graph.size()) return Dissector(compressed).run();

@@ -8,6 +8,6 @@ namespace spool::detail {
 
 /// Uses all the available threads, and gives a permutation that does not depend on how many there
 /// are.
-Indices nested_dissection(const Graph& graph);
+Indices nested_dissection(const AdjacencyLists& graph);
 
 }  // namespace spool::detail

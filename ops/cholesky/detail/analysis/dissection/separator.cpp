@@ -69,13 +69,13 @@ Bisection multilevel_bisection(const WeightedGraph& graph, std::int32_t roots, b
 
 /// What there is to gain, for each edge that a search must visit: the separator becomes a dense
 /// block, whose factorisation takes time in proportion to the cube of its size.
-double stakes_of(const Bisection& bisection, const Graph& graph) {
+double stakes_of(const Bisection& bisection, const AdjacencyLists& graph) {
   const double size = bisection.weights[Bisection::separator];
   return size * size * size / graph.total_degree();
 }
 
 /// Whether no vertex has over twice the mean degree, as on a grid.
-bool is_regular(const Graph& graph) {
+bool is_regular(const AdjacencyLists& graph) {
   const std::int64_t most = 2 * graph.total_degree() / graph.size();
   for (std::int32_t vertex = 0; vertex < graph.size(); ++vertex) {
     if (graph.degree(vertex) > most) return false;

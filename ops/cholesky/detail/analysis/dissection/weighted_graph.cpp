@@ -31,7 +31,7 @@ ClusterMembers::ClusterMembers(const Clustering& clustering)
   }
 }
 
-Clustering indistinguishable_vertices(const Graph& graph) {
+Clustering indistinguishable_vertices(const AdjacencyLists& graph) {
   // Equal hashes are taken for equal sets. A collision could only cost a little fill.
   Scratch<std::uint64_t> hashes(graph.size());
   parallel_for_each(graph.size(), graph.cost_of_vertex(), [&](std::int32_t vertex) {

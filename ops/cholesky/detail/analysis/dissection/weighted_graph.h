@@ -7,7 +7,7 @@
 
 namespace spool::detail {
 
-struct WeightedGraph : Graph {
+struct WeightedGraph : AdjacencyLists {
   Scratch<std::int32_t> weights;  ///< How many rows each vertex stands for.
   std::int64_t total_weight = 0;
   /// Beside `neighbours`: how many edges each stands for. Empty if that is 1 throughout.
@@ -34,7 +34,7 @@ struct ClusterMembers {
 
 /// Joins indistinguishable vertices: neighbours that have the same other neighbours, such as the
 /// unknowns at one node of a mesh. No ordering gains by parting them.
-Clustering indistinguishable_vertices(const Graph& graph);
+Clustering indistinguishable_vertices(const AdjacencyLists& graph);
 
 /// Joins each vertex to a neighbour, preferring heavy edges and light clusters. No cluster grows
 /// past `most_weight`. The vertices choose in turn, from the first or from the last.
