@@ -87,7 +87,6 @@ struct AddAtIntoOp {
 };
 
 struct TakeOp {
-  static constexpr Linearity linearity = Linearity::selection;
   static constexpr Role role = Role::moves;
   const char* name;
   Shape shape;

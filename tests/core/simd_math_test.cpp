@@ -246,7 +246,7 @@ TEST_CASE("pow of doubles keeps its last digit for any exponent, and is exact wh
     const double log_of_base = std::sin(i + 1) * std::pow(10.0, 2 - i % 12);
     add(std::exp(log_of_base), 760 * std::sin(i * 0.37) / log_of_base);
   }
-  for_each_target([&] {
+  test::on_every_target([&] {
     std::vector<double> y = bases;
     rows_for_target()
         .at(function_of<fn::Pow>, DType::float64)
@@ -372,7 +372,7 @@ void check_half_row(const cpu::RowTable& table, const cpu::Row& row, int dtype) 
 }
 
 TEST_CASE("The rows on 16-bit floats agree with those that convert first") {
-  for_each_target([] {
+  test::on_every_target([] {
     const cpu::RowTable table = rows_for_target();
     for (int function = 0; function < fn::AllFunctions::size; ++function) {
       INFO("function " << function << " of AllFunctions");

@@ -38,6 +38,8 @@ target_compile_options(cuda_emulator
 # A GPU faults on a misaligned access, which the host allows. The check of bounds stands in for
 # red zones around `__shared__` arrays.
 set(kernel_checks -fsanitize=alignment,bounds -fno-sanitize-recover=all)
+# Clang links the checks' library only into programs, so there they trap with no message.
+list(APPEND kernel_checks $<$<CXX_COMPILER_ID:Clang>:-fsanitize-trap=alignment,bounds>)
 target_compile_options(cuda_emulator INTERFACE ${kernel_checks})
 target_link_options(cuda_emulator INTERFACE ${kernel_checks})
 # Each basic block of a kernel ticks the clock in src/work_clock.cpp.
