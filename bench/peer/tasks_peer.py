@@ -109,6 +109,7 @@ def passes(settings: Settings, size: int, batch_at: Callable[[Any], Any]) -> Wor
         num_workers=workers,
         collate_fn=lambda indices: batch_at(torch.tensor(indices)),
         persistent_workers=workers > 0,
+        multiprocessing_context="fork" if workers else None,  # No other way can send a lambda.
     )
 
     def one_pass() -> Iterable[Any]:
