@@ -44,6 +44,21 @@ struct Forms {
     using Twin = decltype(function_at<function_of<F>.index>(on_vectors::AllFunctions()));
     return Twin::of(simd::Vector<D>(lanes)...).raw;
   }
+
+#if HWY_ARCH_X86
+  // x86's max and min give their second operand on a tie or a NaN. They therefore match the
+  // definitions, in fewer instructions, wherever b is a number.
+  static HWY_INLINE hn::Vec<D> of(fn::Maximum /*function*/, hn::Vec<D> a, hn::Vec<D> b) {
+    return hn::IfThenElse(hn::Eq(b, b), hn::Max(b, a), b);
+  }
+  static HWY_INLINE hn::Vec<D> of(fn::Minimum /*function*/, hn::Vec<D> a, hn::Vec<D> b) {
+    return hn::IfThenElse(hn::Eq(b, b), hn::Min(b, a), b);
+  }
+  static HWY_INLINE hn::Vec<D> of(fn::Clamp /*function*/, hn::Vec<D> x, hn::Vec<D> low,
+                                  hn::Vec<D> high) {
+    return of(fn::Minimum(), of(fn::Maximum(), x, low), high);
+  }
+#endif
 };
 
 using Singles = Forms<hn::ScalableTag<float> >;
