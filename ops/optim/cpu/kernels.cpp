@@ -110,13 +110,32 @@ void for_each_range(std::span<const Array> arrays, std::int64_t cost, const Body
   });
 }
 
+/// Asks for the first cache lines of a row of T, after which the hardware prefetcher takes over.
+template <class T>
+HWY_INLINE void prefetch_row(const void* array, std::int64_t row, std::int64_t width) {
+  if (array == nullptr) return;
+  constexpr std::int64_t line = 64 / sizeof(T);
+  for (std::int64_t i = 0; i < std::min(width, 8 * line); i += line) {
+    __builtin_prefetch(static_cast<const T*>(array) + row * width + i, 1);
+  }
+}
+
 /// Applies the entries [begin, end) of a row-sparse gradient.
 template <class Rule>
 void update_rows(DType dtype, const RowUpdate& update, const Rule& rule, std::int64_t begin,
                  std::int64_t end) {
   dispatch<Floats>(dtype, [&]<class T>() {
     const auto step = rule.template at<Compute<T>>(update.arrays.step);
+    const ParameterUpdate& arrays = update.arrays;
     for (std::int64_t i = begin; i < end; ++i) {
+      // The rows are scattered through a table that seldom fits the cache.
+      if (const std::int64_t ahead = i + 8; ahead < end && update.firsts[ahead] == ahead) {
+        prefetch_row<T>(arrays.values, update.rows[ahead], update.width);
+        for (const void* kept :
+             {arrays.averages[0], arrays.averages[1], static_cast<void*>(arrays.master)}) {
+          prefetch_row<Compute<T>>(kept, update.rows[ahead], update.width);
+        }
+      }
       if (update.firsts[i] != i) continue;
       const std::int64_t start = update.rows[i] * update.width;
       update_range<T>(step, update.arrays, start, start + update.width, i * update.width - start);
