@@ -153,12 +153,14 @@ class Kernels final : public ElementwiseKernels {
     for (const Operand& x : in) readers.emplace_back(table_, x, dtype, out, begin, end);
     const RowKernel narrow = table_.narrow[static_cast<int>(out.dtype())];
     alignas(64) std::byte wide[block_bytes];  // The 16-bit readers keep each step within this.
+    auto* const results = static_cast<std::byte*>(out.raw_data());
+    const std::int64_t result_bytes = size_of(out.dtype());
     while (begin < end) {
       std::int64_t count = end - begin;
       for (const Reader& reader : readers) count = std::min(count, reader.available());
       const void* values[Operands::most] = {};
       for (std::size_t i = 0; i < in.size(); ++i) values[i] = readers[i].read(count);
-      void* to = static_cast<std::byte*>(out.raw_data()) + begin * size_of(out.dtype());
+      void* to = results + begin * result_bytes;
       kernel(narrow != nullptr ? wide : to, values[0], values[1], values[2], count);
       if (narrow != nullptr) narrow(to, wide, nullptr, nullptr, count);
       begin += count;
