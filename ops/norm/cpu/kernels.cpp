@@ -18,6 +18,8 @@ namespace {
 
 /// The cost of a row's square root and divisions, in simple operations.
 constexpr std::int64_t row_cost = 32;
+/// The cost of gathering a channel's sums and making its map.
+constexpr std::int64_t channel_cost = 16;
 
 template <class T>
 Tensor scratch(std::int64_t count) {
@@ -163,7 +165,7 @@ struct Pieces {
                    (split.sample.inner == 1 || are_enough(split.groups(), split.group_size()))),
         count(are_groups ? split.groups() : split.samples),
         size(are_groups ? split.group_size() : split.sample_size()),
-        cost(are_groups || are_enough(count, size) ? size + row_cost : 0) {}
+        cost(are_groups || are_enough(count, size) ? size + overhead(split) : 0) {}
 
   /// The cache would not hold a larger piece for each thread.
   static constexpr std::int64_t largest_unshared = 1 << 20;
@@ -172,6 +174,12 @@ struct Pieces {
     const std::int64_t threads = threads_for(size);
     if (threads > 1 && size > largest_unshared) return false;
     return count % threads == 0 || count >= 4 * threads;
+  }
+
+  /// The cost of the steps between a piece's two passes.
+  std::int64_t overhead(const GroupSplit& split) const {
+    if (are_groups) return row_cost;
+    return split.groups_per_sample() * row_cost + split.sample.size * channel_cost;
   }
 
   /// The pieces from `begin` to `end`.
