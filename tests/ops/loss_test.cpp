@@ -200,6 +200,31 @@ TEST_CASE("slices of any length and number give the same results") {
   check_cross_entropy(inputs, {}, 1);
 }
 
+TEST_CASE("the derivatives of a 16-bit softmax are computed in float32") {
+  const DType dtype = GENERATE(DType::float16, DType::bfloat16);
+  const bool is_log = GENERATE(false, true);
+  const Shape shape = GENERATE(Shape{70, 10}, Shape{3, 1029}, Shape{2, 21, 37});
+  CAPTURE(dtype, is_log, shape);
+  const auto op = [&](const Tensor& x) { return is_log ? log_softmax(x, 1) : softmax(x, 1); };
+  // Many slices have a probability that rounds to 1.
+  const Tensor logits = normal(shape, dtype) * 8;
+  const Tensor seed = normal(shape, dtype);
+  const auto derivatives = [&](DType type) {
+    const Tensor x = detach(astype(logits, type)).set_requires_grad(true);
+    const Tensor v = astype(seed, type);
+    const Tensor recorded = grad(op(x), {x}, {.seed = v, .create_graph = true})[0];
+    return Tensors{grad(op(x), {x}, {.seed = v})[0], recorded, grad(recorded, {x}, {.seed = v})[0]};
+  };
+  const Tensors found = derivatives(dtype);
+  const Tensors expected = derivatives(DType::float32);
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    CAPTURE(i);
+    // Half a unit in the last place, and the cancellation in float32.
+    const Tensor bound = abs(expected[i]) * (dtype == DType::float16 ? 5e-4 : 4e-3) + 1e-5;
+    CHECK(all(abs(astype(found[i], DType::float32) - expected[i]) <= bound).item<bool>());
+  }
+}
+
 TEST_CASE("a contiguous view at any offset gives the same results") {
   const Tensor x = reshape(slice(normal({401}, DType::float32), 0, 1), {4, 100});
   const Tensor y = normal({4, 100}, DType::float32);

@@ -116,6 +116,39 @@ TEST_CASE("threads take tiles of a 16-bit softmax, which is that of float32 roun
   check_on_any_threads([&] { return log_softmax(x, 1); }, astype(log_softmax(wide, 1), dtype), 0);
 }
 
+/// The softmax along axis 1, stacked on its gradient.
+Tensor softmax_and_gradient(bool is_log, const Tensor& logits, const Tensor& seed) {
+  const Tensor x = detach(logits).set_requires_grad(true);
+  const Tensor y = is_log ? log_softmax(x, 1) : softmax(x, 1);
+  return stack({y, grad(y, {x}, {.seed = seed})[0]});
+}
+
+TEST_CASE("the gradient of a 16-bit softmax is that of float32 rounded") {
+  const Shape shape = GENERATE(Shape{1001, 50, 1}, Shape{3, 40'001, 1}, Shape{1, 300'001, 1},
+                               Shape{3, 300, 193}, Shape{70, 21, 33}, Shape{1, 1, 1});
+  const DType dtype = GENERATE(DType::float16, DType::bfloat16);
+  const bool is_log = GENERATE(false, true);
+  CAPTURE(shape, dtype, is_log);
+  const Tensor x = transpose(randn({shape[1], shape[0], shape[2]}, {.dtype = dtype}), 0, 1) * 4;
+  const Tensor seed = randn(shape, {.dtype = dtype});
+  const Tensor wide =
+      softmax_and_gradient(is_log, astype(x, DType::float32), astype(seed, DType::float32));
+  check_on_any_threads([&] { return softmax_and_gradient(is_log, x, seed); }, astype(wide, dtype),
+                       0);
+}
+
+TEST_CASE("columns a power of two apart have the same softmax as any others") {
+  const Shape shape = GENERATE(Shape{3, 21, 1024}, Shape{1, 300, 256}, Shape{2, 33, 3072});
+  const DType dtype = GENERATE(DType::float32, DType::float64);
+  const bool is_log = GENERATE(false, true);
+  CAPTURE(shape, dtype, is_log);
+  const Tensor x = randn({shape[0], shape[1], shape[2] + 1}, {.dtype = dtype}) * 4;
+  const Tensor seed = randn(x.shape(), {.dtype = dtype});
+  check_on_any_threads(
+      [&] { return softmax_and_gradient(is_log, slice(x, 2, 1), slice(seed, 2, 1)); },
+      detach(slice(softmax_and_gradient(is_log, x, seed), 3, 1)), 0);
+}
+
 /// Row 0 gets half of the terms, the next rows a few hundred each, and the others a few.
 Tensor crowded_indices(int64_t count) {
   const Tensor kind = rand({count});

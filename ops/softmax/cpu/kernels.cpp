@@ -1,12 +1,14 @@
 #include <spool/core/cpu/simd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
-#include <spool/ops/softmax/cpu/halves.h>
+#include <spool/core/raw.h>
+#include <spool/ops/softmax/cpu/tiles.h>
 #include <spool/ops/softmax/detail/kernels.h>
 
 #define HWY_TARGET_INCLUDE "spool/ops/softmax/cpu/kernels.cpp"
@@ -122,31 +124,64 @@ struct Loops : Vectors<T> {
         const auto& [total, minor_total] = sums.each;
         const V output = load(y + start + at, count);
         const auto is_dominant = hn::Gt(output, limit);
-        // A dominant entry is near 0, where the `fraction` of exp_parts is expm1.
-        const V probability = hn::IfThenElse(is_dominant, simd::exp_parts(D(), output).fraction,
-                                             simd::exp(D(), output));
-        const V incoming =
-            hn::IfThenElse(is_dominant, hn::Neg(minor_total), load(dy + start + at, count));
+        V probability = simd::exp(D(), output);
+        V incoming = load(dy + start + at, count);
+        if (!hn::AllFalse(D(), is_dominant)) {
+          // A dominant entry is near 0, where the `fraction` of exp_parts is expm1.
+          probability =
+              hn::IfThenElse(is_dominant, simd::exp_parts(D(), output).fraction, probability);
+          incoming = hn::IfThenElse(is_dominant, hn::Neg(minor_total), incoming);
+        }
         store(hn::NegMulAdd(probability, total, incoming), dx + start + at, count);
       });
     });
+  }
+
+  static auto backward(Softmax kind) {
+    return kind == Softmax::log ? log_softmax_backward : softmax_backward;
   }
 };
 
 struct CpuSoftmax final : SoftmaxKernels {
   void softmax(Softmax kind, const Tensor& y, const Tensor& x,
                const AxisSplit& split) const override {
-    if (is_half(x.dtype())) return cpu::run_widened(Loops<float>::forward(kind), y, x, split);
-    dispatch<NativeFloats>(
-        x.dtype(), [&]<class T>() { Loops<T>::forward(kind)(y.data<T>(), x.data<T>(), split); });
+    dispatch<Floats>(x.dtype(), [&]<class S>() {
+      const auto loop = Loops<Compute<S>>::forward(kind);
+      if (cpu::wants_tiles<S>(split, 1)) {
+        cpu::map_tiles(
+            split, y.data<S>(), std::array<const S*, 1>{x.data<S>()},
+            [=](auto copies, const AxisSplit& tile) { loop(copies[0], copies[0], tile); });
+      } else if constexpr (HalfPrecision<S>) {
+        const Tensor wide = copy_of(x, DType::float32, x.device());
+        softmax(kind, wide, wide, split);
+        copy(y, wide);
+      } else {
+        loop(y.data<S>(), x.data<S>(), split);
+      }
+    });
   }
 
-  void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y,
+  void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& saved,
                         const AxisSplit& split) const override {
-    dispatch<NativeFloats>(y.dtype(), [&]<class T>() {
-      const auto loop =
-          kind == Softmax::log ? Loops<T>::log_softmax_backward : Loops<T>::softmax_backward;
-      loop(dx.data<T>(), dy.data<T>(), y.data<T>(), split);
+    dispatch<Floats>(dy.dtype(), [&]<class S>() {
+      using T = Compute<S>;
+      const auto loop = Loops<T>::backward(kind);
+      const auto in_place = [=](std::array<T*, 2> copies, const AxisSplit& tile) {
+        const auto [gradient, values] = copies;
+        if constexpr (HalfPrecision<S>) Loops<T>::forward(kind)(values, values, tile);
+        loop(gradient, gradient, values, tile);
+      };
+      if (cpu::wants_tiles<S>(split, 2)) {
+        cpu::map_tiles(split, dx.data<S>(), std::array<const S*, 2>{dy.data<S>(), saved.data<S>()},
+                       in_place);
+      } else if constexpr (HalfPrecision<S>) {
+        const Tensor gradient = copy_of(dy, DType::float32, dy.device());
+        const Tensor values = copy_of(saved, DType::float32, dy.device());
+        in_place({gradient.data<T>(), values.data<T>()}, split);
+        copy(dx, gradient);
+      } else {
+        loop(dx.data<S>(), dy.data<S>(), saved.data<S>(), split);
+      }
     });
   }
 };

@@ -23,9 +23,10 @@ struct SoftmaxKernels {
 
   virtual void softmax(Softmax kind, const Tensor& y, const Tensor& x,
                        const AxisSplit& split) const = 0;
-  /// dx = y (dy - sum(dy y)), or for the logarithm dy - exp(y) sum(dy). Not for 16-bit floats.
-  virtual void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y,
-                                const AxisSplit& split) const = 0;
+  /// dx = y (dy - sum(dy y)), or for the logarithm dy - exp(y) sum(dy). `saved` is y, except for
+  /// 16-bit floats. Their y has lost too many digits, so it is x, from which y is recomputed.
+  virtual void softmax_backward(Softmax kind, const Tensor& dx, const Tensor& dy,
+                                const Tensor& saved, const AxisSplit& split) const = 0;
 };
 
 }  // namespace spool::detail

@@ -25,8 +25,8 @@ struct SoftmaxKernel {
   void operator()(const Tensor& y, const Tensor& x) const {
     backend(x.device()).softmax.softmax(kind, y, x, split_at(x.shape(), axis));
   }
-  void operator()(const Tensor& dx, const Tensor& dy, const Tensor& y) const {
-    backend(y.device()).softmax.softmax_backward(kind, dx, dy, y, split_at(y.shape(), axis));
+  void operator()(const Tensor& dx, const Tensor& dy, const Tensor& saved) const {
+    backend(dy.device()).softmax.softmax_backward(kind, dx, dy, saved, split_at(dy.shape(), axis));
   }
   auto cuts(const auto&... tensors) const {
     return std::array{cut_before(tensors.shape(), axis)...};
@@ -41,8 +41,8 @@ struct AlongAxis {
   void forward(Softmax kind, const Tensor& y, const Tensor& x) const {
     run_kernel("softmax", SoftmaxKernel{kind, axis}, y, x);
   }
-  void backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& y) const {
-    run_kernel("softmax gradient", SoftmaxKernel{kind, axis}, dx, dy, y);
+  void backward(Softmax kind, const Tensor& dx, const Tensor& dy, const Tensor& saved) const {
+    run_kernel("softmax gradient", SoftmaxKernel{kind, axis}, dx, dy, saved);
   }
   Tensor sums(const Tensor& x) const { return sum(x, {.axes = axis, .keepdims = true}); }
   Tensor unions(Sparsity& pattern, const Tensor& sets) const {
