@@ -10,6 +10,7 @@
 #include <spool/ops/reduce/reduce.h>
 #include <spool/ops/shape/shape.h>
 #include <spool/ops/softmax/softmax.h>
+#include <spool/transforms/derivatives.h>
 
 #include "support/testing.h"
 
@@ -213,7 +214,9 @@ TEST_CASE("the derivatives of a 16-bit softmax are computed in float32") {
     const Tensor x = detach(astype(logits, type)).set_requires_grad(true);
     const Tensor v = astype(seed, type);
     const Tensor recorded = grad(op(x), {x}, {.seed = v, .create_graph = true})[0];
-    return Tensors{grad(op(x), {x}, {.seed = v})[0], recorded, grad(recorded, {x}, {.seed = v})[0]};
+    const auto [y, tangent] = jvp([&](const Tensors& in) { return op(in[0]); }, {x}, {v});
+    return Tensors{grad(op(x), {x}, {.seed = v})[0], recorded, grad(recorded, {x}, {.seed = v})[0],
+                   tangent};
   };
   const Tensors found = derivatives(dtype);
   const Tensors expected = derivatives(DType::float32);
