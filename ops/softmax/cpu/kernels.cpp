@@ -147,7 +147,7 @@ struct CpuSoftmax final : SoftmaxKernels {
                const AxisSplit& split) const override {
     dispatch<Floats>(x.dtype(), [&]<class S>() {
       const auto loop = Loops<Compute<S>>::forward(kind);
-      if (cpu::wants_tiles<S>(split, 1)) {
+      if (cpu::wants_tiles<S>(split)) {
         cpu::map_tiles(
             split, y.data<S>(), std::array<const S*, 1>{x.data<S>()},
             [=](auto copies, const AxisSplit& tile) { loop(copies[0], copies[0], tile); });
@@ -171,7 +171,7 @@ struct CpuSoftmax final : SoftmaxKernels {
         if constexpr (HalfPrecision<S>) Loops<T>::forward(kind)(values, values, tile);
         loop(gradient, gradient, values, tile);
       };
-      if (cpu::wants_tiles<S>(split, 2)) {
+      if (cpu::wants_tiles<S>(split)) {
         cpu::map_tiles(split, dx.data<S>(), std::array<const S*, 2>{dy.data<S>(), saved.data<S>()},
                        in_place);
       } else if constexpr (HalfPrecision<S>) {

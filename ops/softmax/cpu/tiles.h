@@ -37,12 +37,11 @@ struct Tiling {
   std::int64_t largest = depth * split.size * (width + split.inner % width);
 };
 
-/// Whether so many elements of a slice fall in one set of the L1 cache that tiles repay copying
-/// that many inputs.
+/// Whether so many elements of a slice fall in one set of the L1 cache that tiles repay the copies.
 template <class T>
-bool has_conflict_misses(const AxisSplit& split, std::int64_t inputs) {
+bool has_conflict_misses(const AxisSplit& split) {
   constexpr std::int64_t way_bytes = 4096;
-  const std::int64_t least_per_set = 16 * inputs;
+  constexpr std::int64_t least_per_set = 16;
   constexpr std::int64_t longest_cached_slice = 4096;
   const std::int64_t sets = way_bytes / std::gcd(split.inner * std::int64_t{sizeof(T)}, way_bytes);
   return sets <= 4 && split.size >= sets * least_per_set && split.size <= longest_cached_slice;
@@ -50,8 +49,8 @@ bool has_conflict_misses(const AxisSplit& split, std::int64_t inputs) {
 
 /// With too few tiles for the threads, it is better that they share each slice.
 template <class S>
-bool wants_tiles(const AxisSplit& split, std::int64_t inputs) {
-  return (HalfPrecision<S> || has_conflict_misses<S>(split, inputs)) &&
+bool wants_tiles(const AxisSplit& split) {
+  return (HalfPrecision<S> || has_conflict_misses<S>(split)) &&
          2 * Tiling{split}.count > threads_for(split.outer * split.size * split.inner);
 }
 
