@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <numeric>
+#include <span>
 #include <utility>
 
 #include <spool/autograd/cast_policy.h>
@@ -113,13 +114,23 @@ Tensor variance(const char* op, const Tensor& x, const ReducedAxes& axes, double
   return squares(values, axes, About::mean, divisor);
 }
 
+/// The size that dominates each p-norm, or 1 where that is 0 or not finite. Not recorded.
+Tensor dominant(const Tensor& sizes, const ReduceOptions& along, double p) {
+  const Tensor peak = p > 0 ? max(detach(sizes), along) : min(detach(sizes), along);
+  return where(logical_and(isfinite(peak), peak), peak, 1);
+}
+
+/// The 2-norm in float64, from the squares as they are.
+Tensor unscaled_norm(const Tensor& x, const ReducedAxes& axes) {
+  return root(squares(x, axes, About::zero, 1));
+}
+
 /// The p-norm, with `along.keepdims` set. Every term is first divided by the one that dominates
 /// the sum, so that none overflows and not all vanish.
 Tensor scaled_norm(const Tensor& x, const ReducedAxes& axes, const ReduceOptions& along, double p) {
   const Tensor sizes = abs(x);
-  const Tensor peak = p > 0 ? max(detach(sizes), along) : min(detach(sizes), along);
-  const Tensor scale = where(logical_and(isfinite(peak), peak), peak, 1);
-  if (p == 2) return root(squares(x / scale, axes, About::zero, 1)) * scale;
+  const Tensor scale = dominant(sizes, along, p);
+  if (p == 2) return unscaled_norm(x / scale, axes) * scale;
   const auto power = [](const Tensor& base, double exponent) {
     return except_at_zero(base, exponent > 0 ? 0 : infinity,
                           [&](const Tensor& value) { return pow(value, exponent); });
@@ -127,16 +138,57 @@ Tensor scaled_norm(const Tensor& x, const ReducedAxes& axes, const ReduceOptions
   return power(sum(power(sizes / scale, p), along), 1 / p) * scale;
 }
 
+/// Whether these 2-norms, which are on the CPU, are so far from the ends of float64's range that no
+/// square overflowed, and those that underflowed do not matter.
+bool need_no_scaling(const Tensor& norms) {
+  return std::ranges::all_of(std::span(norms.data<double>(), norms.numel()),
+                             [](double value) { return value > 1e-100 && value < 1e100; });
+}
+
+struct TwoNormBackwardOp {
+  static constexpr const char* name = "norm";
+  ReduceOptions along;
+
+  Tensor forward(const Tensor& g, const Tensor& x, const Tensor& y) const {
+    return need_no_scaling(y) ? x * (g / y) : composite(g, x, y);
+  }
+  /// The gradient is the same for any multiple of x, so the scale needs none.
+  Tensor composite(const Tensor& g, const Tensor& x, const Tensor& /*y*/) const {
+    const Tensor scaled = x / dominant(abs(detach(x)), along, 2);
+    const Tensor length = unscaled_norm(scaled, {name, x, along.axes, true});
+    return scaled * (g / where(length == 0, infinity, length));
+  }
+};
+
+/// The 2-norm of doubles in one pass, unless the result shows that they need scaling. It is only
+/// for the CPU, since looking at a GPU's result would make the host wait.
+struct TwoNormOp {
+  static constexpr const char* name = "norm";
+  ReduceOptions along;
+
+  Tensor forward(const Tensor& x) const {
+    const ReducedAxes axes(name, x, along.axes, true);
+    const Tensor y = unscaled_norm(x, axes);
+    return need_no_scaling(y) ? y : scaled_norm(x, axes, along, 2);
+  }
+  static void save(Node& node, const Tensor& y, const Tensor& x) { node.save(x, y); }
+  void vjp(Backward& tape) const {
+    tape.set(0, apply(TwoNormBackwardOp{along}, tape.grad(), tape.saved(0), tape.saved(1)));
+  }
+  static void sparsity(Sparsity& pattern) {
+    pattern.add(pattern.unite(pattern.tangent(), pattern.output(0).shape));
+  }
+};
+
 Tensor kept_norm(const Tensor& x, const ReducedAxes& axes, const ReduceOptions& along, double p) {
   // The squares of all but doubles fit a double, so they need no scaling.
-  if (p == 2 && real_dtype(x.dtype()) != DType::float64) {
-    return root(squares(x, axes, About::zero, 1));
-  }
+  if (p == 2 && real_dtype(x.dtype()) != DType::float64) return unscaled_norm(x, axes);
   if (axes.count == 0) return sum(abs(x), along) + (p < 0 ? infinity : 0);
   if (p == 0) return sum(sign(abs(x)), along);
   if (p == 1) return sum(abs(x), along);
   if (p == infinity) return max(abs(x), along);
   if (p == -infinity) return min(abs(x), along);
+  if (p == 2 && x.device().is_cpu()) return apply(TwoNormOp{along}, x);
   return scaled_norm(widened(x), axes, along, p);
 }
 

@@ -296,6 +296,19 @@ TEST_CASE("totals neither overflow nor cancel before the result does") {
   CHECK_THAT(grad(mean(halves), {halves})[0], equals(full_like(halves, 1.0 / 70000)));
 }
 
+TEST_CASE("the 2-norm of doubles and its gradient are right at every scale") {
+  // The squares are normal, subnormal, zero or infinite, and the other row's are ordinary.
+  const double unit = GENERATE(1.0, 1e-99, 1e-101, 1e-160, 1e-300, 1e99, 1e101, 1e154, 1e300);
+  CAPTURE(unit);
+  const auto rows = [](const Tensor& x) { return reshape(x, {2, -1}); };
+  const Tensor x = values({3 * unit, -4 * unit, 5, 12});
+  const auto lengths = [&](const Tensor& input) { return norm(rows(input), {.axes = 1}); };
+  CHECK_THAT(lengths(x) / values({5 * unit, 13}), close_to(values({1, 1}), 1e-15));
+  const Tensor leaf = zeros_like(x, {.requires_grad = true});
+  CHECK_THAT(grad(sum(lengths(leaf + x)), {leaf})[0],
+             close_to(values({0.6, -0.8, 5.0 / 13, 12.0 / 13}), 1e-15));
+}
+
 TEST_CASE("logsumexp keeps infinities and small terms in any part of a slice") {
   const DType dtype = GENERATE(DType::float32, DType::float64);
   const std::int64_t size = GENERATE(2, 37, 70'001);
