@@ -58,20 +58,60 @@ FlatLookup flattened(const Tensor& table, const Tensor& indices, const Lookup& l
   return {view(table, {span}), offsets, {1, span, offsets.numel(), 1, false}};
 }
 
-/// sums[indices] += values, where `sums` is int64 or of a differentiable compute dtype.
+/// Whether a scatter-add to a 16-bit table should widen only the rows that it names. Finding the
+/// distinct ones would make a GPU wait.
+bool prefers_named_rows(DType dtype, Device device, const Lookup& lookup) {
+  if (!is_half(dtype) || !device.is_cpu()) return false;
+  // The costs are relative to that of widening one element of the table.
+  constexpr std::int64_t value_cost = 4;
+  constexpr std::int64_t index_cost = 64;
+  const std::int64_t values_per_index = lookup.per_element ? 1 : lookup.outer * lookup.inner;
+  return values_per_index > 0 &&
+         lookup.count < lookup.size / (value_cost + index_cost / values_per_index);
+}
+
+void add_to_named_rows(const Tensor& sums, const Tensor& values, const Tensor& indices,
+                       const Lookup& lookup);
+
+/// sums[indices] += values, where `sums` is int64 or differentiable. Sums of 16 bits are made in
+/// float32 and rounded once.
 void add_looked_up(const Tensor& sums, const Tensor& values, const Tensor& indices,
                    const Lookup& lookup) {
   if (values.numel() == 0) return;
-  if (prefers_flat_lookup(sums, lookup)) {
+  const bool by_named_rows = prefers_named_rows(sums.dtype(), sums.device(), lookup);
+  if (prefers_flat_lookup(sums, lookup) || (by_named_rows && lookup.per_element)) {
     const FlatLookup flat = flattened(sums, indices, lookup);
     return add_looked_up(flat.memory, values, flat.offsets, flat.lookup);
   }
-  const Tensor out = packed(sums);
-  const bool is_readable =
-      sums.device().is_cpu() && is_half(values.dtype()) && sums.dtype() == DType::float32;
-  const Tensor terms = packed(values, is_readable ? values.dtype() : sums.dtype());
-  backend(sums.device()).index.add(out, terms, indices, lookup);
+  const Tensor out = packed(sums, by_named_rows ? sums.dtype() : compute_dtype(sums.dtype()));
+  if (by_named_rows) {
+    add_to_named_rows(out, values, indices, lookup);
+  } else {
+    const bool is_readable =
+        out.device().is_cpu() && is_half(values.dtype()) && out.dtype() == DType::float32;
+    const Tensor terms = packed(values, is_readable ? values.dtype() : out.dtype());
+    backend(out.device()).index.add(out, terms, indices, lookup);
+  }
   if (!out.is(sums)) copy(sums, out);
+}
+
+/// The same through a float32 copy of the distinct rows, for a contiguous table of 16 bits.
+void add_to_named_rows(const Tensor& sums, const Tensor& values, const Tensor& indices,
+                       const Lookup& lookup) {
+  const IndexKernels& kernels = backend(sums.device()).index;
+  const Occurrences found = kernels.occurrences(view(indices, {lookup.count}));
+  const std::int64_t count = found.first.numel();
+  const Tensor names = allocate({count}, indices);
+  kernels.take(names, indices, found.first, {1, lookup.count, count, 1, false});
+
+  const Lookup named{lookup.outer, lookup.size, count, lookup.inner, false};
+  const Tensor rows = allocate({lookup.outer, count, lookup.inner}, sums);
+  kernels.take(rows, sums, names, named);
+  const Tensor wide = packed(rows, DType::float32);
+  add_looked_up(wide, values, found.inverse,
+                {lookup.outer, count, lookup.count, lookup.inner, false});
+  copy(rows, wide);
+  kernels.put(sums, rows, names, named);
 }
 
 /// The same in place, as an op.
@@ -157,8 +197,8 @@ struct AddAtOp {
 
   Tensor forward(Tensor base, const Tensor& indices, const Tensor& values) const {
     const Device device = values.device();
-    const DType dtype =
-        is_differentiable(values.dtype()) ? compute_dtype(values.dtype()) : DType::int64;
+    DType dtype = is_differentiable(values.dtype()) ? values.dtype() : DType::int64;
+    if (!prefers_named_rows(dtype, device, lookup)) dtype = compute_dtype(dtype);
     Tensor sums = std::move(base);
     if (!sums.defined()) {
       sums = zeros(shape, {.dtype = dtype, .device = device});
