@@ -18,6 +18,7 @@
 #include <spool/ops/create/create.h>
 #include <spool/ops/create/detail/factory.h>
 #include <spool/ops/index/detail/lookup.h>
+#include <spool/ops/shape/shape.h>
 
 namespace spool {
 namespace {
@@ -84,16 +85,22 @@ Taps taps_for(int64_t from, int64_t to, const ResizeOptions& options) {
   return taps;
 }
 
-Taps adjoint(Taps taps) {
-  for (Tap& tap : taps) std::swap(tap.to, tap.from);
-  std::ranges::stable_sort(taps, {}, &Tap::to);
-  return taps;
+/// The transpose of a map from `size` cells, by a counting sort.
+Taps adjoint(const Taps& taps, int64_t size) {
+  std::vector<int64_t> next(size + 1);
+  for (const Tap& tap : taps) ++next[tap.from + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  Taps sorted(taps.size());
+  for (const Tap& tap : taps) sorted[next[tap.from]++] = {tap.from, tap.to, tap.weight};
+  return sorted;
 }
 
 /// `taps` is in the order of the result's `size` cells.
 CsrMap upload(const Taps& taps, int64_t size, const Tensor& model) {
   std::vector<int64_t> table(size + 1);
   std::vector<double> weights;
+  table.reserve(size + 1 + taps.size());
+  weights.reserve(taps.size());
   for (const Tap& tap : taps) {
     ++table[tap.to + 1];
     table.push_back(tap.from);
@@ -102,7 +109,7 @@ CsrMap upload(const Taps& taps, int64_t size, const Tensor& model) {
   std::partial_sum(table.begin(), table.begin() + size + 1, table.begin());
   const Tensor both = tensor(table, {table.size()}, {.device = model.device()});
   return {narrow_view(both, 0, 0, size + 1), narrow_view(both, 0, size + 1, std::ssize(taps)),
-          tensor(weights, {weights.size()}, like(model, {}))};
+          tensor(weights, {weights.size()}, like(model, {.dtype = compute_dtype(model.dtype())}))};
 }
 
 /// The map along one axis, to `size` cells.
@@ -128,7 +135,8 @@ struct ResampleOp {
     return packed(y, x.dtype());
   }
   void vjp(Backward& tape) const {
-    tape.set(0, apply(ResampleOp{axis, tape.input(0).shape[axis], adjoint(taps)}, tape.grad()));
+    const int64_t from = tape.input(0).shape[axis];
+    tape.set(0, apply(ResampleOp{axis, from, adjoint(taps, from)}, tape.grad()));
   }
 };
 
@@ -138,6 +146,36 @@ Tensor resize_axis(const Tensor& x, int64_t axis, int64_t size, const ResizeOpti
   std::vector<int64_t> cells(size);
   std::ranges::transform(taps, cells.begin(), &Tap::from);
   return gather_checked("resize", x, tensor(cells, {size}, {.device = x.device()}), axis);
+}
+
+/// Whether to map all the spatial axes at once. 16-bit floats then need no float32 copy, which
+/// otherwise keeps the gradient from being rounded after each axis. The CPU's kernel needs enough
+/// channels to fill its vectors, and each pixel enough elements to amortise making its tap.
+bool prefers_whole_pixels(const Tensor& x, const ResizeOptions& options) {
+  return is_half(x.dtype()) && x.device().is_cpu() && is_nearest(options.mode) &&
+         options.layout == Layout::channels_last && x.size(-1) >= 32 &&
+         x.size(0) * x.size(-1) >= 128;
+}
+
+/// A nearest mode with the channels last, as one map between the flattened spatial axes.
+Tensor resize_whole_pixels(const Tensor& x, const Shape& shape, const ResizeOptions& options) {
+  Taps pixels{{0, 0, 1}};
+  for (int64_t axis = 1; axis + 1 < x.rank(); ++axis) {
+    const int64_t from = x.size(axis);
+    const Taps cells = taps_for(from, shape[axis], options);
+    Taps product(pixels.size() * cells.size());
+    int64_t to = 0;
+    for (const Tap& pixel : pixels) {
+      for (const Tap& cell : cells) {
+        product[to] = {to, pixel.from * from + cell.from, 1};
+        ++to;
+      }
+    }
+    pixels = std::move(product);
+  }
+  const int64_t size = std::ssize(pixels);
+  const Tensor lines = reshape(x, {x.size(0), -1, x.size(-1)});
+  return reshape(apply(ResampleOp{1, size, std::move(pixels)}, lines), shape);
 }
 
 void check_mode(const Tensor& x, const ResizeOptions& options) {
@@ -169,6 +207,7 @@ Tensor resize(const Tensor& x, const Ints& size, const ResizeOptions& options) {
   check_shape("resize", shape);
   return compose("resize", {x}, [&] {
     if (shape == x.shape()) return clone(x);
+    if (prefers_whole_pixels(x, options)) return resize_whole_pixels(x, shape, options);
 
     // Inner axes cost most for each element, so they are done while there are fewest.
     Tensor y = astype(x, compute_dtype(x.dtype()));

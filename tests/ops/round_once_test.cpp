@@ -20,6 +20,11 @@ Tensor filled(const Shape& shape, double value, DType dtype = DType::float16) {
   return full(shape, value, {.dtype = dtype, .device = device()});
 }
 
+/// Their sums are exact in float32, but not in 16 bits.
+Tensor whole_numbers(const Shape& shape, DType dtype) {
+  return to(astype(randint(-2000, 2000, shape), dtype), device());
+}
+
 CsrMatrix row(const std::vector<double>& elements) {
   return csr_from_dense(half(elements, {1, elements.size()}));
 }
@@ -81,6 +86,49 @@ TEST_CASE("repeated 16-bit terms do not stall", "[index]") {
     CHECK_THAT(grad(sum(y), {one})[0], total);
   }
   CHECK_THAT(index_add(zeros_like(one), first, filled({count, 1, 1}, 1, dtype)), total);
+}
+
+TEST_CASE("a few 16-bit updates of a large table are summed in float32", "[index]") {
+  const DType dtype = GENERATE(DType::float16, DType::bfloat16);
+  const std::int64_t axis = GENERATE(0, 1);
+  const bool by_elements = GENERATE(false, true);
+  CAPTURE(dtype, axis, by_elements);
+  const auto oriented = [&](const Tensor& x) { return axis == 0 ? x : transpose(x, 0, 1); };
+  const Tensor base = oriented(whole_numbers({3000, 5}, dtype)).set_requires_grad(true);
+  const Tensor updates = oriented(whole_numbers({40, 5}, dtype));
+  const Shape shape = by_elements ? updates.shape() : Shape{40};
+  const Tensor places = to(randint(0, 4, shape) * 999, device());
+  const auto added = [&](const Tensor& x, const Tensor& terms) {
+    return (by_elements ? scatter_add : index_add)(x, places, terms, axis);
+  };
+  const auto expected = [&](const Tensor& x) {
+    return equals(astype(added(astype(x, DType::float32), astype(updates, DType::float32)), dtype));
+  };
+  CHECK_THAT(added(base, updates), expected(base));
+  const Tensor taken =
+      by_elements ? take_along_axis(base, places, axis) : gather(base, places, {.axis = axis});
+  CHECK_THAT(grad(sum(taken * updates), {base})[0], expected(zeros_like(base)));
+}
+
+TEST_CASE("a 16-bit resize and its gradient are those of float32, rounded", "[resize]") {
+  const DType dtype = GENERATE(DType::float16, DType::bfloat16);
+  const ResizeOptions options{
+      .mode = GENERATE(Interpolation::nearest, Interpolation::nearest_exact),
+      .layout = Layout::channels_last};
+  const auto [shape, size] = GENERATE(table<Shape, Shape>({{{4, 5, 32}, {13}},
+                                                           {{3, 3, 7, 45}, {8, 4}},
+                                                           {{1, 2, 3, 2, 130}, {5, 3, 7}},
+                                                           {{4, 1, 1, 32}, {17, 17}},
+                                                           {{2, 3, 3, 5}, {7, 7}}}));
+  CAPTURE(dtype, shape);
+  const Tensor narrow = whole_numbers(shape, dtype).set_requires_grad(true);
+  const Tensor wide = astype(detach(narrow), DType::float32).set_requires_grad(true);
+  const Tensor y = resize(narrow, size, options);
+  const Tensor exact = resize(wide, size, options);
+  CHECK_THAT(y, equals(astype(exact, dtype)));
+  const Tensor weights = whole_numbers(y.shape(), dtype);
+  CHECK_THAT(grad(sum(y * weights), {narrow})[0],
+             equals(astype(grad(sum(exact * weights), {wide})[0], dtype)));
 }
 
 TEST_CASE("a 16-bit ctc_loss and its gradient are those of float32, rounded", "[ctc]") {

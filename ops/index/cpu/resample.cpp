@@ -17,6 +17,8 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include <spool/core/cpu/simd_halves-inl.h>
+
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {
 namespace {
@@ -26,6 +28,11 @@ using std::int64_t;
 
 template <class T>
 struct Matrix {
+  explicit Matrix(const CsrMap& csr)
+      : starts(csr.starts.data<int64_t>()),
+        sources(csr.sources.data<int64_t>()),
+        weights(csr.weights.data<T>()) {}
+
   const int64_t* starts;
   const int64_t* sources;
   const T* weights;
@@ -66,6 +73,49 @@ void map_rows(Matrix<T> map, int64_t begin, int64_t end, T* out, const T* in, in
   }
 }
 
+#if SPOOL_HAS_VECTORS
+
+/// map_rows for 16-bit floats, whose rows hold at least two vectors. The sums are in float32.
+template <class Half>
+void map_rows_of_halves(Matrix<float> map, int64_t begin, int64_t end, Half* out, const Half* in,
+                        int64_t inner) {
+  using simd::Halves;
+  for (int64_t row = begin; row < end; ++row) {
+    for (int64_t i = 0; i < inner; i += 2 * Halves::lanes) {
+      const int64_t at = std::min(i, inner - 2 * Halves::lanes);
+      auto first = hn::Zero(Halves::d);
+      auto second = first;
+      for (int64_t j = map.starts[row]; j < map.starts[row + 1]; ++j) {
+        const Half* const source = in + map.sources[j] * inner + at;
+        const auto weight = hn::Set(Halves::d, map.weights[j]);
+        first = hn::MulAdd(weight, Halves::load(source), first);
+        second = hn::MulAdd(weight, Halves::load(source + Halves::lanes), second);
+      }
+      Halves::store(first, second, out + row * inner + at);
+    }
+  }
+}
+
+#endif
+
+/// Calls `kernel`, which is like map_rows, on all the lines from `first_line` on, in parallel.
+template <class T, class Kernel>
+void map_lines(Kernel kernel, T* values, const T* table, const CsrMap& csr, const Lookup lookup,
+               int64_t first_line) {
+  const Matrix<Compute<T>> map(csr);
+  const int64_t count = lookup.count;
+  const int64_t inner = lookup.inner;
+  const int64_t terms = csr.sources.numel() / count + 1;
+  const int64_t done = first_line * count;
+  parallel_for(lookup.outer * count - done, inner * terms, [&](int64_t begin, int64_t end) {
+    for (int64_t line = (done + begin) / count; line * count < done + end; ++line) {
+      const int64_t first = line * count - done;
+      kernel(map, std::max<int64_t>(begin - first, 0), std::min(end - first, count),
+             values + line * count * inner, table + line * lookup.size * inner, inner);
+    }
+  });
+}
+
 /// out[rows, columns] from in[columns, rows].
 template <class T>
 void transpose(T* out, const T* in, int64_t rows, int64_t columns) {
@@ -78,13 +128,11 @@ void transpose(T* out, const T* in, int64_t rows, int64_t columns) {
 
 template <class T>
 void resample_as(T* values, const T* table, const CsrMap& csr, const Lookup lookup) {
-  const Matrix<T> map{csr.starts.data<int64_t>(), csr.sources.data<int64_t>(),
-                      csr.weights.data<T>()};
+  const Matrix<T> map(csr);
   const int64_t count = lookup.count;
   const int64_t inner = lookup.inner;
   const int64_t in_line = lookup.size * inner;
   const int64_t out_line = count * inner;
-  const int64_t terms = csr.sources.numel() / count + 1;
 
   constexpr int64_t group = 16;
   // Transposing reads every cell, which a map that skips most of them does not repay.
@@ -100,19 +148,22 @@ void resample_as(T* values, const T* table, const CsrMap& csr, const Lookup look
       transpose(values + line * out_line, out, group, out_line);
     }
   });
-
-  const int64_t done = groups * group * count;
-  parallel_for(lookup.outer * count - done, inner * terms,
-               [&](int64_t begin, int64_t end) HWY_ATTR {
-                 for (int64_t line = (done + begin) / count; line * count < done + end; ++line) {
-                   const int64_t first = line * count - done;
-                   map_rows(map, std::max<int64_t>(begin - first, 0), std::min(end - first, count),
-                            values + line * out_line, table + line * in_line, inner);
-                 }
-               });
+  map_lines(map_rows<T>, values, table, csr, lookup, groups * group);
 }
 
 void resample(const Tensor& values, const Tensor& table, const CsrMap& map, const Lookup& lookup) {
+  if (is_half(table.dtype())) {
+#if SPOOL_HAS_VECTORS
+    if (lookup.inner >= 2 * simd::Halves::lanes) {
+      return dispatch<Types<Float16, BFloat16>>(table.dtype(), [&]<class T>() {
+        map_lines(map_rows_of_halves<T>, values.data<T>(), table.data<T>(), map, lookup, 0);
+      });
+    }
+#endif
+    const Tensor wide = allocate(values.shape(), DType::float32, values.device());
+    resample(wide, packed(table, DType::float32), map, lookup);
+    return copy(values, wide);
+  }
   dispatch<NativeFloats>(table.dtype(), [&]<class T>() {
     resample_as(values.data<T>(), table.data<T>(), map, lookup);
   });

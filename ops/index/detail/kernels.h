@@ -89,6 +89,7 @@ struct IndexKernels {
   virtual void add(const Tensor& table, const Tensor& values, const Tensor& indices,
                    const Lookup& lookup) const = 0;
   /// SpMM: values = map * table. These two and the weights are all float32, or all float64.
+  /// The CPU also maps 16-bit floats, with weights and sums in float32.
   virtual void spmm(const Tensor& values, const Tensor& table, const CsrMap& map,
                     const Lookup& lookup) const = 0;
   /// `x` is [rows, size], of a SortedTypes dtype, and `positions` is [rows, count]. Writes where
