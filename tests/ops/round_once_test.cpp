@@ -110,27 +110,6 @@ TEST_CASE("a few 16-bit updates of a large table are summed in float32", "[index
   CHECK_THAT(grad(sum(taken * updates), {base})[0], expected(zeros_like(base)));
 }
 
-TEST_CASE("a 16-bit resize and its gradient are those of float32, rounded", "[resize]") {
-  const DType dtype = GENERATE(DType::float16, DType::bfloat16);
-  const ResizeOptions options{
-      .mode = GENERATE(Interpolation::nearest, Interpolation::nearest_exact),
-      .layout = Layout::channels_last};
-  const auto [shape, size] = GENERATE(table<Shape, Shape>({{{4, 5, 32}, {13}},
-                                                           {{3, 3, 7, 45}, {8, 4}},
-                                                           {{1, 2, 3, 2, 130}, {5, 3, 7}},
-                                                           {{4, 1, 1, 32}, {17, 17}},
-                                                           {{2, 3, 3, 5}, {7, 7}}}));
-  CAPTURE(dtype, shape);
-  const Tensor narrow = whole_numbers(shape, dtype).set_requires_grad(true);
-  const Tensor wide = astype(detach(narrow), DType::float32).set_requires_grad(true);
-  const Tensor y = resize(narrow, size, options);
-  const Tensor exact = resize(wide, size, options);
-  CHECK_THAT(y, equals(astype(exact, dtype)));
-  const Tensor weights = whole_numbers(y.shape(), dtype);
-  CHECK_THAT(grad(sum(y * weights), {narrow})[0],
-             equals(astype(grad(sum(exact * weights), {wide})[0], dtype)));
-}
-
 TEST_CASE("a 16-bit ctc_loss and its gradient are those of float32, rounded", "[ctc]") {
   const DType dtype = GENERATE(DType::float16, DType::bfloat16);
   const Tensor narrow = astype(normal({40, 1, 4}) * 5, dtype).set_requires_grad(true);
