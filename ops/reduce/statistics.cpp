@@ -150,7 +150,8 @@ struct TwoNormBackwardOp {
   ReduceOptions along;
 
   Tensor forward(const Tensor& g, const Tensor& x, const Tensor& y) const {
-    return need_no_scaling(y) ? x * (g / y) : composite(g, x, y);
+    // Dividing first makes the slope of a lone element exactly 1 or -1.
+    return need_no_scaling(y) ? x / y * g : composite(g, x, y);
   }
   /// The gradient is the same for any multiple of x, so the scale needs none.
   Tensor composite(const Tensor& g, const Tensor& x, const Tensor& /*y*/) const {
