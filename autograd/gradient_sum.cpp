@@ -241,7 +241,13 @@ Tensor GradientSum::take_unrounded() {
 }
 
 Tensor GradientSum::take_dense() {
-  if (parts_ && terms_ < many_terms) sum_pending(dtype_);
+  // A scatter-add rounds once by itself, so a small one that is alone needs no table in float32.
+  const Part* part = newest_part();
+  const bool is_lone_scatter = part != nullptr && part->next() == nullptr && !dense_.defined() &&
+                               sparse_.empty() && part->gradient.terms_ == 1 &&
+                               part->whole.device.is_cpu() &&
+                               pending_size_ < part->whole.shape.numel() / 4;
+  if (parts_ && (terms_ < many_terms || is_lone_scatter)) sum_pending(dtype_);
   Tensor sum = take_unrounded();
   if (sum.dtype() != dtype_) return astype(sum, dtype_);
   return sum;
