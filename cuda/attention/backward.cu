@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/cuda/attention/kernels.h>
 #include <spool/cuda/attention/masks.h>
@@ -40,8 +41,8 @@ struct Pass {
 template <class Tiling, bool is_mirrored>
 struct BackwardTiles {
   typename Tiling::Owned own[2];
-  typename Tiling::Streamed streamed[2];
-  Tile<typename Tiling::T, Tiling::streamed, QuerySlope<float>::fields> of_queries;
+  typename Tiling::Streamed passing[2];
+  Tile<typename Tiling::T, streamed, QuerySlope<float>::fields> of_queries;
   typename Masks<Tiling, is_mirrored>::Shared masks;
 };
 
@@ -75,8 +76,8 @@ __global__ void __launch_bounds__(threads, 2)
     Window queries(shared.own[0], member_of(in.query, job.matrix), in.queries, in.features);
     Window grads(shared.own[1], member_of(pass.output_grad, job.matrix), in.queries,
                  in.value_features);
-    Window keys(shared.streamed[0], member_of(in.key, job.matrix), in.keys, in.features);
-    Window values(shared.streamed[1], member_of(in.value, job.matrix), in.keys, in.value_features);
+    Window keys(shared.passing[0], member_of(in.key, job.matrix), in.keys, in.features);
+    Window values(shared.passing[1], member_of(in.value, job.matrix), in.keys, in.value_features);
     Masks<Tiling> masks(shared.masks, in, job.matrix);
 
     Fragment<T, Tiling::width> totals;
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(threads, 2)
     repeat_unless_finite<typename Tiling::Stored>([&](bool is_careful) {
       totals = {};
       own[0].dominant = own[1].dominant = 0;
-      for (int64_t key = 0; key < end; key += Tiling::streamed) {
+      for (int64_t key = 0; key < end; key += streamed) {
         values.fetch(key, 0);
         queries.fetch(job.first_row, 0);
         grads.show(job.first_row, 0);
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(threads, 2)
         keys.fetch(key, 0);
         auto slopes = dot_rows<Tiling>(grads, job.first_row, values, key);
         keys.show(key, 0);
-        if (key + Tiling::streamed < end) values.fetch(key + Tiling::streamed, 0);
+        if (key + streamed < end) values.fetch(key + streamed, 0);
         auto weights = dot_rows<Tiling>(queries, job.first_row, keys, key);
         keys.show(key, job.first_column);
         if (!queries.has_rows_for_warp()) continue;
@@ -208,8 +209,8 @@ __global__ void __launch_bounds__(threads, 2)
     Fragment<T, Tiling::width> of_values;
 
     const auto add_member = [&](int64_t member, bool is_careful) {
-      Window queries(shared.streamed[0], member_of(in.query, member), in.queries, in.features);
-      Window grads(shared.streamed[1], member_of(pass.output_grad, member), in.queries,
+      Window queries(shared.passing[0], member_of(in.query, member), in.queries, in.features);
+      Window grads(shared.passing[1], member_of(pass.output_grad, member), in.queries,
                    in.value_features);
       const auto* const first_slope =
           reinterpret_cast<const T*>(pass.of_queries + member * in.queries);
@@ -219,7 +220,7 @@ __global__ void __launch_bounds__(threads, 2)
       BiasSlopes<T> of_bias(
           job.first_column == 0 ? member_of(pass.slopes.bias, member) : Matrix<T>{}, in.queries,
           job.first_row, in.keys);
-      for (int64_t query = begin; query < in.queries; query += Tiling::streamed) {
+      for (int64_t query = begin; query < in.queries; query += streamed) {
         queries.fetch(query, 0);
         values.fetch(job.first_row, 0);
         keys.show(job.first_row, 0);
@@ -250,7 +251,7 @@ __global__ void __launch_bounds__(threads, 2)
           of_bias.add(slopes, query);
           WeightedRows<Tiling>{slopes, queries.tile(), queries.width()}.add_to(of_keys, is_careful);
         }
-        if (query + Tiling::streamed < in.queries) queries.fetch(query + Tiling::streamed, 0);
+        if (query + streamed < in.queries) queries.fetch(query + streamed, 0);
         if (keys.has_rows_for_warp())
           WeightedRows<Tiling>{weights, grads.tile(), grads.width()}.add_to(of_values, is_careful);
       }
@@ -282,8 +283,8 @@ void backward(const attention::Gradients& out, const Tensor& output_grad,
   // It was widened from this dtype, so nothing is lost.
   const DType dtype = problem.query.dtype();
   const Tensor grad = output_grad.dtype() == dtype ? output_grad : packed(output_grad, dtype);
-  dispatch_tiling(problem, [&]<class Tiling>() {
-    using Stored = typename Tiling::Stored;
+  dispatch<Floats>(problem.query.dtype(), [&]<class Stored>() {
+    using Tiling = flash::Tiling<Stored>;
     using T = typename Tiling::T;
     const attention::Inputs<Stored> in(problem);
     const Tensor of_queries =

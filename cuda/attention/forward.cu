@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/cuda/attention/kernels.h>
 #include <spool/cuda/attention/masks.h>
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(threads, 3)
       totals = {};
       softmax = {};
       // The values arrive during the first product, and the next keys during the second.
-      for (int64_t key = begin; key < end; key += Tiling::streamed) {
+      for (int64_t key = begin; key < end; key += streamed) {
         keys.fetch(key, 0);
         queries.show(job.first_row, 0);
         keys.show(key, 0);
@@ -95,7 +96,7 @@ __global__ void __launch_bounds__(threads, 3)
           if (is_careful) masks.hide(weights);
         }
         values.show(key, job.first_column);
-        if (key + Tiling::streamed < end) keys.fetch(key + Tiling::streamed, 0);
+        if (key + streamed < end) keys.fetch(key + streamed, 0);
         if (queries.has_rows_for_warp())
           WeightedRows<Tiling>{weights, values.tile(), values.width()}.add_to(totals, is_careful);
       }
@@ -161,9 +162,10 @@ Parts parts_for(Device device, int64_t jobs, int64_t keys, int64_t rows) {
 
 void forward(const attention::Solution& out, const attention::Problem& problem) {
   const Device device = out.output.device();
-  dispatch_tiling(problem, [&]<class Tiling>() {
+  dispatch<Floats>(problem.query.dtype(), [&]<class Stored>() {
+    using Tiling = flash::Tiling<Stored>;
     using T = typename Tiling::T;
-    const attention::Inputs<typename Tiling::Stored> in(problem);
+    const attention::Inputs<Stored> in(problem);
     const TileJobs jobs(in.members, in.queries, in.value_features, Tiling::width);
     const Parts parts =
         parts_for(device, jobs.count, in.keys_for(in.queries), in.members * in.queries);

@@ -49,9 +49,10 @@ class Masks {
  public:
   using Stored = typename Tiling::Stored;
   using T = typename Tiling::T;
-  using Scores = Fragment<T, Tiling::streamed>;
-  static constexpr int queries = is_mirrored ? Tiling::streamed : owned;
-  static constexpr int keys = is_mirrored ? owned : Tiling::streamed;
+  using Scores = Fragment<T, streamed>;
+  static_assert(streamed == warp_size, "the streamed keys fill one word of bits");
+  static constexpr int queries = is_mirrored ? streamed : owned;
+  static constexpr int keys = is_mirrored ? owned : streamed;
 
   /// A word for each query and 32 keys.
   using Bits = unsigned[keys / warp_size][queries];
@@ -129,8 +130,7 @@ class Masks {
 
   __device__ static bool bit(const Bits& bits, int i, int j) {
     const auto key = static_cast<unsigned>(key_at(i, j));
-    // Spelling out the word of a column lets the compiler load each only once.
-    const unsigned word = is_mirrored ? key / warp_size : j / 8;
+    const unsigned word = is_mirrored ? key / warp_size : 0;
     return (bits[word][query_at(i, j)] >> key % warp_size & 1) != 0;
   }
 

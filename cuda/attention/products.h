@@ -91,10 +91,11 @@ struct Split {
   }
 };
 
-template <bool is_transposed, class Stored, int Rows, int Columns>
+/// 16 rows of 32 bytes.
+template <class Stored, int Rows, int Columns>
 __device__ void load_square(unsigned (&words)[4], const Tile<Stored, Rows, Columns>& tile, int row,
                             int column) {
-  ptx::load_matrices<is_transposed>(
+  ptx::load_matrices<false>(
       words, &tile.at[row + lane() % 16][column + lane() / 16 * widest_pack<Stored>]);
 }
 
@@ -103,7 +104,7 @@ template <class Tiling>
 struct RowProducts {
   using Stored = typename Tiling::Stored;
   using T = typename Tiling::T;
-  using Sums = Fragment<T, Tiling::streamed>;
+  using Sums = Fragment<T, streamed>;
 
   const typename Tiling::Owned& a;
   const typename Tiling::Streamed& b;
@@ -152,11 +153,11 @@ struct RowProducts {
     for (int k = 0; k < Tiling::width; k += 2 * widest_pack<Stored>) {
       if (k % feature_group == 0 && k > 0 && k >= depth) break;
       unsigned left[4];
-      load_square<false>(left, a, first_row_of_warp(), k);
+      load_square(left, a, first_row_of_warp(), k);
 #pragma unroll
-      for (int row = 0; row < Tiling::streamed; row += 16) {
+      for (int row = 0; row < streamed; row += 16) {
         unsigned right[4];
-        load_square<false>(right, b, row, k);
+        load_square(right, b, row, k);
         step(left, right, row / 8);
       }
     }
@@ -208,7 +209,7 @@ template <class Tiling>
 struct WeightedRows {
   using Stored = typename Tiling::Stored;
   using T = typename Tiling::T;
-  using Weights = Fragment<T, Tiling::streamed>;
+  using Weights = Fragment<T, streamed>;
   using Sums = Fragment<T, Tiling::width>;
 
   const Weights& weights;
@@ -233,35 +234,10 @@ struct WeightedRows {
   }
 
  private:
-  __device__ void add_by_mma(Sums& sums) const
-    requires HalfPrecision<Stored>
-  {
-    constexpr int steps = Tiling::streamed / 16;
-    unsigned left[steps][4];
-#pragma unroll
-    for (int at = 0; at < 4 * steps; ++at) {
-      left[at / 4][at % 4] = ptx::pack<format_of<Stored>>(weights(at % 2, at / 2 * 2),
-                                                          weights(at % 2, at / 2 * 2 + 1));
-    }
-#pragma unroll
-    for (int first = 0; first < Tiling::width; first += feature_group) {
-      if (first >= width) break;
-#pragma unroll
-      for (int step = 0; step < steps; ++step) {
-#pragma unroll
-        for (int column = first; column < first + feature_group; column += 16) {
-          unsigned right[4];
-          load_square<true>(right, x, 16 * step, column);
-          ptx::mma<format_of<Stored>>(sums.blocks[column / 8], left[step], right[0], right[1]);
-          ptx::mma<format_of<Stored>>(sums.blocks[column / 8 + 1], left[step], right[2], right[3]);
-        }
-      }
-    }
-  }
+  static constexpr int blocks = feature_group / 8;
 
-  __device__ void add_by_mma(Sums& sums) const
-    requires std::same_as<Stored, float>
-  {
+  /// The weights keep float32's precision, so a 16-bit result is still rounded only once.
+  __device__ void add_by_mma(Sums& sums) const {
 #pragma unroll
     for (int first = 0; first < Tiling::width; first += feature_group) {
       if (first >= width) break;
@@ -273,18 +249,39 @@ struct WeightedRows {
         Split<4> left;
 #pragma unroll
         for (int at = 0; at < 4; ++at) left.set(at, weights(at % 2, j + at / 2));
+        Split<2> right[blocks];
+        read_rows(right, j, first);
 #pragma unroll
-        for (int block = 0; block < feature_group / 8; ++block) {
-          const int column = first + 8 * block + lane() / quad;
-          Split<2> right;
-          right.set(0, x.at[Weights::column(j)][column]);
-          right.set(1, x.at[Weights::column(j + 1)][column]);
-          ptx::mma<ptx::Format::tf32>(part.blocks[block], left.low, right.high[0], right.high[1]);
-          ptx::mma<ptx::Format::tf32>(part.blocks[block], left.high, right.low[0], right.low[1]);
-          ptx::mma<ptx::Format::tf32>(part.blocks[block], left.high, right.high[0], right.high[1]);
+        for (int block = 0; block < blocks; ++block) {
+          const auto add = [&](const unsigned(&a)[4], const unsigned(&b)[2]) {
+            ptx::mma<ptx::Format::tf32>(part.blocks[block], a, b[0], b[1]);
+          };
+          add(left.low, right[block].high);
+          if constexpr (!HalfPrecision<Stored>) add(left.high, right[block].low);
+          add(left.high, right[block].high);
         }
       }
       part.for_each([&](int i, int j) { sums(i, first / quad + j) += part(i, j); });
+    }
+  }
+
+  /// The rows that go with weights j and j + 1, at the lane's column of each block from `first` on.
+  /// TF32 holds any 16-bit number, so those have no low parts.
+  __device__ void read_rows(Split<2> (&right)[blocks], int j, int first) const {
+    unsigned words[blocks] = {};
+    if constexpr (HalfPrecision<Stored>)
+      ptx::load_matrices<true>(words, &x.at[4 * j + lane() % 8][first + lane() / 8 * 8]);
+#pragma unroll
+    for (int at = 0; at < 2 * blocks; ++at) {
+      const int block = at / 2;
+      const int next = at % 2;
+      if constexpr (HalfPrecision<Stored>) {
+        const auto element =
+            bit_cast<Stored>(static_cast<std::uint16_t>(words[block] >> 16 * next));
+        right[block].high[next] = bit_cast<unsigned>(static_cast<float>(element));
+      } else {
+        right[block].set(next, x.at[Weights::column(j + next)][first + 8 * block + lane() / quad]);
+      }
     }
   }
 };

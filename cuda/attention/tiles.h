@@ -4,10 +4,8 @@
 
 #include <cuda_runtime.h>
 
-#include <algorithm>
 #include <cstdint>
 
-#include <spool/core/dispatch.h>
 #include <spool/cuda/common/access.h>
 #include <spool/cuda/common/launch.h>
 #include <spool/cuda/common/ptx.h>
@@ -20,6 +18,8 @@ using std::int64_t;
 
 inline constexpr int threads = 128;
 inline constexpr int owned = 64;
+/// The rows that pass at a time, which are as many as the registers allow.
+inline constexpr int streamed = 32;
 inline constexpr int rows_per_warp = owned * warp_size / threads;
 
 __device__ inline int lane() { return static_cast<int>(threadIdx.x % warp_size); }
@@ -46,30 +46,16 @@ struct alignas(16) Tile {
   Element at[Rows][Columns + widest_pack<Element>];
 };
 
-/// A block takes `Width` features at a time. A result with more is the work of several blocks, each
+/// A block takes `width` features at a time. A result with more is the work of several blocks, each
 /// of which makes the scores for itself.
-template <class Element, int Width>
+template <class Element>
 struct Tiling {
   using Stored = Element;
   using T = Compute<Stored>;
-  static constexpr int width = Width;
-  /// The rows that pass at a time, which are as many as the registers allow.
-  static constexpr int streamed = sizeof(Stored) * width <= 128 ? 64 : 32;
+  static constexpr int width = 256 / sizeof(Stored);
   using Owned = Tile<Stored, owned, width>;
   using Streamed = Tile<Stored, streamed, width>;
 };
-
-/// Calls `body<Tiling>()` with the one that suits the problem.
-template <class Body>
-void dispatch_tiling(const attention::Problem& problem, const Body& body) {
-  dispatch<Floats>(problem.query.dtype(), [&]<class Stored>() {
-    if constexpr (HalfPrecision<Stored>) {
-      if (std::max(problem.key.size(-1), problem.value.size(-1)) <= 64)
-        return body.template operator()<Tiling<Stored, 64>>();
-    }
-    body.template operator()<Tiling<Stored, 256 / sizeof(Stored)>>();
-  });
-}
 
 /// Shows any part of a matrix with contiguous rows in a tile, with zeros beyond its edges. The
 /// whole block makes every call, and must not end while a fetch is unfinished.

@@ -15,7 +15,7 @@ namespace ptx = emulator::ptx;
 
 namespace spool::detail::cuda::ptx {
 
-/// Whether the card has mma and pack. They and copy_async came with Ampere.
+/// Whether the card has mma. That and copy_async came with Ampere.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 inline constexpr bool has_mma = false;
 #else
@@ -80,18 +80,6 @@ __device__ void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned
   if constexpr (format == Format::bf16) SPOOL_MMA("m16n8k16", "bf16");
   if constexpr (format == Format::tf32) SPOOL_MMA("m16n8k8", "tf32");
 #undef SPOOL_MMA
-}
-
-/// Rounds two numbers to 16 bits each.
-template <Format format>
-__device__ unsigned pack(float low, float high) {
-  unsigned word;
-  if constexpr (format == Format::f16) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  }
-  return word;
 }
 
 /// Within 2 units in the last place, but a subnormal result is 0.

@@ -28,7 +28,7 @@ Tensor exact(const Tensor& x) { return astype(to(x, Device::cpu()), DType::float
 /// Allows a few roundings of the norm, so one wrong element in ten thousand shows in float32.
 void check_against_float64(const Tensors& inputs, const AttentionOptions& options = {}) {
   const DType dtype = inputs[0].dtype();
-  const double limit = dtype == DType::float32 ? 1.5e-6 : dtype == DType::float16 ? 8e-4 : 6e-3;
+  const double limit = dtype == DType::float32 ? 1.5e-6 : dtype == DType::float16 ? 4e-4 : 3e-3;
   Shape shape = inputs[0].shape();
   shape[shape.rank() - 1] = inputs[2].size(-1);
   const Tensor seed = normal(shape, dtype);

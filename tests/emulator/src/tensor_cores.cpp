@@ -87,11 +87,4 @@ void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, Format
   });
 }
 
-unsigned pack(float low, float high, Format format) {
-  std::array<uint16_t, 2> halves{};
-  blend(halves.data(), type_of(format), 0, 1.0F, low, 0.0F);
-  blend(halves.data(), type_of(format), 1, 1.0F, high, 0.0F);
-  return std::bit_cast<unsigned>(halves);
-}
-
 }  // namespace emulator::ptx

@@ -31,12 +31,6 @@ void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   mma(c, a, b0, b1, format);
 }
 
-unsigned pack(float low, float high, Format format);
-template <Format format>
-unsigned pack(float low, float high) {
-  return pack(low, high, format);
-}
-
 inline float exp2(float x) {
   const float power = std::exp2(x);
   return power < std::numeric_limits<float>::min() ? 0 : power;
