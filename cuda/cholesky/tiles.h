@@ -207,7 +207,8 @@ __device__ __attribute__((noinline)) void trsm(const Block<T> block, const Block
         step + j < n ? divisor(column_of(step), column_of(step + j)) : T(0);
   }
   __syncthreads();
-  if (i < n) pivot_rows[i * pitch] = T(1) / pivot_rows[i * pitch];
+  T* const own_pivot = &pivot_rows[std::int64_t{i % size} * pitch];
+  if (i < n) *own_pivot = T(1) / *own_pivot;
   __syncthreads();
   if (!has_row) return;
 #pragma unroll 1
