@@ -281,7 +281,9 @@ int save_with_limit(const Checkpoint& checkpoint, const std::string& path, rlim_
     const rlimit limit{bytes, bytes};
     setrlimit(RLIMIT_FSIZE, &limit);
     prctl(PR_SET_DUMPABLE, 0);  // SIGXFSZ would dump core.
-    std::signal(SIGXFSZ, on_limit);
+    // ThreadSanitizer defers a handler set by signal(), for ever in the child of a threaded
+    // process.
+    sysv_signal(SIGXFSZ, on_limit);
     try {
       checkpoint.save(path);
     } catch (const FileError&) {
