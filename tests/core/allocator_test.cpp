@@ -121,6 +121,7 @@ TEST_CASE("a tensor may die on another thread than made it") {
 }
 
 TEST_CASE("threads that allocate at once get blocks of their own, which can all be released") {
+  const CacheLimit limit(1024 * mebibyte);
   release_cached_memory();
   const MemoryStats start = memory_stats();
   std::atomic<int> shared = 0;

@@ -19,6 +19,10 @@ extern "C" void cblas_dgemm(CBLAS_ORDER, CBLAS_TRANSPOSE, CBLAS_TRANSPOSE, blasi
                             blasint, double, const double*, blasint, const double*, blasint, double,
                             double*, blasint) {}
 
+// LeakSanitizer takes what belonged to the parent's other threads for leaks when a child exits.
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming): its name for this.
+extern "C" __attribute__((visibility("default"))) int __lsan_is_turned_off() { return 1; }
+
 namespace spool::test {
 namespace {
 
