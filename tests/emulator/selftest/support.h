@@ -75,7 +75,7 @@ bool crashes(const Action& action) {
   if (child == 0) {
     const rlimit no_core{0, 0};
     setrlimit(RLIMIT_CORE, &no_core);
-    std::signal(SIGSEGV, SIG_DFL);
+    for (const int number : {SIGSEGV, SIGILL}) std::signal(number, SIG_DFL);
     close(STDERR_FILENO);
     action();
     _exit(0);
