@@ -34,6 +34,11 @@ target_include_directories(spool PUBLIC
   $<BUILD_INTERFACE:${SPOOL_INCLUDE_DIR}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # Neither maths flag changes a result; they let loops with sqrt or a select be vectorised.
 target_compile_options(spool PRIVATE -fno-math-errno -fno-trapping-math)
+# Without optimisation, fmt's header leaves GCC's __OPTIMIZE__ defined, and the intrinsics that take
+# constants then fail to compile.
+if(NOT CMAKE_CXX_FLAGS MATCHES "(^| )-O[^0]")
+  target_compile_options(spool PRIVATE $<$<OR:$<CONFIG:>,$<CONFIG:Debug>>:-Og>)
+endif()
 # A small op is dozens of calls within the library, which should not go through the PLT.
 target_compile_options(spool PRIVATE -fno-semantic-interposition)
 target_link_options(spool PRIVATE LINKER:-Bsymbolic-functions)
