@@ -21,7 +21,8 @@ constexpr bool onednn_has_fast_sgemm = true;
 constexpr bool onednn_has_fast_sgemm = false;
 #endif
 
-/// The libraries add only to what `out` holds.
+/// The libraries add only to what `out` holds. Each thread copies to its own tile, which then is in
+/// its cache.
 template <class T>
 void copy_addend(const Gemm<T>& g) {
   if (g.addend == nullptr || g.addend == g.out) return;
@@ -47,6 +48,7 @@ Tensor pad_rows_that_collide(GemmInput<float>& x, std::int64_t rows, std::int64_
 
 void onednn_gemm_tile(const Gemm<float>& g) {
   const auto flag = [](Transform transform) { return transform == Transform::none ? 'N' : 'T'; };
+  copy_addend(g);
   const OneDnnCall call;
   const dnnl_status_t status =
       dnnl_sgemm(flag(g.a.transform), flag(g.b.transform), g.m, g.n, g.k, 1, g.a.data, g.a.pitch,
@@ -75,6 +77,7 @@ void blas_gemm_tile(const Gemm<T>& g) {
     if (transform == Transform::none) return CblasNoTrans;
     return transform == Transform::transpose ? CblasTrans : CblasConjTrans;
   };
+  copy_addend(g);
   BlasCall<T>()->gemm(CblasRowMajor, flag(g.a.transform), flag(g.b.transform), g.m, g.n, g.k,
                       blas_factor<T, alpha>(), g.a.data, g.a.pitch, g.b.data, g.b.pitch,
                       blas_factor<T, beta>(), g.out, g.out_pitch);
@@ -89,7 +92,6 @@ void blas_gemm(const Gemm<T>& g) {
 
 template <class T>
 void library_gemm(const Gemm<T>& problem) {
-  copy_addend(problem);
   if constexpr (std::same_as<T, float>) {
     if (onednn_has_fast_sgemm) return onednn_gemm(problem);
   }

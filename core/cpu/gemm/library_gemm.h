@@ -25,7 +25,7 @@ bool fits_library(const Gemm<T>& g) {
 template <class T>
 void library_gemm(const Gemm<T>& problem);
 
-/// out -= a b. The addend is not read.
+/// out -= a b, for a problem with no addend.
 template <class T>
 void library_subtract(const Gemm<T>& problem);
 
