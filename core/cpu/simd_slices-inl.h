@@ -19,6 +19,7 @@
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/cpu/simd_math-inl.h>
 #include <spool/core/cpu/simd_portion-inl.h>
+#include <spool/core/cpu/simd_widening-inl.h>
 #include <spool/core/layout.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -33,10 +34,14 @@ struct Sums {
   using D = hn::ScalableTag<T>;
   hn::Vec<D> each[N];
 
-  static HWY_INLINE Sums zeros() {
-    Sums result;
-    for (auto& sum : result.each) sum = hn::Zero(D());
-    return result;
+  /// It names every element: an implicit constructor would not be compiled for the SIMD target.
+  template <class... V>
+  static HWY_INLINE Sums zeros(V... first) {
+    if constexpr (sizeof...(V) == N) {
+      return {first...};
+    } else {
+      return zeros(first..., hn::Zero(D()));
+    }
   }
   /// Adds the first `count` lanes of the terms.
   HWY_INLINE void add(const Sums& terms, std::int64_t count = lanes_of<D>) {
@@ -60,15 +65,22 @@ struct Vectors {
   using D = hn::ScalableTag<T>;
   using V = hn::Vec<D>;
 
-  static HWY_INLINE V load(const T* from, int64_t count) { return load_first(D(), from, count); }
-  static HWY_INLINE void store(V values, T* to, int64_t count) {
-    store_first(values, D(), to, count);
+  /// The array is of T, or of 16-bit floats.
+  template <class S>
+  static HWY_INLINE V load(const S* from, int64_t count) {
+    if (count == lanes_of<D>) return simd::load(WholePortion<D>{0}, from);
+    return simd::load(PartialPortion<D>{0, count}, from);
+  }
+  template <class S>
+  static HWY_INLINE void store(V values, S* to, int64_t count) {
+    if (count == lanes_of<D>) return simd::store(WholePortion<D>{0}, values, to);
+    simd::store(PartialPortion<D>{0, count}, values, to);
   }
   static HWY_INLINE V all(double value) { return hn::Set(D(), static_cast<T>(value)); }
 
   /// sum(exp(x - peak)) - 1 for each slice of the group. The terms that are 1 are summed apart.
-  template <class Group>
-  static HWY_INLINE V excess_of(const Group& group, const T* x, V peak) {
+  template <class Group, class S>
+  static HWY_INLINE V excess_of(const Group& group, const S* x, V peak) {
     const auto [small, ones] =
         group
             .sums([&](int64_t at, int64_t count) HWY_ATTR {
@@ -100,11 +112,12 @@ struct Row {
   HWY_INLINE void for_each(const F& f) const {
     for_each(f, 0, size);
   }
-  HWY_INLINE V max(const T* x) const {
+  template <class S>
+  HWY_INLINE V max(const S* x) const {
     const V lowest = hn::Set(D(), -std::numeric_limits<T>::infinity());
     V peak = lowest;
     for_each([&](std::int64_t at, std::int64_t count) HWY_ATTR {
-      peak = hn::Max(peak, keep_first(D(), load_first(D(), x + at, count), count, lowest));
+      peak = hn::Max(peak, keep_first(D(), Vectors<T>::load(x + at, count), count, lowest));
     });
     return hn::MaxOfLanes(D(), peak);
   }
@@ -140,10 +153,11 @@ struct Columns {
   HWY_INLINE void for_each(const F& f) const {
     for (std::int64_t row = 0; row < size; ++row) f(row * stride, slices);
   }
-  HWY_INLINE V max(const T* x) const {
+  template <class S>
+  HWY_INLINE V max(const S* x) const {
     V peak = hn::Set(D(), -std::numeric_limits<T>::infinity());
     for_each([&](std::int64_t at, std::int64_t count)
-                 HWY_ATTR { peak = hn::Max(peak, load_first(D(), x + at, count)); });
+                 HWY_ATTR { peak = hn::Max(peak, Vectors<T>::load(x + at, count)); });
     return peak;
   }
   template <class F>

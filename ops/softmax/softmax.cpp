@@ -43,18 +43,12 @@ struct HalfSoftmaxOp {
   void sparsity(Sparsity& pattern) const { plain().sparsity(pattern); }
 };
 
-/// Recomputing the softmax of a longer slice leaves the cache, and costs more than saving it.
-constexpr std::int64_t longest_recomputed_slice = 1 << 18;
-
 Tensor normalized(const char* name, Softmax kind, const Tensor& x, std::int64_t axis) {
   if (const Autocaster cast{name}) return normalized(name, kind, cast(x), axis);
   check_floating(name, "the input", x);
   const SoftmaxOp<AlongAxis> op{name, kind, {normalize_axis(name, axis, x.rank())}};
   if (!is_half(x.dtype()) || !is_recorded(x)) return apply(op, x);
-  if (x.size(axis) <= longest_recomputed_slice) {
-    return apply(HalfSoftmaxOp{name, kind, op.slices}, x);
-  }
-  return compose(name, {x}, [&] { return astype(apply(op, widened(x)), x.dtype()); });
+  return apply(HalfSoftmaxOp{name, kind, op.slices}, x);
 }
 
 }  // namespace

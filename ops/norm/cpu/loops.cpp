@@ -10,7 +10,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 #include <spool/core/cpu/simd_portion-inl.h>
-#include <spool/ops/norm/cpu/portions-inl.h>
+#include <spool/core/cpu/simd_widening-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace spool::detail::HWY_NAMESPACE {

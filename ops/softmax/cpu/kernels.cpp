@@ -7,7 +7,6 @@
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/parallel.h>
 #include <spool/core/dispatch.h>
-#include <spool/core/raw.h>
 #include <spool/ops/softmax/cpu/tiles.h>
 #include <spool/ops/softmax/detail/kernels.h>
 
@@ -89,56 +88,111 @@ struct Loops : Vectors<T> {
     });
   }
 
-  static auto forward(Softmax kind) { return kind == Softmax::log ? log_softmax : softmax; }
+  /// Calls `use(result)`, where `result(offset, count)` computes part of the group's result from x.
+  /// That suits 16-bit floats, whose result has no room for the terms and too few digits to reuse.
+  template <Softmax kind, class Group, class Half, class Use>
+  static HWY_INLINE void with_result(const Group& group, const Half* x, const Use& use) {
+    const V peak = group.max(x);
+    const auto shifted = [=](int64_t at, int64_t count)
+                             HWY_ATTR { return hn::Sub(load(x + at, count), peak); };
+    if constexpr (kind == Softmax::log) {
+      const V logarithm = simd::log1p(D(), excess_of(group, x, peak));
+      use([=](int64_t at, int64_t count)
+              HWY_ATTR { return hn::Sub(shifted(at, count), logarithm); });
+    } else {
+      const auto term = [=](int64_t at, int64_t count)
+                            HWY_ATTR { return simd::exp(D(), shifted(at, count)); };
+      const V scale = hn::Div(all(1), sum<T>(group, term));
+      use([=](int64_t at, int64_t count) HWY_ATTR { return hn::Mul(term(at, count), scale); });
+    }
+  }
 
-  static void softmax_backward(T* dx, const T* dy, const T* y, const AxisSplit& split) {
+  template <Softmax kind, class Half>
+  static void of_halves(Half* y, const Half* x, const AxisSplit& split) {
     share_groups<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
-      const V limit = all(dominance(Softmax::plain));
-      const auto sums = group.sums([&](int64_t at, int64_t count) HWY_ATTR {
-        const V incoming = load(dy + start + at, count);
-        const V output = load(y + start + at, count);
-        const V minor = hn::IfThenZeroElse(hn::Gt(output, limit), output);
-        return Sums<T, 3>{hn::Mul(incoming, output), hn::Mul(incoming, minor), minor};
-      });
-      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
-        const auto& [total, minor_total, minor_mass] = sums.each;
-        const V incoming = load(dy + start + at, count);
-        const V output = load(y + start + at, count);
-        const V centered =
-            hn::IfThenElse(hn::Gt(output, limit), hn::MulSub(incoming, minor_mass, minor_total),
-                           hn::Sub(incoming, total));
-        store(hn::Mul(output, centered), dx + start + at, count);
+      with_result<kind>(group, x + start, [&](const auto result) HWY_ATTR {
+        group.for_each([=](int64_t at, int64_t count)
+                           HWY_ATTR { store(result(at, count), y + start + at, count); });
       });
     });
   }
 
-  static void log_softmax_backward(T* dx, const T* dy, const T* y, const AxisSplit& split) {
+  template <class S>
+  static auto forward(Softmax kind) {
+    if constexpr (HalfPrecision<S>) {
+      return kind == Softmax::log ? of_halves<Softmax::log, S> : of_halves<Softmax::plain, S>;
+    } else {
+      return kind == Softmax::log ? log_softmax : softmax;
+    }
+  }
+
+  template <class Group, class S, class Result>
+  static HWY_INLINE void softmax_gradient(const Group& group, S* dx, const S* dy,
+                                          const Result result) {
+    const V limit = all(dominance(Softmax::plain));
+    const auto sums = group.sums([=](int64_t at, int64_t count) HWY_ATTR {
+      const V incoming = load(dy + at, count);
+      const V output = result(at, count);
+      const V minor = hn::IfThenZeroElse(hn::Gt(output, limit), output);
+      return Sums<T, 3>{hn::Mul(incoming, output), hn::Mul(incoming, minor), minor};
+    });
+    group.for_each([=](int64_t at, int64_t count) HWY_ATTR {
+      const auto& [total, minor_total, minor_mass] = sums.each;
+      const V incoming = load(dy + at, count);
+      const V output = result(at, count);
+      const V centered =
+          hn::IfThenElse(hn::Gt(output, limit), hn::MulSub(incoming, minor_mass, minor_total),
+                         hn::Sub(incoming, total));
+      store(hn::Mul(output, centered), dx + at, count);
+    });
+  }
+
+  template <class Group, class S, class Result>
+  static HWY_INLINE void log_softmax_gradient(const Group& group, S* dx, const S* dy,
+                                              const Result result) {
+    const V limit = all(dominance(Softmax::log));
+    const auto sums = group.sums([=](int64_t at, int64_t count) HWY_ATTR {
+      const V incoming = load(dy + at, count);
+      return Sums<T, 2>{incoming, hn::IfThenZeroElse(hn::Gt(result(at, count), limit), incoming)};
+    });
+    group.for_each([=](int64_t at, int64_t count) HWY_ATTR {
+      const auto& [total, minor_total] = sums.each;
+      const V output = result(at, count);
+      const auto is_dominant = hn::Gt(output, limit);
+      V probability = simd::exp(D(), output);
+      V incoming = load(dy + at, count);
+      if (!hn::AllFalse(D(), is_dominant)) {
+        // A dominant entry is near 0, where the `fraction` of exp_parts is expm1.
+        probability =
+            hn::IfThenElse(is_dominant, simd::exp_parts(D(), output).fraction, probability);
+        incoming = hn::IfThenElse(is_dominant, hn::Neg(minor_total), incoming);
+      }
+      store(hn::NegMulAdd(probability, total, incoming), dx + at, count);
+    });
+  }
+
+  /// `saved` is as in SoftmaxKernels.
+  template <Softmax kind, class S>
+  static void differentiate(S* dx, const S* dy, const S* saved, const AxisSplit& split) {
     share_groups<T>(split, [=](auto group, int64_t start, int64_t /*slice*/) HWY_ATTR {
-      const V limit = all(dominance(Softmax::log));
-      const auto sums = group.sums([&](int64_t at, int64_t count) HWY_ATTR {
-        const V incoming = load(dy + start + at, count);
-        return Sums<T, 2>{incoming,
-                          hn::IfThenZeroElse(hn::Gt(load(y + start + at, count), limit), incoming)};
-      });
-      group.for_each([&](int64_t at, int64_t count) HWY_ATTR {
-        const auto& [total, minor_total] = sums.each;
-        const V output = load(y + start + at, count);
-        const auto is_dominant = hn::Gt(output, limit);
-        V probability = simd::exp(D(), output);
-        V incoming = load(dy + start + at, count);
-        if (!hn::AllFalse(D(), is_dominant)) {
-          // A dominant entry is near 0, where the `fraction` of exp_parts is expm1.
-          probability =
-              hn::IfThenElse(is_dominant, simd::exp_parts(D(), output).fraction, probability);
-          incoming = hn::IfThenElse(is_dominant, hn::Neg(minor_total), incoming);
+      const auto use = [&](const auto result) HWY_ATTR {
+        if constexpr (kind == Softmax::log) {
+          log_softmax_gradient(group, dx + start, dy + start, result);
+        } else {
+          softmax_gradient(group, dx + start, dy + start, result);
         }
-        store(hn::NegMulAdd(probability, total, incoming), dx + start + at, count);
-      });
+      };
+      if constexpr (HalfPrecision<S>) {
+        with_result<kind>(group, saved + start, use);
+      } else {
+        use([=](int64_t at, int64_t count) HWY_ATTR { return load(saved + start + at, count); });
+      }
     });
   }
 
+  template <class S>
   static auto backward(Softmax kind) {
-    return kind == Softmax::log ? log_softmax_backward : softmax_backward;
+    return kind == Softmax::log ? differentiate<Softmax::log, S> : differentiate<Softmax::plain, S>;
   }
 };
 
@@ -146,18 +200,13 @@ struct CpuSoftmax final : SoftmaxKernels {
   void softmax(Softmax kind, const Tensor& y, const Tensor& x,
                const AxisSplit& split) const override {
     dispatch<Floats>(x.dtype(), [&]<class S>() {
-      const auto loop = Loops<Compute<S>>::forward(kind);
-      if (cpu::wants_tiles<S>(split)) {
-        cpu::map_tiles(
-            split, y.data<S>(), std::array<const S*, 1>{x.data<S>()},
-            [=](auto copies, const AxisSplit& tile) { loop(copies[0], copies[0], tile); });
-      } else if constexpr (HalfPrecision<S>) {
-        const Tensor wide = copy_of(x, DType::float32, x.device());
-        softmax(kind, wide, wide, split);
-        copy(y, wide);
-      } else {
-        loop(y.data<S>(), x.data<S>(), split);
+      using T = Compute<S>;
+      if (!cpu::wants_tiles<S>(split)) {
+        return Loops<T>::template forward<S>(kind)(y.data<S>(), x.data<S>(), split);
       }
+      const auto loop = Loops<T>::template forward<T>(kind);
+      cpu::map_tiles(split, y.data<S>(), std::array<const S*, 1>{x.data<S>()},
+                     [=](auto copies, const AxisSplit& tile) { loop(copies[0], copies[0], tile); });
     });
   }
 
@@ -165,23 +214,17 @@ struct CpuSoftmax final : SoftmaxKernels {
                         const AxisSplit& split) const override {
     dispatch<Floats>(dy.dtype(), [&]<class S>() {
       using T = Compute<S>;
-      const auto loop = Loops<T>::backward(kind);
+      if (!cpu::wants_tiles<S>(split)) {
+        return Loops<T>::template backward<S>(kind)(dx.data<S>(), dy.data<S>(), saved.data<S>(),
+                                                    split);
+      }
       const auto in_place = [=](std::array<T*, 2> copies, const AxisSplit& tile) {
         const auto [gradient, values] = copies;
-        if constexpr (HalfPrecision<S>) Loops<T>::forward(kind)(values, values, tile);
-        loop(gradient, gradient, values, tile);
+        if constexpr (HalfPrecision<S>) Loops<T>::template forward<T>(kind)(values, values, tile);
+        Loops<T>::template backward<T>(kind)(gradient, gradient, values, tile);
       };
-      if (cpu::wants_tiles<S>(split)) {
-        cpu::map_tiles(split, dx.data<S>(), std::array<const S*, 2>{dy.data<S>(), saved.data<S>()},
-                       in_place);
-      } else if constexpr (HalfPrecision<S>) {
-        const Tensor gradient = copy_of(dy, DType::float32, dy.device());
-        const Tensor values = copy_of(saved, DType::float32, dy.device());
-        in_place({gradient.data<T>(), values.data<T>()}, split);
-        copy(dx, gradient);
-      } else {
-        loop(dx.data<S>(), dy.data<S>(), saved.data<S>(), split);
-      }
+      cpu::map_tiles(split, dx.data<S>(), std::array<const S*, 2>{dy.data<S>(), saved.data<S>()},
+                     in_place);
     });
   }
 };

@@ -34,13 +34,14 @@ struct SharedGroup {
   HWY_INLINE void for_each(const F& f) const {
     for_each_stretch([&](std::int64_t stretch) HWY_ATTR { walk(stretch, f); });
   }
-  HWY_INLINE V max(const T* x) const {
+  template <class S>
+  HWY_INLINE V max(const S* x) const {
     const V lowest = hn::Set(D(), -std::numeric_limits<T>::infinity());
     std::vector<T> peaks(stretches() * lanes);
     for_each_stretch([&](std::int64_t stretch) HWY_ATTR {
       V peak = lowest;
       walk(stretch, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
-        peak = hn::Max(peak, keep_first(D(), load_first(D(), x + at, count), count, lowest));
+        peak = hn::Max(peak, keep_first(D(), Vectors<T>::load(x + at, count), count, lowest));
       });
       hn::StoreU(peak, D(), &peaks[stretch * lanes]);
     });

@@ -47,9 +47,12 @@ bool has_conflict_misses(const AxisSplit& split) {
   return sets <= 4 && split.size >= sets * least_per_set && split.size <= longest_cached_slice;
 }
 
-/// With too few tiles for the threads, it is better that they share each slice.
+/// With too few tiles for the threads, it is better that they share each slice. The copy of a very
+/// long row would not stay in the cache.
 template <class S>
 bool wants_tiles(const AxisSplit& split) {
+  constexpr std::int64_t longest_copied_row = 1 << 18;
+  if (split.inner == 1 && split.size > longest_copied_row) return false;
   return (HalfPrecision<S> || has_conflict_misses<S>(split)) &&
          2 * Tiling{split}.count > threads_for(split.outer * split.size * split.inner);
 }

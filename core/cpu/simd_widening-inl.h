@@ -1,11 +1,11 @@
 // Reading and writing portions of an array of any floating type, as vectors of its compute type.
 //
 // Highway compiles a file once for each target, hence the toggling include guard.
-#if defined(SPOOL_NORM_PORTIONS_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef SPOOL_NORM_PORTIONS_INL_H
-#undef SPOOL_NORM_PORTIONS_INL_H
+#if defined(SPOOL_SIMD_WIDENING_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SPOOL_SIMD_WIDENING_INL_H
+#undef SPOOL_SIMD_WIDENING_INL_H
 #else
-#define SPOOL_NORM_PORTIONS_INL_H
+#define SPOOL_SIMD_WIDENING_INL_H
 #endif
 
 #include <hwy/highway.h>
