@@ -102,6 +102,8 @@ foreach(source ${sources})
   target_link_libraries(test_${name} PRIVATE spool_test_support)
   if(name MATCHES "simd|ctc_loss")
     target_link_libraries(test_${name} PRIVATE hwy::hwy)
+  elseif(name STREQUAL process)
+    target_link_libraries(test_${name} PRIVATE spool::openblas_headers)
   endif()
   spool_warnings(test_${name})
   # The precompiled header suits neither OpenMP's flags nor Highway's changes of target.

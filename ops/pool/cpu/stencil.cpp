@@ -42,6 +42,10 @@ struct Partial {
   Values value;
   Integers tap;  ///< Counted from that of the part's first cell.
 
+  /// An implicit constructor would not be compiled for the SIMD target.
+  HWY_INLINE Partial() = default;
+  HWY_INLINE Partial(Values reduced, Integers best_tap) : value(reduced), tap(best_tap) {}
+
   /// Padding holds the value that changes no bit of a sum, or displaces nothing.
   static HWY_INLINE Values padding() {
     return hn::Set(df, result == Result::average ? -0.0F : -std::numeric_limits<float>::infinity());
