@@ -1,4 +1,5 @@
 // Loops that are cut differently on a large machine, run there whatever the number of cores.
+#include <cmath>
 #include <functional>
 
 #include <spool/spool.h>
@@ -35,6 +36,50 @@ TEST_CASE("many threads sort the entries of a pattern") {
 TEST_CASE("many threads share a batch of large products") {
   const Tensor a = randn({GENERATE(5, 13), 210, 210}, {.dtype = DType::float64});
   check_on_many_threads([&] { return matmul(a, a); }, 1e-12);
+}
+
+TEST_CASE("many threads each copy the bias of their part of a product") {
+  const DType dtype = GENERATE(DType::float32, DType::float64);
+  const Tensor x = randn({700, 300}, {.dtype = dtype});
+  const Tensor weight = randn({900, 300}, {.dtype = dtype}) / 20;
+  const Tensor bias = randn({900}, {.dtype = dtype});
+  const Threads threads(GENERATE(1, 9, 64));
+  CHECK_THAT(linear(x, weight, bias), close_to(linear(x, weight) + bias));
+}
+
+TEST_CASE("many threads share the long rows of a sparse softmax, and those between them") {
+  constexpr std::int64_t columns = 150'000;
+  const Tensor lengths =
+      tensor<std::int64_t>({columns, 3, 0, 90'000, 80'000, 5000, 1, 70'000}, {8, 1});
+  const CsrPattern one =
+      csr_from_dense(astype(arange(columns) < lengths, DType::float64)).pattern();
+  const CsrPattern pattern = GENERATE(false, true) ? repeat(one, 2) : one;
+  const Tensor x = randn({pattern.nnz()}, {.dtype = DType::float64, .requires_grad = true});
+  const Tensor seed = randn({pattern.nnz()}, {.dtype = DType::float64});
+  const bool is_log = GENERATE(false, true);
+  check_on_many_threads(
+      [&] {
+        const CsrMatrix s(pattern, x);
+        const Tensor y = (is_log ? log_softmax(s) : softmax(s)).values();
+        return stack({y, grad(y, {x}, {.seed = seed})[0]});
+      },
+      1e-12);
+}
+
+TEST_CASE("many threads find the extremes of a few crowded rows, and keep a NaN") {
+  const Tensor base = randn({6, 5});
+  const Tensor indices = randint(0, 5, {200'000});
+  const Tensor at = unsqueeze(arange(200'000), 1) * 5 + arange(5);
+  const Tensor updates = where(at == 500'001, NAN, round(randn({200'000, 5})) - 9);
+  const ScatterOptions options{.reduce = GENERATE(Aggregation::max, Aggregation::min),
+                               .include_self = GENERATE(false, true)};
+  check_on_many_threads(
+      [&] {
+        const Tensor leaf = detach(updates).set_requires_grad(true);
+        const Tensor y = index_reduce(base, indices, leaf, 0, options);
+        return concat({y, grad(y, {leaf}, {.seed = base})[0]});
+      },
+      0);
 }
 
 TEST_CASE("many threads add up the gradient of a norm's weight") {

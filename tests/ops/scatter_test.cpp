@@ -144,10 +144,12 @@ TEST_CASE("large scatters with many ties match plain loops, however threads shar
     int64_t count;
     bool by_rows;
   };
-  // Segments, short and long; matrices; a histogram; and stretches of columns.
+  // Segments, short and long; matrices; a histogram; stretches of columns; and tables so small
+  // that each thread has its own.
   const Case sample = GENERATE(Case{{1, 900, 36}, 8000, true}, Case{{2, 3, 131}, 2100, true},
                                Case{{5, 40, 3}, 7000, true}, Case{{1, 70, 1}, 70'000, true},
-                               Case{{1, 30, 200}, 400, false}, Case{{300, 20, 1}, 250, false});
+                               Case{{1, 30, 200}, 400, false}, Case{{300, 20, 1}, 250, false},
+                               Case{{1, 3, 70}, 2001, true}, Case{{1, 4, 9}, 12'001, false});
   const Threads threads(3);
   const int64_t count = is_emulated() ? sample.count / 40 : sample.count;
   const Shape shape{sample.table[0], count, sample.table[2]};

@@ -130,8 +130,100 @@ void add_as(T* table, const T* values, const int64_t* indices, const Lookup& loo
 }
 
 template <bool Largest, class T>
+HWY_INLINE T better_of(T held, T x) {
+  // This keeps a NaN that is held, and is one instruction with no branch.
+  const T better = (Largest ? x > held : x < held) ? x : held;
+  return is_nan(x) ? x : better;
+}
+
+template <bool Largest, class Share, class T>
+HWY_INLINE void keep_better(const Share& share, T* table, const T* values) {
+  share.for_each([=](int64_t cell, int64_t value)
+                     HWY_ATTR { table[cell] = better_of<Largest>(table[cell], values[value]); },
+                 values);
+}
+
+template <class Share, class T>
+HWY_INLINE void mark_winners(const Share& share, const T* table, const T* values,
+                             std::uint8_t* winners, std::int32_t* ties) {
+  share.for_each(
+      [=](int64_t cell, int64_t value) HWY_ATTR {
+        const T x = values[value];
+        const int wins = static_cast<int>(x == table[cell]) | static_cast<int>(is_nan(x));
+        winners[value] = static_cast<std::uint8_t>(wins);
+        ties[cell] += wins;
+      },
+      winners);
+}
+
+/// Into how many parts to cut the values for a table with few rows, whose segments would be too
+/// long to share out.
+int64_t parts_for_extremes(const Lookup& lookup) {
+  constexpr int64_t least_values_per_cell = 16;
+  const int64_t threads = threads_for(lookup.count * lookup.inner);
+  const int64_t parts = std::min(threads, lookup.count / (least_values_per_cell * lookup.size));
+  return lookup.outer > 1 || (parts < threads && prefers_segments(lookup)) ? 1 : parts;
+}
+
+/// Each part has a table of its own. They are merged in order, which gives one thread's bits.
+template <bool Largest, class T>
+void keep_extremes_in_parts(int64_t parts, T* table, const T* values, const int64_t* indices,
+                            const Lookup& lookup, const ScatterExtreme& task) {
+  const T identity = ExtremeReducer<T>(Largest).identity;
+  const int64_t inner = lookup.inner;
+  const int64_t cells = lookup.size * inner;
+  const int64_t pitch = cells + 64;  // So that threads share no cache line.
+  const Tensor memory[] = {allocate({parts, pitch}, dtype_of<T>, Device::cpu()),
+                           allocate({parts, pitch}, DType::int32, Device::cpu())};
+  T* const extremes = data_or_null<T>(memory[0]);
+  // First whether a part names the cell, and then how many winners it has there.
+  auto* const counts = data_or_null<std::int32_t>(memory[1]);
+  // Calls `pass(share, offset of its values, offset of its table)`, with its counts at zero.
+  const auto for_each_own = [&](const auto& pass) HWY_ATTR {
+    for_each_part(parts, lookup.count, [&](int64_t part, int64_t begin, int64_t end) HWY_ATTR {
+      const Lookup own{1, lookup.size, end - begin, inner, lookup.per_element};
+      std::fill_n(counts + part * pitch, cells, 0);
+      pass(Columns{indices + begin * (own.per_element ? inner : 1), own, 0, 0, inner},
+           begin * inner, part * pitch);
+    });
+  };
+  const auto total_count = [=](int64_t cell) HWY_ATTR {
+    std::int32_t total = 0;
+    for (int64_t part = 0; part < parts; ++part) total += counts[part * pitch + cell];
+    return total;
+  };
+
+  for_each_own([&](const Columns& share, int64_t first, int64_t own) HWY_ATTR {
+    if (!task.include_self) {
+      share.for_each_cell([named = counts + own](int64_t cell, int64_t /*value*/)
+                              HWY_ATTR { named[cell] = 1; });
+    }
+    std::fill_n(extremes + own, cells, identity);
+    keep_better<Largest>(share, extremes + own, values + first);
+  });
+  parallel_for_each(cells, 2 * parts, [&](int64_t cell) HWY_ATTR {
+    T best = total_count(cell) > 0 ? identity : table[cell];
+    for (int64_t part = 0; part < parts; ++part) {
+      best = better_of<Largest>(best, extremes[part * pitch + cell]);
+    }
+    table[cell] = best;
+  });
+  if (!task.winners.defined()) return;
+
+  for_each_own([&](const Columns& share, int64_t first, int64_t own) HWY_ATTR {
+    mark_winners(share, table, values + first, data_or_null<std::uint8_t>(task.winners) + first,
+                 counts + own);
+  });
+  auto* const ties = data_or_null<std::int32_t>(task.ties);
+  parallel_for_each(cells, parts, [&](int64_t cell) HWY_ATTR { ties[cell] += total_count(cell); });
+}
+
+template <bool Largest, class T>
 void keep_extremes_as(T* table, const T* values, const int64_t* indices, const Lookup& lookup,
                       const ScatterExtreme& task) {
+  if (const int64_t parts = parts_for_extremes(lookup); parts > 1) {
+    return keep_extremes_in_parts<Largest>(parts, table, values, indices, lookup, task);
+  }
   const T identity = ExtremeReducer<T>(Largest).identity;
   auto* const winners = data_or_null<std::uint8_t>(task.winners);
   auto* const ties = data_or_null<std::int32_t>(task.ties);
@@ -140,24 +232,8 @@ void keep_extremes_as(T* table, const T* values, const int64_t* indices, const L
       share.for_each_cell([=](int64_t cell, int64_t /*value*/)
                               HWY_ATTR { table[cell] = identity; });
     }
-    share.for_each(
-        [=](int64_t cell, int64_t value) HWY_ATTR {
-          const T x = values[value];
-          const T held = table[cell];
-          // This keeps a NaN that is held, and is one instruction with no branch.
-          const T better = (Largest ? x > held : x < held) ? x : held;
-          table[cell] = is_nan(x) ? x : better;
-        },
-        values);
-    if (winners == nullptr) return;
-    share.for_each(
-        [=](int64_t cell, int64_t value) HWY_ATTR {
-          const T x = values[value];
-          const int wins = static_cast<int>(x == table[cell]) | static_cast<int>(is_nan(x));
-          winners[value] = static_cast<std::uint8_t>(wins);
-          ties[cell] += wins;
-        },
-        winners);
+    keep_better<Largest>(share, table, values);
+    if (winners != nullptr) mark_winners(share, table, values, winners, ties);
   });
 }
 

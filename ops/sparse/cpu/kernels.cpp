@@ -10,6 +10,7 @@
 #include <spool/core/dispatch.h>
 #include <spool/core/raw.h>
 #include <spool/ops/reduce/detail/reducers.h>
+#include <spool/ops/softmax/detail/kernels.h>
 #include <spool/ops/sparse/cpu/kernels.h>
 #include <spool/ops/sparse/cpu/loops.h>
 #include <spool/ops/sparse/cpu/split.h>
@@ -24,6 +25,20 @@ template <class T>
 SoftmaxLoops<T> loops() {
   return std::get<SoftmaxLoops<T>>(sparse_softmax_loops());
 }
+
+/// One row, as the dense kernels take it. They share a long row among the threads.
+struct DenseRow {
+  DenseRow(const Segments& segments, std::int64_t copy, std::int64_t segment)
+      : start(copy * segments.entries + segments.offsets[segment]),
+        split{1, segments.offsets[segment + 1] - segments.offsets[segment], 1} {}
+
+  Tensor of(const Tensor& values) const { return view(values, {split.size}, {1}, start); }
+
+  std::int64_t start;
+  AxisSplit split;
+};
+
+Softmax softmax_kind(bool is_log) { return is_log ? Softmax::log : Softmax::plain; }
 
 /// `fold(count, value)` gives the result for a segment whose i-th value is `value(i)`.
 template <class T, class Fold>
@@ -219,10 +234,14 @@ struct CpuSparse final : LargeKernels {
   void softmax(bool is_log, const Tensor& y, const Tensor& x,
                const Segments& segments) const override {
     dispatch<NativeFloats>(x.dtype(), [&]<class T>() {
-      for_each_range(segments, 6, [&](std::int64_t copy, std::int64_t first, std::int64_t last) {
+      const auto of_rows = [&](std::int64_t copy, std::int64_t first, std::int64_t last) {
         const std::int64_t base = copy * segments.entries;
         loops<T>().forward(is_log, y.data<T>() + base, x.data<T>() + base, segments.offsets + first,
                            last - first);
+      };
+      for_each_range(segments, 6, of_rows, [&](std::int64_t copy, std::int64_t segment) {
+        const DenseRow row(segments, copy, segment);
+        softmax_kernels().softmax(softmax_kind(is_log), row.of(y), row.of(x), row.split);
       });
     });
   }
@@ -230,10 +249,15 @@ struct CpuSparse final : LargeKernels {
   void softmax_backward(bool is_log, const Tensor& dx, const Tensor& dy, const Tensor& y,
                         const Segments& segments) const override {
     dispatch<NativeFloats>(y.dtype(), [&]<class T>() {
-      for_each_range(segments, 3, [&](std::int64_t copy, std::int64_t first, std::int64_t last) {
+      const auto of_rows = [&](std::int64_t copy, std::int64_t first, std::int64_t last) {
         const std::int64_t base = copy * segments.entries;
         loops<T>().backward(is_log, dx.data<T>() + base, dy.data<T>() + base, y.data<T>() + base,
                             segments.offsets + first, last - first);
+      };
+      for_each_range(segments, 3, of_rows, [&](std::int64_t copy, std::int64_t segment) {
+        const DenseRow row(segments, copy, segment);
+        softmax_kernels().softmax_backward(softmax_kind(is_log), row.of(dx), row.of(dy), row.of(y),
+                                           row.split);
       });
     });
   }

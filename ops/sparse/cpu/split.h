@@ -35,13 +35,44 @@ void parallel_for_copies(std::int64_t copies, std::int64_t size, std::int64_t it
   });
 }
 
-/// Calls `body(copy, first, last)` in parallel, on ranges of whole segments that cover all of them.
+/// Calls `body(copy, first, last)` in parallel, on ranges of whole segments that cover those which
+/// begin in the steps [begin, end).
+template <class Body>
+void for_each_range(const Segments& segments, std::int64_t begin, std::int64_t end,
+                    std::int64_t step_cost, const Body& body) {
+  parallel_for_copies(segments.copies, end - begin, step_cost,
+                      [&](std::int64_t copy, std::int64_t from, std::int64_t to) {
+                        body(copy, segments_before(segments, begin + from),
+                             segments_before(segments, begin + to));
+                      });
+}
+
+/// The same for all the segments.
 template <class Body>
 void for_each_range(const Segments& segments, std::int64_t step_cost, const Body& body) {
-  parallel_for_copies(segments.copies, steps_per_copy(segments), step_cost,
-                      [&](std::int64_t copy, std::int64_t from, std::int64_t to) {
-                        body(copy, segments_before(segments, from), segments_before(segments, to));
-                      });
+  for_each_range(segments, 0, steps_per_copy(segments), step_cost, body);
+}
+
+/// The same, except that a segment which is more than one thread's share of the work is left to
+/// `share_out(copy, segment)`. That runs on the calling thread, so it can use all the threads.
+template <class Body, class ShareOut>
+void for_each_range(const Segments& segments, std::int64_t step_cost, const Body& body,
+                    const ShareOut& share_out) {
+  const std::int64_t steps = steps_per_copy(segments);
+  const std::int64_t share =
+      std::max(segments.copies * steps / available_threads(), 2 * work_per_thread);
+  std::int64_t done = 0;
+  // Such a segment spans a multiple of the share.
+  for (std::int64_t step = share; step < steps; step += share) {
+    const std::int64_t segment = segments_before(segments, step) - 1;
+    const std::int64_t begin = segments.offsets[segment] + segment;
+    const std::int64_t end = segments.offsets[segment + 1] + segment + 1;
+    if (begin < done || end - begin <= share) continue;
+    for_each_range(segments, done, begin, step_cost, body);
+    for (std::int64_t copy = 0; copy < segments.copies; ++copy) share_out(copy, segment);
+    done = end;
+  }
+  for_each_range(segments, done, steps, step_cost, body);
 }
 
 }  // namespace spool::detail::cpu

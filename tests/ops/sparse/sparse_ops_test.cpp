@@ -238,7 +238,9 @@ TEST_CASE("a few rows may hold nearly all the entries") {
 
 TEST_CASE("the softmax of a very long row may be masked, dominated or spoilt in any part of it") {
   const DType dtype = GENERATE(DType::float32, DType::float64);
-  constexpr std::int64_t n = 4500;
+  // The threads share a row of the second length.
+  const std::int64_t n = is_emulated() ? 4500 : GENERATE(4500, 70'000);
+  const Threads threads(8);
   const Tensor at = arange(n);
   const Tensor plain = randn({n}, {.dtype = dtype});
   const Tensor scores =
@@ -260,7 +262,7 @@ TEST_CASE("the softmax of a very long row may be masked, dominated or spoilt in 
     CHECK_THAT(y, close_to(astype(flatten(expected), dtype), tolerance_of(dtype)));
     CHECK_THAT(dx, close_to(astype(flatten(wanted), dtype), tolerance_of(dtype)));
     // The dominant entry's softmax is 1 but for 1e-7, and its results keep their digits.
-    const auto dominant = [](const Tensor& all) {
+    const auto dominant = [n](const Tensor& all) {
       return select(flatten(all), 0, n + 77).item<double>();
     };
     CHECK(std::abs(dominant(y) / dominant(expected) - 1) < 1e-3);
