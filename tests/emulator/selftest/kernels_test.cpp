@@ -106,6 +106,11 @@ __global__ void copy_four(const float* from, float4* to) {
   *to = *reinterpret_cast<const float4*>(from);
 }
 
+__global__ void add_two(const float* from, float4* to) {
+  const float4& quad = *reinterpret_cast<const float4*>(from);
+  to->x = quad.x + quad.y;
+}
+
 struct Oversized {
   char bytes[32765];
 };
@@ -220,7 +225,11 @@ TEST_CASE_METHOD(FreshDevice, "misaligned loads and overruns of shared memory en
     });
   };
   CHECK_FALSE(is_fatal(copy_four, floats.get() + 4, quad.get()));
+#ifndef __clang__  // Clang's sanitizer does not check the copy of a whole struct.
   CHECK(is_fatal(copy_four, floats.get() + 2, quad.get()));
+#endif
+  CHECK_FALSE(is_fatal(add_two, floats.get() + 4, quad.get()));
+  CHECK(is_fatal(add_two, floats.get() + 2, quad.get()));
   CHECK_FALSE(is_fatal(write_shared<float>, 7, floats.get()));
   CHECK(is_fatal(write_shared<float>, 8, floats.get()));
 }
