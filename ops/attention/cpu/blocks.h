@@ -109,15 +109,7 @@ attention::Matrix<const T> draw_factors(const attention::Inputs<Stored>& in, std
                                         T* room) {
   constexpr std::int64_t size = values_per_block<T>;
   const auto draw = [&](T* to, std::int64_t start, std::int64_t length) {
-    to -= start % size;
-    const std::int64_t begin = start / size;
-    const std::int64_t end = ceil_div(start + length, size);
-    if constexpr (std::same_as<T, float>) {
-      uniform_blocks(in.dropout, begin, end, to);
-    } else {
-      for (std::int64_t i = begin; i < end; ++i)
-        random_block(in.dropout, i, to + (i - begin) * size);
-    }
+    uniform_blocks(in.dropout, start / size, ceil_div(start + length, size), to - start % size);
   };
   const std::int64_t start = in.draws.offset(member) + first * in.keys + keys.begin;
   T* const factors = room + size;

@@ -117,10 +117,6 @@ struct Problem {
   std::optional<RandomDraw> dropout;
   MemberLayout draws;
   bool is_recorded;
-
-  /// Whether to take one query at a time. A backward pass must make the very same scores again, and
-  /// so rules that out.
-  bool suits_rows() const { return !is_recorded && query.size(-2) <= 3; }
 };
 
 /// A query's weight for a key is exp(score - maximum) * inverse_sum. Their logarithm would lose the

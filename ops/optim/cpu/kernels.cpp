@@ -11,6 +11,7 @@
 #include <spool/core/cpu/backend.h>
 #include <spool/core/cpu/copy_loops.h>
 #include <spool/core/cpu/parallel.h>
+#include <spool/core/cpu/prefetch.h>
 #include <spool/core/dispatch.h>
 #include <spool/core/kernels.h>
 #include <spool/ops/optim/detail/kernels.h>
@@ -110,16 +111,6 @@ void for_each_range(std::span<const Array> arrays, std::int64_t cost, const Body
   });
 }
 
-/// Asks for the first cache lines of a row of T, after which the hardware prefetcher takes over.
-template <class T>
-HWY_INLINE void prefetch_row(const void* array, std::int64_t row, std::int64_t width) {
-  if (array == nullptr) return;
-  constexpr std::int64_t line = 64 / sizeof(T);
-  for (std::int64_t i = 0; i < std::min(width, 8 * line); i += line) {
-    __builtin_prefetch(static_cast<const T*>(array) + row * width + i, 1);
-  }
-}
-
 /// Applies the entries [begin, end) of a row-sparse gradient.
 template <class Rule>
 void update_rows(DType dtype, const RowUpdate& update, const Rule& rule, std::int64_t begin,
@@ -130,10 +121,12 @@ void update_rows(DType dtype, const RowUpdate& update, const Rule& rule, std::in
     for (std::int64_t i = begin; i < end; ++i) {
       // The rows are scattered through a table that seldom fits the cache.
       if (const std::int64_t ahead = i + 8; ahead < end && update.firsts[ahead] == ahead) {
-        prefetch_row<T>(arrays.values, update.rows[ahead], update.width);
+        const std::int64_t later = update.rows[ahead] * update.width;
+        cpu::prefetch_row(static_cast<const T*>(arrays.values) + later, update.width);
         for (const void* kept :
              {arrays.averages[0], arrays.averages[1], static_cast<void*>(arrays.master)}) {
-          prefetch_row<Compute<T>>(kept, update.rows[ahead], update.width);
+          if (kept == nullptr) continue;
+          cpu::prefetch_row(static_cast<const Compute<T>*>(kept) + later, update.width);
         }
       }
       if (update.firsts[i] != i) continue;
