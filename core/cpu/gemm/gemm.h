@@ -97,9 +97,10 @@ using HalfGemm = Gemm<float, GemmInput<float>, GemmInput<Half>>;
 inline constexpr std::int64_t products_per_operation = 16;
 
 /// The cost for parallel_for of a result with these sides, whose sums have k terms. With very few
-/// uses of each element, reading it is what takes the time.
+/// uses of each element, moving it is what takes the time.
 constexpr std::int64_t gemm_cost(std::int64_t long_side, std::int64_t short_side, std::int64_t k) {
-  return long_side * std::max(short_side, products_per_operation / 4) * k / products_per_operation;
+  const std::int64_t elements = (long_side + short_side) * k + long_side * short_side;
+  return std::max(long_side * short_side * k / products_per_operation, elements / 2);
 }
 
 /// For float, double and their Complex. A large product uses threads, unless it is called inside a

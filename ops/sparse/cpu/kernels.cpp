@@ -43,7 +43,7 @@ Softmax softmax_kind(bool is_log) { return is_log ? Softmax::log : Softmax::plai
 /// `fold(count, value)` gives the result for a segment whose i-th value is `value(i)`.
 template <class T, class Fold>
 void fold_as(T* out, const T* values, const Segments& segments, const Fold& fold) {
-  for_each_range(segments, 3, [&](std::int64_t copy, std::int64_t first, std::int64_t last) {
+  for_each_range(segments, 6, [&](std::int64_t copy, std::int64_t first, std::int64_t last) {
     const T* block = values + copy * segments.entries;
     T* results = out + copy * segments.count;
     for (std::int64_t segment = first; segment < last; ++segment) {
