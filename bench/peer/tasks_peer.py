@@ -288,11 +288,28 @@ def sparse_reduce(settings: Settings, x: list[Any]) -> Workload:
     return Workload(step)
 
 
+def graph_conv(settings: Settings, x: list[Any]) -> Workload:
+    """What PyTorch Geometric's GCNConv computes from a cached CSR matrix."""
+    a = matrix_of(settings, x[0])
+    a.setdiag(1)
+    a.data[:] = 1
+    scale = scipy.sparse.diags_array(a.sum(1) ** -0.5)
+    a = (scale @ a @ scale).sorted_indices()
+    matrix = torch.sparse_csr_tensor(a.indptr, a.indices, a.data, a.shape)
+    leaves = [leaf.requires_grad_() for leaf in (x[1], x[2], x[2].new_zeros(len(x[2])))]
+
+    def step() -> list[Any]:
+        y = torch.sparse.mm(matrix, x[1] @ x[2].T, "sum") + leaves[2]
+        return list(torch.autograd.grad(y, leaves, y.detach()))
+
+    return Workload(step)
+
+
 TASKS: dict[str, Callable[[Settings, list[Any]], Workload]] = {
     **dict.fromkeys(["sgd", "adam", "adamw", "sparse_sgd", "sparse_adam"], stepping),
     **dict.fromkeys(["clip_grad_norm", "clip_grad_value"], clipping),
     **dict.fromkeys(["sparse_concat", "sparse_slice", "sparse_gather", "sparse_kron"], rearranging),
-    **{task.__name__: task for task in (lbfgs, batches, padded_batches, sparse_reduce)},
+    **{task.__name__: task for task in (lbfgs, batches, padded_batches, sparse_reduce, graph_conv)},
     **{task.__name__: task for task in (npy, npz, load_model, checkpoint, matrix_market)},
     "safetensors": tensor_file,
 }

@@ -275,6 +275,18 @@ Work sparse_reduce(const Setup& setup, X x) {
   }};
 }
 
+/// On the features x[1], with the weight x[2], and with the gradients of both.
+Work graph_conv(const Setup& setup, X x) {
+  nn::GraphConv layer(x[2].size(1), x[2].size(0));
+  layer.cast_to(x[2].dtype());
+  assign(detach(layer.lin.weight), x[2]);
+  x[1].set_requires_grad(true);
+  return {[=, graph = matrix_of(setup, x[0]).pattern()] {
+    const Tensor y = layer(x[1], graph);
+    return grad(y, {x[1], layer.lin.weight, layer.bias}, {.seed = detach(y)});
+  }};
+}
+
 }  // namespace
 
 const Task* task_named(const std::string& name) {
@@ -314,6 +326,7 @@ const Task* task_named(const std::string& name) {
        })},
       {"sparse_kron", {sparse_kron, {"tasks"}}},
       {"sparse_reduce", {sparse_reduce, {"tasks"}}},
+      {"graph_conv", {graph_conv, {"tasks"}}},
   };
   return tasks.contains(name) ? &tasks.at(name) : nullptr;
 }
