@@ -106,7 +106,7 @@ TEST_CASE("another CBLAS in the program does not take OpenBLAS's place") {
   CHECK(computes_right());
 }
 
-TEST_CASE("the child of a fork computes the same bits as its parent") {
+TEST_CASE("the child of a fork computes the same bits as its parent", "[fork]") {
   REQUIRE(computes_right());
   const Tensor x = randn({1 << 18});
   const auto total = sum(x * x).item<float>();
@@ -115,13 +115,14 @@ TEST_CASE("the child of a fork computes the same bits as its parent") {
   CHECK(agrees());
 }
 
-TEST_CASE("a fork leaves the child no lock that another thread held") {
+TEST_CASE("a fork leaves the child no lock that another thread held", "[fork]") {
   const Busy computing(computes_right);
   const Busy allocating([] { empty({1000}); });
   for (int i = 0; i < 10; ++i) REQUIRE(in_child(computes_right) == 0);
 }
 
-TEST_CASE("the child of a fork starts passes of its own, and does not wait for its parent's") {
+TEST_CASE("the child of a fork starts passes of its own, and does not wait for its parent's",
+          "[fork]") {
   const auto numbers = data::range(50).prefetch(2);
   std::optional reader = numbers.start();
   CHECK(in_child([&] {
@@ -145,7 +146,7 @@ struct ComputesLate {
 };
 ComputesLate late_static;
 
-TEST_CASE("static and thread-local destructors can compute") {
+TEST_CASE("static and thread-local destructors can compute", "[fork]") {
   CHECK(in_child([]() -> bool {
           const auto work = [] {
             thread_local ComputesLate late_local;
@@ -159,7 +160,7 @@ TEST_CASE("static and thread-local destructors can compute") {
         }) == 0);
 }
 
-TEST_CASE("the process can exit while other threads compute") {
+TEST_CASE("the process can exit while other threads compute", "[fork]") {
   for (int i = 0; i < 4; ++i) {
     CHECK(in_child([]() -> bool {
             const Busy computing([] {
@@ -180,7 +181,7 @@ void leave_address_space(std::int64_t bytes) {
   setrlimit(RLIMIT_AS, &limits);
 }
 
-TEST_CASE("under an address-space limit, the cache makes way for the libraries") {
+TEST_CASE("under an address-space limit, the cache makes way for the libraries", "[fork]") {
   CHECK(in_child([] {
           leave_address_space(400 * mebibyte);
           for (std::int64_t size = 10; size <= 300; size += 10) empty({size * mebibyte / 4});
@@ -188,7 +189,7 @@ TEST_CASE("under an address-space limit, the cache makes way for the libraries")
         }) == 0);
 }
 
-TEST_CASE("with little address space, ops work or throw OutOfMemory") {
+TEST_CASE("with little address space, ops work or throw OutOfMemory", "[fork]") {
   const std::int64_t room = GENERATE(4, 20, 60, 200);
   CAPTURE(room);
   CHECK(in_child([&] {
