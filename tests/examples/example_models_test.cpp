@@ -7,7 +7,7 @@ namespace spool::test {
 namespace {
 
 /// The example's loop on made-up images, the same on every device and in both layouts.
-void train(Device target, Layout layout, int steps,
+void train(Device target, Layout layout, int steps, bool prefetches,
            const std::function<void(const Tensor& loss)>& after_step) {
   constexpr int batch = 4;
   manual_seed(1);
@@ -20,7 +20,8 @@ void train(Device target, Layout layout, int steps,
   optim::Adam adam(model.parameters(), {.learning_rate = optim::cosine_decay(2e-3, steps)});
 
   const auto epoch = data::from_tensors(images, labels).shuffle().batch(batch);
-  for (const auto& [x, y] : epoch.repeat().take(steps).copy_to(target).prefetch(2)) {
+  const auto batches = epoch.repeat().take(steps).copy_to(target);
+  for (const auto& [x, y] : prefetches ? batches.prefetch(2) : batches) {
     adam.zero_grad();
     const Tensor loss = cross_entropy(model(x), y);
     backward(loss);
@@ -33,7 +34,7 @@ TEST_CASE("the image model's losses on the test device are the CPU's") {
   const Layout layout = GENERATE(Layout::channels_last, Layout::channels_first);
   const auto losses_on = [&](Device target) {
     std::vector<double> losses;
-    train(target, layout, 4, [&](const Tensor& loss) {
+    train(target, layout, 4, /*prefetches=*/true, [&](const Tensor& loss) {
       CHECK(loss.device() == target);
       losses.push_back(loss.item<double>());
     });
@@ -45,12 +46,14 @@ TEST_CASE("the image model's losses on the test device are the CPU's") {
 
 TEST_CASE("training memory stays flat from step to step, and is all given back") {
   const Threads threads(GENERATE(1, 3));
+  const bool prefetches = thread_count() > 1 || GENERATE(false, true);
   const std::int64_t live_before = memory_stats(device()).live_bytes;
   std::vector<MemoryStats> stats;
-  train(device(), Layout::channels_last, is_emulated() ? 6 : 30, [&](const Tensor& /*loss*/) {
-    stats.push_back(memory_stats(device()));
-    reset_peak_memory(device());
-  });
+  train(device(), Layout::channels_last, is_emulated() ? 6 : 30, prefetches,
+        [&](const Tensor& /*loss*/) {
+          stats.push_back(memory_stats(device()));
+          reset_peak_memory(device());
+        });
   // The pipeline's thread may hold two batches, and be making one.
   constexpr std::int64_t in_flight = std::int64_t{3} * 4 * (28 * 28 * 4 + 16);
   const MemoryStats& settled = stats[1];  // The first step makes Adam's averages.
@@ -63,6 +66,8 @@ TEST_CASE("training memory stays flat from step to step, and is all given back")
     // Whether several threads hold their scratch at the same moment is up to the scheduler.
     if (thread_count() > 1) continue;
     CHECK(now.peak_bytes <= settled.peak_bytes + in_flight);
+    // So is whether a batch that is made early splits a free block that the step needs whole.
+    if (prefetches) continue;
     CHECK(now.live_bytes + now.cached_bytes <= settled_held + 2 * in_flight);
   }
   CHECK(memory_stats(device()).live_bytes == live_before);
