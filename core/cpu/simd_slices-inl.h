@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <limits>
 
 #include <spool/core/cpu/parallel.h>
@@ -47,6 +48,26 @@ struct Sums {
   HWY_INLINE void add(const Sums& terms, std::int64_t count = lanes_of<D>) {
     for (std::size_t i = 0; i < N; ++i) {
       each[i] = hn::Add(each[i], keep_first(D(), terms.each[i], count, hn::Zero(D())));
+    }
+  }
+};
+
+/// Adds up subtotals by Kahan's method, so that the error does not grow with their number.
+template <class Totals>
+struct CompensatedSums {
+  Totals totals;
+  Totals excess;
+
+  static HWY_INLINE CompensatedSums zeros() { return {Totals::zeros(), Totals::zeros()}; }
+  /// Most slices have only a first subtotal.
+  HWY_INLINE void add(const Totals& subtotals, bool is_first) {
+    if (is_first) return void(totals = subtotals);
+    for (std::size_t i = 0; i < std::size(totals.each); ++i) {
+      const auto term = hn::Sub(subtotals.each[i], excess.each[i]);
+      const auto total = hn::Add(totals.each[i], term);
+      const auto error = hn::Sub(hn::Sub(total, totals.each[i]), term);
+      excess.each[i] = hn::IfThenElseZero(hn::IsFinite(error), error);
+      totals.each[i] = total;
     }
   }
 };
@@ -125,16 +146,16 @@ struct Row {
   HWY_INLINE auto sums(const F& f) const {
     using Totals = decltype(f(0, 0));
     constexpr std::int64_t stretch = vectors_per_subtotal * lanes_of<D>;
-    Totals totals = Totals::zeros();
+    auto sum = CompensatedSums<Totals>::zeros();
     for (std::int64_t start = 0; start < size; start += stretch) {
       Totals subtotals = Totals::zeros();
       const auto add = [&](std::int64_t at, std::int64_t count)
                            HWY_ATTR { subtotals.add(f(at, count), count); };
       for_each(add, start, std::min(start + stretch, size));
-      totals.add(subtotals);
+      sum.add(subtotals, start == 0);
     }
-    for (V& total : totals.each) total = hn::SumOfLanes(D(), total);
-    return totals;
+    for (V& total : sum.totals.each) total = hn::SumOfLanes(D(), total);
+    return sum.totals;
   }
   HWY_INLINE V load_each(const T* from) const { return hn::Set(D(), *from); }
   HWY_INLINE void store_each(V values, T* to) const { *to = hn::GetLane(values); }
@@ -163,15 +184,15 @@ struct Columns {
   template <class F>
   HWY_INLINE auto sums(const F& f) const {
     using Totals = decltype(f(0, 0));
-    Totals totals = Totals::zeros();
+    auto sum = CompensatedSums<Totals>::zeros();
     for (std::int64_t start = 0; start < size; start += vectors_per_subtotal) {
       Totals subtotals = Totals::zeros();
       for (std::int64_t row = start; row < std::min(start + vectors_per_subtotal, size); ++row) {
         subtotals.add(f(row * stride, slices));
       }
-      totals.add(subtotals);
+      sum.add(subtotals, start == 0);
     }
-    return totals;
+    return sum.totals;
   }
   HWY_INLINE V load_each(const T* from) const { return load_first(D(), from, slices); }
   HWY_INLINE void store_each(V values, T* to) const { store_first(values, D(), to, slices); }

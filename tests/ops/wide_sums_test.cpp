@@ -107,6 +107,11 @@ TEST_CASE("softmax keeps the digits of a long row of equal terms") {
   // The CPU adds longer float32 pieces before it widens them.
   const double tolerance = device().is_cpu() ? 1e-5 : 2e-6;
   CHECK(std::abs(select(softmax(x), 0, 0).item<double>() * expected - 1) < tolerance);
+  if (is_emulated()) return;
+  // A column has one lane, and so more pieces than a row has with any width of vector.
+  const Threads threads(GENERATE(1, 3));
+  const Tensor firsts = select(softmax(stack({x, x}, 1), 0), 0, 0);
+  CHECK(max(abs(astype(firsts, DType::float64) * expected - 1)).item<double>() < 1e-5);
 }
 
 }  // namespace

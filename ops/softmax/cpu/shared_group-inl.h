@@ -59,15 +59,18 @@ struct SharedGroup {
         hn::StoreU(subtotals.each[i], D(), &stored[(stretch * kinds + i) * lanes]);
       }
     });
-    Totals totals = Totals::zeros();
-    for (std::int64_t i = 0; i < kinds; ++i) {
-      V& total = totals.each[i];
-      for (std::int64_t stretch = 0; stretch < stretches(); ++stretch) {
-        total = hn::Add(total, hn::LoadU(D(), &stored[(stretch * kinds + i) * lanes]));
+    auto sum = CompensatedSums<Totals>::zeros();
+    for (std::int64_t stretch = 0; stretch < stretches(); ++stretch) {
+      Totals subtotals = Totals::zeros();
+      for (std::int64_t i = 0; i < kinds; ++i) {
+        subtotals.each[i] = hn::LoadU(D(), &stored[(stretch * kinds + i) * lanes]);
       }
-      if (stride == 1) total = hn::SumOfLanes(D(), total);
+      sum.add(subtotals, stretch == 0);
     }
-    return totals;
+    if (stride == 1) {
+      for (V& total : sum.totals.each) total = hn::SumOfLanes(D(), total);
+    }
+    return sum.totals;
   }
 
  private:
