@@ -115,6 +115,9 @@ TEST_CASE("the child of a fork computes the same bits as its parent", "[fork]") 
   CHECK(agrees());
 }
 
+// GCC 12's AddressSanitizer leaves its own locks held in the child, if another thread was in
+// malloc.
+#ifndef __SANITIZE_ADDRESS__
 TEST_CASE("a fork leaves the child no lock that another thread held", "[fork]") {
   const Busy computing(computes_right);
   const Busy allocating([] { empty({1000}); });
@@ -136,6 +139,7 @@ TEST_CASE("the child of a fork starts passes of its own, and does not wait for i
         }) == 0);
   CHECK(reader->next()->item<int>() == 0);
 }
+#endif
 
 /// Ends the process as a failure if it cannot compute when it is destroyed.
 struct ComputesLate {

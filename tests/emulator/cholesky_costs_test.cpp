@@ -4,13 +4,14 @@
 
 #include <spool/spool.h>
 
+#include "cuda/memory.h"
 #include "ops/cholesky/matrices.h"
 #include "support/costs.h"
 #include "support/testing.h"
 
 namespace spool::test {
 
-TEST_CASE("a sweep takes a launch for each level, whatever the batch") {
+TEST_CASE_METHOD(FreshCache, "a sweep takes a launch for each level, whatever the batch") {
   const CsrMatrix one = dominant(grid(40, 40));
   std::vector<std::vector<std::int64_t>> launches;
   for (const std::int64_t copies : {2, 4}) {
@@ -32,7 +33,7 @@ TEST_CASE("a sweep takes a launch for each level, whatever the batch") {
   CHECK(launches[0] == launches[1]);
 }
 
-TEST_CASE("a large front is one launch of many blocks") {
+TEST_CASE_METHOD(FreshCache, "a large front is one launch of many blocks") {
   const CsrMatrix a = dominant(blocks_with_border(130, 200));
   const CholeskyPlan plan = analyze_cholesky(a.pattern(), {.ordering = Ordering::natural});
   const SparseCholesky f = cholesky(a, plan);
@@ -42,7 +43,7 @@ TEST_CASE("a large front is one launch of many blocks") {
   CHECK(cost.balance.blocks >= 16);
 }
 
-TEST_CASE("a batch of dense matrices takes a constant number of launches") {
+TEST_CASE_METHOD(FreshCache, "a batch of dense matrices takes a constant number of launches") {
   const auto [members, n] =
       GENERATE(table<std::int64_t, std::int64_t>({{300, 3}, {5, 40}, {3, 130}}));
   const Tensor a = to_dense(repeat(dominant(grid(1, n)), members));

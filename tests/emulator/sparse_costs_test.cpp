@@ -9,6 +9,7 @@
 #include <spool/ops/elementwise/arithmetic.h>
 
 #include "../ops/sparse/sparse_support.h"
+#include "cuda/memory.h"
 #include "support/costs.h"
 
 namespace spool::test {
@@ -36,7 +37,7 @@ void check_cost(const char* what, std::int64_t launches, const std::function<voi
   CHECK(cost.skew() <= 2);
 }
 
-TEST_CASE("blocks share long rows evenly") {
+TEST_CASE_METHOD(FreshCache, "blocks share long rows evenly") {
   const CsrMatrix s = GENERATE(false, true) ? arrow(8192) : power_law(4096);
   for (const int width : {1, 8, 64}) {
     CAPTURE(width);
@@ -55,7 +56,7 @@ TEST_CASE("blocks share long rows evenly") {
   check_cost("maxima of rows", 2, [&] { max(s, {.axes = -1}); });
 }
 
-TEST_CASE("blocks share the work of SpGEMM evenly") {
+TEST_CASE_METHOD(FreshCache, "blocks share the work of SpGEMM evenly") {
   const CsrMatrix s = power_law(1024);
   CsrPattern pattern;
   const Costs symbolic = cost_of([&] { pattern = product_pattern(s.pattern(), s.pattern()); }, 0);
@@ -71,7 +72,8 @@ TEST_CASE("blocks share the work of SpGEMM evenly") {
   });
 }
 
-TEST_CASE("a short row of SpGEMM costs little more when its columns are far apart") {
+TEST_CASE_METHOD(FreshCache,
+                 "a short row of SpGEMM costs little more when its columns are far apart") {
   constexpr std::int64_t rows = 512;
   const std::int64_t length = GENERATE(10, 20);
   const auto random_rows = [&](std::int64_t columns) {
@@ -99,7 +101,8 @@ bool has_deterministic_cusparse() {
   return version == nullptr || std::stoi(version) >= 12700;
 }
 
-TEST_CASE("cuSPARSE gets SpMM by default only if it is deterministic", "[cusparse]") {
+TEST_CASE_METHOD(FreshCache, "cuSPARSE gets SpMM by default only if it is deterministic",
+                 "[cusparse]") {
   const Algorithm algorithm(SparseAlgorithm::cusparse);
   const CsrMatrix s = power_law(64);
   const Tensor x = normal({64, 8}, DType::float32);
@@ -110,7 +113,7 @@ TEST_CASE("cuSPARSE gets SpMM by default only if it is deterministic", "[cuspars
   CHECK_THAT(matmul(s, x), equals(matmul(s, x)));
 }
 
-TEST_CASE("cuSPARSE analyses a pattern once", "[cusparse]") {
+TEST_CASE_METHOD(FreshCache, "cuSPARSE analyses a pattern once", "[cusparse]") {
   const Algorithm algorithm(
       GENERATE(SparseAlgorithm::cusparse_alg2, SparseAlgorithm::cusparse_alg3));
   const CsrMatrix s = power_law(64);
