@@ -78,7 +78,8 @@ if(NOT CMAKE_CROSSCOMPILING)
       ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CXXFLAGS=${CMAKE_CXX_FLAGS}")
   endforeach()
   add_test(NAME configure COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/configure/run)
-  set_tests_properties(configure PROPERTIES LABELS cpu ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+  set_tests_properties(configure PROPERTIES LABELS cpu
+    ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CMAKE_GENERATOR=${CMAKE_GENERATOR}")
 endif()
 
 add_test(NAME compile_refuses_captures
