@@ -35,7 +35,12 @@ if(NOT DEFINED CUDAToolkit_ROOT)
   cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH CUDAToolkit_ROOT)
   cmake_path(GET CUDAToolkit_ROOT PARENT_PATH CUDAToolkit_ROOT)
 endif()
+# For a project that asks for 3.25, CMake 3.25.1 marks nvToolsExt as deprecated, and fails if the
+# toolkit no longer has it, as CUDA 13 does not.
+set(least_cmake ${CMAKE_MINIMUM_REQUIRED_VERSION})
+set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
 find_package(CUDAToolkit QUIET)
+set(CMAKE_MINIMUM_REQUIRED_VERSION ${least_cmake})
 
 find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_ROOT}/include)
 find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_ROOT}/lib64)
