@@ -54,7 +54,6 @@ if(SPOOL_HAS_CUDA)
   spool_add_test(distributed cuda ONE_ORDER ${launch} gpus ${program} "~[host]")
   spool_add_test(nccl cuda ONE_ORDER test_nccl)
 
-  find_package(CUDAToolkit REQUIRED)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   if(NCCL_INCLUDE_DIR)
     add_library(spool_nccl_interface OBJECT nccl_interface.cpp)
