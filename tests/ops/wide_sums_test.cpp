@@ -1,6 +1,7 @@
 // float32 sums have the range of double, and nearly its digits, however a device keeps them.
 #include <cmath>
 
+#include <spool/ops/concat/concat.h>
 #include <spool/ops/elementwise/arithmetic.h>
 #include <spool/ops/elementwise/math.h>
 #include <spool/ops/loss/loss.h>
